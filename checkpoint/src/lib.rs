@@ -1,0 +1,1 @@
+//! Model downloads, configuration, weight files and memory arithmetic.

@@ -1,0 +1,1 @@
+//! A load generator for OpenAI-style and shardfleet gRPC servers.

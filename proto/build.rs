@@ -1,0 +1,20 @@
+//! Compiles the `.proto` files with protox, so that building needs no `protoc`.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+const PUBLIC: &str = "shardfleet/v1/shardfleet.proto";
+const TOKENIZER: &str = "shardfleet/tokenizer/v1/tokenizer.proto";
+const SHARD: &str = "shardfleet/shard/v1/shard.proto";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=shardfleet");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    for (file, descriptors) in [(PUBLIC, "public.bin"), (TOKENIZER, "tokenizer.bin"), (SHARD, "shard.bin")] {
+        let mut compiler = protox::Compiler::new(["."])?;
+        compiler.include_source_info(true).include_imports(true).open_file(file)?;
+        fs::write(out.join(descriptors), compiler.encode_file_descriptor_set())?;
+        // Ordered maps make a message's meaning independent of hashing.
+        tonic_prost_build::configure().btree_map(".").compile_fds(compiler.file_descriptor_set())?;
+    }
+    Ok(())
+}

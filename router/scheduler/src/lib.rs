@@ -1,0 +1,1 @@
+//! Token budgets, KV block tables, prefix cache and preemption.

@@ -1,0 +1,1 @@
+//! The APIs, request validation and the engines that drive shards.

@@ -1,0 +1,1 @@
+//! What a device must do to run a model.

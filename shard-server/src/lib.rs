@@ -1,0 +1,1 @@
+//! The step service and the model graphs.

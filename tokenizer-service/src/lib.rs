@@ -1,0 +1,1 @@
+//! Chat templates, encoding and incremental decoding.
