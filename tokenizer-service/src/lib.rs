@@ -1,1 +1,89 @@
-//! Chat templates, encoding and incremental decoding.
+//! Text to tokens and back: chat templates, encoding and incremental decoding, as a library and a gRPC service.
+//!
+//! Prompts come out exactly as transformers would build them. This crate knows nothing of scheduling or HTTP.
+
+mod decoder;
+mod encoder;
+mod python;
+mod service;
+mod settings;
+mod spelling;
+mod template;
+mod tokenizer;
+mod vocabulary;
+mod wire;
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+pub use decoder::Decoder;
+pub use encoder::Encoder;
+pub use service::serve;
+pub use tokenizer::Tokenizer;
+
+/// What to encode.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    Text { text: String, add_special_tokens: bool },
+    Chat(Chat),
+}
+
+/// A conversation for the chat template. JSON keeps key order and the fields that only a template knows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Chat {
+    pub messages: Vec<Value>,
+    pub tools: Option<Vec<Value>>,
+    /// Further template variables, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+    /// Opens the assistant's turn.
+    pub add_generation_prompt: bool,
+    /// Leaves the last message open. It excludes `add_generation_prompt`.
+    pub continue_final_message: bool,
+}
+
+impl Chat {
+    /// A conversation that the assistant is to answer.
+    pub fn new(messages: Vec<Value>) -> Self {
+        Self {
+            messages,
+            tools: None,
+            variables: Map::new(),
+            add_generation_prompt: true,
+            continue_final_message: false,
+        }
+    }
+}
+
+/// An encoded prompt.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Encoded {
+    pub ids: Vec<u32>,
+    /// The text that a conversation became.
+    pub rendered: Option<String>,
+}
+
+/// Why a tokenizer could not be loaded or a prompt encoded.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot load {}: {cause}", path.display())]
+    Load { path: PathBuf, cause: String },
+    #[error(
+        "this model has no chat template: send a plain prompt, serve an instruction-tuned model, \
+         or put a chat_template.jinja in the model's folder"
+    )]
+    NoTemplate,
+    #[error("the chat template refused this conversation: {0}")]
+    Template(String),
+    #[error("cannot encode the prompt: {0}")]
+    Encode(String),
+    /// Not the prompt's fault: the service is away or overloaded.
+    #[error("the tokenizer is unavailable: {0}")]
+    Unavailable(String),
+}
+
+impl Error {
+    fn load(path: &Path, cause: impl ToString) -> Self {
+        Self::Load { path: path.to_owned(), cause: cause.to_string() }
+    }
+}

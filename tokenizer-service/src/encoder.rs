@@ -1,0 +1,165 @@
+//! Encoding for async callers: on blocking threads of this process, or in a tokenizer service.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::Value;
+use shardfleet_proto::{
+    tokenizer::tokenizer_client::TokenizerClient,
+    transport::{Address, ClusterToken, Connection, MAX_MESSAGE_BYTES},
+};
+use tokio::sync::Semaphore;
+use tonic::Code;
+
+use crate::{Encoded, Error, Input, Tokenizer, wire};
+
+/// Prompts up to this size take milliseconds. Larger ones queue apart, so that they never delay these.
+const SMALL_BYTES: usize = 32 << 10;
+/// Prompts waiting or running in one lane; more are refused.
+const LANE_CAPACITY: usize = 4096;
+const REMOTE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Encodes prompts without holding up the async threads. Clones share their limits.
+#[derive(Clone)]
+pub struct Encoder(Arc<Kind>);
+
+enum Kind {
+    Local { tokenizer: Tokenizer, small: Lane, large: Lane },
+    Remote(Box<Remote>),
+}
+
+impl Encoder {
+    pub fn local(tokenizer: Tokenizer) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // Encoding takes about a hundred times a prompt's size in memory, so few large ones run at once.
+        let (small, large) = (Lane::new(cores.max(2)), Lane::new((cores / 4).clamp(1, 4)));
+        Self(Arc::new(Kind::Local { tokenizer, small, large }))
+    }
+
+    /// Uses the service at `address`, which need not be up yet. Call it inside a Tokio runtime.
+    pub fn remote(address: &Address, token: Option<&ClusterToken>, model: &str) -> Result<Self, Error> {
+        let connection = address.connect_lazy(token).map_err(|e| Error::Unavailable(e.to_string()))?;
+        let client = TokenizerClient::new(connection).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(Self(Arc::new(Kind::Remote(Box::new(Remote { client, address: address.clone(), model: model.to_owned() })))))
+    }
+
+    pub async fn encode(&self, input: Input) -> Result<Encoded, Error> {
+        match &*self.0 {
+            Kind::Local { tokenizer, small, large } => {
+                let lane = if size(&input) <= SMALL_BYTES { small } else { large };
+                let tokenizer = tokenizer.clone();
+                lane.run(move || tokenizer.encode(&input)).await?
+            }
+            Kind::Remote(remote) => remote.encode(input).await,
+        }
+    }
+}
+
+/// A bounded first-come queue in front of a few blocking threads.
+pub(crate) struct Lane {
+    places: Semaphore,
+    threads: Arc<Semaphore>,
+}
+
+impl Lane {
+    pub fn new(threads: usize) -> Self {
+        Self { places: Semaphore::new(LANE_CAPACITY), threads: Arc::new(Semaphore::new(threads)) }
+    }
+
+    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+        let full = |_| Error::Unavailable(format!("{LANE_CAPACITY} prompts are already waiting; try again"));
+        let _place = self.places.try_acquire().map_err(full)?;
+        let thread = self.threads.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let task = tokio::task::spawn_blocking(move || {
+            // Held by the work, which goes on even if its caller leaves.
+            let _thread = thread;
+            work()
+        });
+        task.await.map_err(|e| Error::Encode(e.to_string()))
+    }
+}
+
+/// Roughly the bytes of text that `input` will become.
+fn size(input: &Input) -> usize {
+    fn json_size(value: &Value) -> usize {
+        match value {
+            Value::String(text) => 4 + text.len(),
+            Value::Array(items) => 4 + items.iter().map(json_size).sum::<usize>(),
+            Value::Object(fields) => 4 + fields.iter().map(|(key, value)| key.len() + json_size(value)).sum::<usize>(),
+            _ => 4,
+        }
+    }
+    match input {
+        Input::Text { text, .. } => text.len(),
+        Input::Chat(chat) => {
+            chat.messages.iter().chain(chat.tools.iter().flatten()).chain(chat.variables.values()).map(json_size).sum()
+        }
+    }
+}
+
+struct Remote {
+    client: TokenizerClient<Connection>,
+    address: Address,
+    model: String,
+}
+
+impl Remote {
+    async fn encode(&self, input: Input) -> Result<Encoded, Error> {
+        let is_chat = matches!(input, Input::Chat(_));
+        let request = wire::request(&self.model, input);
+        let call = async {
+            match self.client.clone().encode(request.clone()).await {
+                // After the service restarts, one call may still meet the dead connection.
+                Err(status) if matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) => {
+                    self.client.clone().encode(request).await
+                }
+                outcome => outcome,
+            }
+        };
+        let late = |_| Error::Unavailable(format!("{} did not answer in {REMOTE_TIMEOUT:?}", self.address));
+        let outcome = tokio::time::timeout(REMOTE_TIMEOUT, call).await.map_err(late)?;
+        let reply = outcome.map_err(|status| wire::error(&status, &self.address))?.into_inner();
+        Ok(Encoded { ids: reply.ids, rendered: is_chat.then_some(reply.rendered) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_small_prompt_passes_while_every_thread_for_large_ones_is_busy() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = r#"{"model": {"type": "WordLevel", "vocab": {"?": 0, "a": 1}, "unk_token": "?"}}"#;
+        std::fs::write(dir.path().join("tokenizer.json"), file).unwrap();
+        let encoder = Encoder::local(Tokenizer::load(dir.path()).unwrap());
+        let Kind::Local { large, .. } = &*encoder.0 else { unreachable!() };
+        let busy = large.threads.acquire_many(large.threads.available_permits() as u32).await.unwrap();
+
+        let text = |length| Input::Text { text: "a".repeat(length), add_special_tokens: true };
+        let mut huge = Box::pin(encoder.encode(text(SMALL_BYTES + 1)));
+        tokio::select! {
+            biased;
+            _ = &mut huge => panic!("the large prompt should be waiting"),
+            small = encoder.encode(text(1)) => assert_eq!(small.unwrap().ids, [1]),
+        }
+        assert_eq!(large.places.available_permits(), LANE_CAPACITY - 1);
+        drop(busy);
+        assert_eq!(huge.await.unwrap().ids, [0]);
+    }
+
+    #[tokio::test]
+    async fn abandoned_work_keeps_its_thread_and_a_full_lane_refuses() {
+        let lane = Lane::new(1);
+        let (release, wait) = mpsc::channel::<()>();
+        let abandoned = tokio::time::timeout(Duration::from_millis(10), lane.run(move || wait.recv())).await;
+        assert!(abandoned.is_err());
+        assert_eq!(lane.threads.available_permits(), 0);
+        drop(release);
+        assert_eq!(lane.run(|| 7).await.unwrap(), 7);
+
+        let _all = lane.places.try_acquire_many(LANE_CAPACITY as u32).unwrap();
+        assert!(matches!(lane.run(|| ()).await, Err(Error::Unavailable(_))));
+    }
+}

@@ -1,0 +1,117 @@
+//! The gRPC service, `shardfleet.tokenizer.v1`.
+
+use std::sync::Arc;
+
+use shardfleet_proto::{
+    tokenizer::{
+        DESCRIPTORS, DecodeRequest, DecodeResponse, EncodeRequest, EncodeResponse,
+        tokenizer_server::{self, TokenizerServer},
+    },
+    transport::{Listener, MAX_MESSAGE_BYTES},
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming, service::Routes};
+
+use crate::{Decoder, Encoder, Tokenizer, encoder::Lane, wire};
+
+/// More ids than this are decoded off the async threads.
+const INLINE_IDS: usize = 1024;
+/// Replies that a slow reader may leave unread before its requests stop being read.
+const UNREAD_REPLIES: usize = 16;
+
+/// Serves `tokenizer` under the name `model`, with gRPC health and reflection, until the future is dropped.
+pub async fn serve(listener: Listener, model: String, tokenizer: Tokenizer) -> Result<(), tonic::transport::Error> {
+    let encoder = Encoder::local(tokenizer.clone());
+    let service = Service { model, tokenizer, encoder, long_decodes: Arc::new(Lane::new(1)) };
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<TokenizerServer<Service>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let routes = Routes::new(TokenizerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(health)
+        .add_service(reflection().build_v1().expect("the descriptors are compiled in"))
+        .add_service(reflection().build_v1alpha().expect("the descriptors are compiled in"));
+    listener.serve(routes).await
+}
+
+#[derive(Clone)]
+struct Service {
+    model: String,
+    tokenizer: Tokenizer,
+    encoder: Encoder,
+    long_decodes: Arc<Lane>,
+}
+
+type Replies = mpsc::Sender<Result<DecodeResponse, Status>>;
+
+impl Service {
+    fn check_model(&self, asked: &str) -> Result<(), Status> {
+        if asked.is_empty() || asked == self.model {
+            return Ok(());
+        }
+        let served = &self.model;
+        Err(Status::not_found(format!("this tokenizer serves {served:?}, not {asked:?}: check --served-model-name")))
+    }
+
+    fn decoder(&self, request: &DecodeRequest) -> Result<Decoder, Status> {
+        self.check_model(&request.model)?;
+        Ok(self.tokenizer.decoder(&[], request.skip_special_tokens))
+    }
+
+    async fn feed(&self, mut decoder: Decoder, ids: Vec<u32>) -> Result<(Decoder, String), Status> {
+        let inline = ids.len() <= INLINE_IDS;
+        let work = move || {
+            let text = ids.into_iter().map(|id| decoder.push(id)).collect();
+            (decoder, text)
+        };
+        if inline { Ok(work()) } else { self.long_decodes.run(work).await.map_err(wire::status) }
+    }
+
+    async fn decode_all(&self, mut requests: Streaming<DecodeRequest>, replies: &Replies) -> Result<(), Status> {
+        let reply = async |text| replies.send(Ok(DecodeResponse { text })).await.map_err(|_| Status::cancelled(""));
+        let mut open = None;
+        while let Some(request) = requests.message().await? {
+            let decoder = open.take().map_or_else(|| self.decoder(&request), Ok)?;
+            let (decoder, text) = self.feed(decoder, request.ids).await?;
+            open = Some(decoder);
+            reply(text).await?;
+        }
+        reply(open.as_mut().map(Decoder::finish).unwrap_or_default()).await
+    }
+}
+
+#[tonic::async_trait]
+impl tokenizer_server::Tokenizer for Service {
+    async fn encode(&self, request: Request<EncodeRequest>) -> Result<Response<EncodeResponse>, Status> {
+        self.check_model(&request.get_ref().model)?;
+        let encoded = self.encoder.encode(wire::input(request.into_inner())?).await.map_err(wire::status)?;
+        Ok(Response::new(EncodeResponse { ids: encoded.ids, rendered: encoded.rendered.unwrap_or_default() }))
+    }
+
+    async fn decode(&self, request: Request<DecodeRequest>) -> Result<Response<DecodeResponse>, Status> {
+        let request = request.into_inner();
+        let (mut decoder, text) = self.feed(self.decoder(&request)?, request.ids).await?;
+        Ok(Response::new(DecodeResponse { text: text + &decoder.finish() }))
+    }
+
+    type DecodeStreamStream = ReceiverStream<Result<DecodeResponse, Status>>;
+
+    async fn decode_stream(
+        &self,
+        request: Request<Streaming<DecodeRequest>>,
+    ) -> Result<Response<Self::DecodeStreamStream>, Status> {
+        let (replies, stream) = mpsc::channel(UNREAD_REPLIES);
+        let service = self.clone();
+        tokio::spawn(async move {
+            if let Err(status) = service.decode_all(request.into_inner(), &replies).await {
+                // Sending fails only if the client has gone.
+                let _ = replies.send(Err(status)).await;
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+}

@@ -1,0 +1,133 @@
+//! The files beside `tokenizer.json`: named special tokens and the sources of chat templates.
+
+use std::{
+    fs::File,
+    io::{ErrorKind, Read},
+    path::{Path, PathBuf},
+};
+
+use serde_json::{Map, Value};
+
+use crate::Error;
+
+/// Several times the largest published `tokenizer.json`.
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+/// The templates that transformers chooses between. It reaches any other only by an explicit name.
+pub(crate) const DEFAULT: &str = "default";
+pub(crate) const TOOL_USE: &str = "tool_use";
+
+pub(crate) struct TemplateSource {
+    pub name: &'static str,
+    pub path: PathBuf,
+    pub text: String,
+}
+
+pub(crate) struct Settings {
+    /// Template variables such as `bos_token`, each a string, or a list of them.
+    pub special_tokens: Map<String, Value>,
+    pub templates: Vec<TemplateSource>,
+}
+
+impl Settings {
+    pub fn load(dir: &Path) -> Result<Self, Error> {
+        let config_path = dir.join("tokenizer_config.json");
+        let config = read_object(&config_path)?;
+        let mut special_tokens = named_tokens(&config);
+        // As in transformers, the older file wins unless the config is recent enough to list its added tokens.
+        let config_is_complete = config.contains_key("added_tokens_decoder");
+        for (name, token) in named_tokens(&read_object(&dir.join("special_tokens_map.json"))?) {
+            if !(config_is_complete && special_tokens.contains_key(&name)) {
+                special_tokens.insert(name, token);
+            }
+        }
+        let mut templates = template_files(dir)?;
+        if templates.is_empty() {
+            templates = embedded_templates(&config, &config_path)?;
+        }
+        Ok(Self { special_tokens, templates })
+    }
+
+    /// The text of every named special token.
+    pub fn special_texts(&self) -> impl Iterator<Item = &str> {
+        self.special_tokens
+            .values()
+            .flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
+            .filter_map(Value::as_str)
+    }
+}
+
+fn named_tokens(file: &Map<String, Value>) -> Map<String, Value> {
+    // A token is saved either as its text or as an object that also holds matching options.
+    let text = |token: &Value| token.as_str().or_else(|| token.get("content")?.as_str()).map(Value::from);
+    let extra = file.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
+    let named = file.iter().chain(extra).filter_map(|(name, value)| match value {
+        Value::Array(tokens) if name.ends_with("_special_tokens") => {
+            Some((name.clone(), tokens.iter().filter_map(text).collect()))
+        }
+        _ if name.ends_with("_token") => Some((name.clone(), text(value)?)),
+        _ => None,
+    });
+    named.collect()
+}
+
+fn template_files(dir: &Path) -> Result<Vec<TemplateSource>, Error> {
+    let mut found = Vec::new();
+    for (name, file) in [(DEFAULT, "chat_template.jinja"), (TOOL_USE, "additional_chat_templates/tool_use.jinja")] {
+        let path = dir.join(file);
+        if let Some(text) = read_text(&path)? {
+            found.push(TemplateSource { name, path, text });
+        }
+    }
+    Ok(found)
+}
+
+fn embedded_templates(config: &Map<String, Value>, path: &Path) -> Result<Vec<TemplateSource>, Error> {
+    let source = |name, text: &str| TemplateSource { name, path: path.to_owned(), text: text.to_owned() };
+    let malformed = || Error::load(path, "chat_template must be a string, or a list of {\"name\", \"template\"}");
+    let named: Vec<(&str, &str)> = match config.get("chat_template") {
+        None | Some(Value::Null) => return Ok(Vec::new()),
+        Some(Value::String(text)) => return Ok(vec![source(DEFAULT, text)]),
+        Some(Value::Array(list)) => {
+            list.iter().map(|entry| entry["name"].as_str().zip(entry["template"].as_str())).collect::<Option<_>>()
+        }
+        Some(Value::Object(map)) => map.iter().map(|(name, text)| Some((&**name, text.as_str()?))).collect(),
+        Some(_) => None,
+    }
+    .ok_or_else(malformed)?;
+    let find = |wanted| named.iter().find(|(name, _)| *name == wanted).map(|(_, text)| source(wanted, text));
+    let usable: Vec<_> = [DEFAULT, TOOL_USE].into_iter().filter_map(find).collect();
+    if usable.is_empty() && !named.is_empty() {
+        let names: Vec<_> = named.iter().map(|(name, _)| name).collect();
+        return Err(Error::load(
+            path,
+            format!("none of the chat templates {names:?} is named {DEFAULT:?}: rename one"),
+        ));
+    }
+    Ok(usable)
+}
+
+fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
+    let Some(text) = read_text(path)? else { return Ok(Map::new()) };
+    serde_json::from_str(&text).map_err(|e| Error::load(path, format!("not a JSON object: {e}")))
+}
+
+/// A text file without its byte-order mark, or `None` if there is no such file.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Error> {
+    let file = match File::open(path) {
+        Err(e) if e.kind() == ErrorKind::NotFound => return Ok(None),
+        opened => opened.map_err(|e| Error::load(path, e))?,
+    };
+    let mut text = String::new();
+    file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text).map_err(|e| Error::load(path, e))?;
+    if text.len() as u64 > MAX_FILE_BYTES {
+        return Err(Error::load(path, format!("it is over {} MiB, so not a tokenizer file", MAX_FILE_BYTES >> 20)));
+    }
+    if text.starts_with("version https://git-lfs") {
+        return Err(Error::load(path, "it is a Git LFS pointer: run `git lfs pull` in its folder"));
+    }
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(Some(text))
+}

@@ -1,0 +1,73 @@
+//! A model's tokenizer: its vocabulary and chat templates together.
+
+use std::{path::Path, sync::Arc};
+
+use crate::{Decoder, Encoded, Error, Input, settings::Settings, template::Templates, vocabulary::Vocabulary};
+
+/// A loaded tokenizer. Clones share it.
+#[derive(Clone)]
+pub struct Tokenizer {
+    vocabulary: Arc<Vocabulary>,
+    templates: Option<Arc<Templates>>,
+    end_token: Option<u32>,
+}
+
+impl Tokenizer {
+    /// Loads the tokenizer files of a checkpoint folder. A template may be absent, but not broken.
+    pub fn load(dir: &Path) -> Result<Self, Error> {
+        let settings = Settings::load(dir)?;
+        let vocabulary = Vocabulary::load(&dir.join("tokenizer.json"), settings.special_texts())?;
+        let end_token = settings.special_tokens.get("eos_token").and_then(|token| vocabulary.id(token.as_str()?));
+        let templates = if settings.templates.is_empty() { None } else { Some(Arc::new(Templates::new(settings)?)) };
+        Ok(Self { vocabulary: Arc::new(vocabulary), templates, end_token })
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.templates.is_some()
+    }
+
+    /// The `eos_token` of `tokenizer_config.json`.
+    pub fn end_token(&self) -> Option<u32> {
+        self.end_token
+    }
+
+    /// Encodes on this thread, which a long prompt holds for a while; async code wants an [`crate::Encoder`].
+    pub fn encode(&self, input: &Input) -> Result<Encoded, Error> {
+        match input {
+            Input::Text { text, add_special_tokens } => {
+                Ok(Encoded { ids: self.vocabulary.encode(text, *add_special_tokens)?, rendered: None })
+            }
+            Input::Chat(chat) => {
+                let rendered = self.templates.as_ref().ok_or(Error::NoTemplate)?.render(chat)?;
+                // The template writes any start token itself.
+                Ok(Encoded { ids: self.vocabulary.encode(&rendered, false)?, rendered: Some(rendered) })
+            }
+        }
+    }
+
+    /// Decodes a whole text. Bytes that form no character become replacement marks.
+    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> String {
+        let mut decoder = self.decoder(&[], skip_special_tokens);
+        let text: String = ids.iter().map(|&id| decoder.push(id)).collect();
+        text + &decoder.finish()
+    }
+
+    /// A decoder for the tokens that follow `context`, which decides whether the first keeps its leading space.
+    pub fn decoder(&self, context: &[u32], skip_special_tokens: bool) -> Decoder {
+        Decoder::new(self.vocabulary.clone(), context, skip_special_tokens)
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.vocabulary.is_special(id)
+    }
+
+    /// One token's text, with its leading space, and a replacement mark for any part of a character.
+    pub fn token_text(&self, id: u32) -> String {
+        String::from_utf8_lossy(&self.token_bytes(id)).into_owned()
+    }
+
+    /// One token's bytes; empty for an id past the vocabulary.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        self.vocabulary.token(id).map(|token| self.vocabulary.spelling.bytes(token, false)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,65 @@
+//! `tokenizer.json`. This is the only module that knows the `tokenizers` crate, so that an upgrade stays local.
+
+use std::{collections::HashSet, path::Path};
+
+use tokenizers::AddedToken;
+
+use crate::{Error, settings::read_text, spelling::Spelling};
+
+const MISSING: &str = "there is no such file. If the model has only a tokenizer.model, convert it: python -c \
+    \"from transformers import AutoTokenizer as T; T.from_pretrained('FOLDER').save_pretrained('FOLDER')\"";
+
+pub(crate) struct Vocabulary {
+    inner: tokenizers::Tokenizer,
+    special: HashSet<u32>,
+    pub spelling: Spelling,
+}
+
+impl Vocabulary {
+    /// Loads the file. Those of `named_special` that it holds count as special, whether or not it says so.
+    pub fn load<'a>(path: &Path, named_special: impl Iterator<Item = &'a str>) -> Result<Self, Error> {
+        let failed = |e| Error::load(path, e);
+        let text = read_text(path)?.ok_or_else(|| Error::load(path, MISSING))?;
+        let mut inner: tokenizers::Tokenizer = text.parse().map_err(failed)?;
+        // Settings left over from training would clip or pad every prompt unnoticed.
+        inner.with_truncation(None).map_err(failed)?.with_padding(None);
+
+        let added = inner.get_added_tokens_decoder();
+        let mut special: HashSet<u32> = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
+        let mut unlisted = Vec::new();
+        for text in named_special {
+            let Some(id) = inner.token_to_id(text) else { continue };
+            if special.insert(id) && !added.contains_key(&id) {
+                unlisted.push(AddedToken::from(text, true));
+            }
+        }
+        if !unlisted.is_empty() {
+            inner.add_special_tokens(unlisted).map_err(failed)?;
+        }
+
+        let decoder = serde_json::to_value(inner.get_decoder()).map_err(|e| Error::load(path, e))?;
+        let spelling = Spelling::of(&decoder).map_err(|cause| Error::load(path, cause))?;
+        Ok(Self { inner, special, spelling })
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
+        let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(|e| Error::Encode(e.to_string()))?;
+        let ids = encoding.get_ids();
+        // A client that applies the template itself has already written the start token.
+        let doubled = matches!((ids, encoding.get_special_tokens_mask()), ([a, b, ..], [1, 0, ..]) if a == b);
+        Ok(ids[usize::from(doubled)..].to_vec())
+    }
+
+    pub fn id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// A token as the file spells it. Models often have more embedding rows than there are tokens.
+    pub fn token(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.special.contains(&id)
+    }
+}
