@@ -1,1 +1,19 @@
-//! Model downloads, configuration, weight files and memory arithmetic.
+//! A model as files: fetching them, reading the configuration and weights, and the arithmetic of fitting them in
+//! memory. A checkpoint is data, so nothing in it runs and none of its sizes or paths is trusted.
+//!
+//! This crate knows nothing of devices or serving.
+
+mod config;
+mod dtype;
+mod error;
+mod json;
+mod rope;
+mod slice;
+mod weights;
+
+pub use config::ModelConfig;
+pub use dtype::DType;
+pub use error::Error;
+pub use rope::{Rope, RopeScaling};
+pub use slice::Slice;
+pub use weights::{Tensor, Weights};
