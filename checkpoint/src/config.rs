@@ -87,6 +87,9 @@ impl ModelConfig {
         let num_kv_heads = size("num_key_value_heads", MAX_COUNT, Some(num_heads))?;
         let head_dim = size("head_dim", MAX_COUNT, Some(hidden_size / num_heads))?;
         let max_position_embeddings = size("max_position_embeddings", MAX_TOKENS, Some(2048))?;
+        if max_position_embeddings < 2 {
+            return Err(settings.invalid("max_position_embeddings must leave room for a prompt and a reply".into()));
+        }
         if !num_heads.is_multiple_of(num_kv_heads) {
             return Err(settings.invalid(format!(
                 "num_attention_heads ({num_heads}) must be a multiple of num_key_value_heads ({num_kv_heads})"

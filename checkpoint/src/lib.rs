@@ -6,14 +6,20 @@
 mod config;
 mod dtype;
 mod error;
+pub mod host;
+mod hub;
 mod json;
+pub mod plan;
 mod rope;
+mod size;
 mod slice;
 mod weights;
 
 pub use config::ModelConfig;
 pub use dtype::DType;
 pub use error::Error;
+pub use hub::{Checkpoint, Files, HubOptions, Source, fetch};
 pub use rope::{Rope, RopeScaling};
+pub use size::Size;
 pub use slice::Slice;
 pub use weights::{Tensor, Weights};

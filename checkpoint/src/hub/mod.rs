@@ -1,0 +1,257 @@
+//! From a model id to a folder of files. Many processes may share one cache, and a cached model never needs the hub.
+
+mod cache;
+mod client;
+mod download;
+mod lock;
+mod options;
+mod progress;
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use crate::{
+    Error,
+    weights::{
+        CONVERT_PICKLES,
+        index::{INDEX_FILE, Index, SINGLE_FILE, stays_inside},
+    },
+};
+use cache::{Holding, Repository, is_commit};
+use client::{Client, Failure};
+use download::Snapshot;
+pub use options::HubOptions;
+
+/// How long a start that could use the cache waits to hear of a newer commit.
+const QUICK: Duration = Duration::from_secs(2);
+/// How long it then waits for optional files that whoever filled the cache left out.
+const TOP_UP: Duration = Duration::from_secs(10);
+const PROBE: Duration = Duration::from_secs(5);
+
+/// A model as the user names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    /// A folder, or else a hub id.
+    pub model_id: String,
+    /// A branch, tag or commit; `main` if absent.
+    pub revision: Option<String>,
+}
+
+/// Which of a model's files are wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Files {
+    /// `config.json` alone.
+    Config,
+    /// The configs and the tokenizer's files.
+    Metadata,
+    /// Those, and the safetensors weights.
+    All,
+}
+
+/// A folder that holds the wanted files.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoint {
+    pub dir: PathBuf,
+    /// The hub commit, unless the source was a folder. As a revision, it gives this same folder.
+    pub commit: Option<String>,
+}
+
+impl Files {
+    fn required(self) -> &'static [&'static str] {
+        if self == Self::Config { &["config.json"] } else { &["config.json", "tokenizer.json"] }
+    }
+
+    fn optional(self) -> &'static [&'static str] {
+        match self {
+            Self::Config => &[],
+            Self::Metadata | Self::All => &[
+                "generation_config.json",
+                "tokenizer_config.json",
+                "special_tokens_map.json",
+                "chat_template.jinja",
+                "additional_chat_templates/tool_use.jinja",
+            ],
+        }
+    }
+}
+
+/// Finds a model's files, downloading those that the cache lacks.
+pub async fn fetch(source: &Source, files: Files, hub: &HubOptions) -> Result<Checkpoint, Error> {
+    let model = &source.model_id;
+    if source.is_folder()? {
+        if let Some(revision) = &source.revision {
+            tracing::warn!(model, revision, "--revision has no effect on a folder");
+        }
+        return Ok(Checkpoint { dir: model.into(), commit: None });
+    }
+    let job = Job { model, revision: source.revision(), files, hub, repository: Repository::new(&hub.cache, model) };
+    let commit = job.run().await.map_err(|failure| source.error(failure))?;
+    Ok(Checkpoint { dir: job.repository.snapshot(&commit), commit: Some(commit) })
+}
+
+impl Source {
+    fn revision(&self) -> &str {
+        self.revision.as_deref().unwrap_or("main")
+    }
+
+    fn error(&self, reason: impl ToString) -> Error {
+        Error::Fetch { model: self.model_id.clone(), reason: reason.to_string() }
+    }
+
+    /// Whether this names a folder rather than a model on the hub. It is an error to be neither.
+    pub fn is_folder(&self) -> Result<bool, Error> {
+        let path = Path::new(&self.model_id);
+        match path.metadata() {
+            Ok(metadata) if metadata.is_dir() => Ok(true),
+            _ if is_hub_id(&self.model_id) && is_revision(self.revision()) && !path.is_file() => Ok(false),
+            Ok(_) => Err(self.error("it is a file: give the folder that holds config.json")),
+            Err(_) if is_hub_id(&self.model_id) => {
+                Err(self.error(format!("--revision {:?} is not a branch, tag or commit", self.revision())))
+            }
+            Err(e) => {
+                Err(self.error(format!("there is no such folder ({e}), and a hub id looks like ORGANISATION/NAME")))
+            }
+        }
+    }
+}
+
+impl HubOptions {
+    /// Whether the cache alone could serve `source`.
+    pub fn has_cached(&self, source: &Source) -> bool {
+        let repository = Repository::new(&self.cache, &source.model_id);
+        let commit = repository.commit_of(source.revision());
+        commit.is_some_and(|commit| !matches!(repository.holding(&commit, Files::All), Holding::Lacks(_)))
+    }
+
+    /// Asks the hub once whether it is there and, given a model, whether it would serve it. The error says why not.
+    pub async fn probe(&self, source: Option<&Source>) -> Result<(), String> {
+        let ask = async {
+            if self.offline {
+                return Err(Failure::Lasting("HF_HUB_OFFLINE is set".into()));
+            }
+            let client = Client::new(self)?;
+            match source {
+                Some(source) => client.resolve(&source.model_id, source.revision()).await.map(drop),
+                None => client.ping().await,
+            }
+        };
+        self.within(PROBE, ask).await.map_err(|failure| failure.to_string())
+    }
+
+    async fn within<T>(&self, limit: Duration, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        let late = |_| Failure::Transient(format!("{} did not answer within {limit:?}", self.endpoint()));
+        tokio::time::timeout(limit, work).await.map_err(late)?
+    }
+}
+
+fn is_hub_id(id: &str) -> bool {
+    let is_name = |name: &str| {
+        (1..=96).contains(&name.len())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+            && !name.starts_with(['.', '-'])
+            && !name.contains("--")
+    };
+    id.split('/').count() <= 2 && id.split('/').all(is_name)
+}
+
+/// A revision becomes a path under `refs`.
+fn is_revision(revision: &str) -> bool {
+    stays_inside(revision) && !revision.contains(char::is_whitespace)
+}
+
+struct Job<'a> {
+    model: &'a str,
+    revision: &'a str,
+    files: Files,
+    hub: &'a HubOptions,
+    repository: Repository,
+}
+
+impl Job<'_> {
+    /// Gives the commit of a snapshot that holds the files.
+    async fn run(&self) -> Result<String, Failure> {
+        let cached = self.repository.commit_of(self.revision).map(|it| (self.repository.holding(&it, self.files), it));
+        let commit = match cached {
+            Some((Holding::Everything, commit)) if is_commit(self.revision) => commit,
+            Some((Holding::Everything | Holding::Enough, commit)) if self.hub.offline => commit,
+            Some((Holding::Everything | Holding::Enough, commit)) => self.refresh(&commit).await.unwrap_or_else(|reason| {
+                tracing::warn!(model = self.model, commit, %reason, "cannot update from the hub, so using the cache");
+                commit
+            }),
+            _ if self.hub.offline => {
+                let lacking = if let Some((Holding::Lacks(file), _)) = cached { file } else { "this model".into() };
+                return Err(Failure::Lasting(format!(
+                    "HF_HUB_OFFLINE is set, and the cache {} lacks {lacking} at the revision {:?}: start once without \
+                     it, or give a folder",
+                    self.hub.cache.display(),
+                    self.revision
+                )));
+            }
+            _ => {
+                let client = Client::new(self.hub)?;
+                let commit = client.persist(|| client.resolve(self.model, self.revision)).await?;
+                self.download(&client, &commit).await?;
+                commit
+            }
+        };
+        // The files are there, so a read-only cache need not stop the start.
+        if let Err(reason) = self.repository.record(self.revision, &commit) {
+            tracing::warn!(model = self.model, %reason, "cannot record the revision in the cache");
+        }
+        Ok(commit)
+    }
+
+    /// Brings a usable snapshot up to date, without waiting long for a hub that is away.
+    async fn refresh(&self, cached: &str) -> Result<String, Failure> {
+        let client = Client::new(self.hub)?;
+        let commit = self.hub.within(QUICK, client.resolve(self.model, self.revision)).await?;
+        if commit == cached {
+            self.hub.within(TOP_UP, self.download(&client, &commit)).await?;
+        } else {
+            self.download(&client, &commit).await?;
+        }
+        Ok(commit)
+    }
+
+    async fn download(&self, client: &Client<'_>, commit: &str) -> Result<(), Failure> {
+        let repository = &self.repository;
+        if repository.holding(commit, self.files) == Holding::Everything {
+            return Ok(());
+        }
+        let snapshot = Snapshot { client, repository, model: self.model, commit };
+        let require = async |file: &str| match snapshot.obtain(file).await? {
+            true => Ok(()),
+            false => {
+                Err(Failure::Lasting(format!("it has no {file} at the commit {commit}, and cannot be served without")))
+            }
+        };
+        // Optional files come first, so that an interrupted run never leaves a snapshot that looks usable without them.
+        for file in self.files.optional() {
+            if !repository.is_known_absent(commit, file) {
+                snapshot.obtain(file).await?;
+            }
+        }
+        for file in self.files.required() {
+            require(file).await?;
+        }
+        if self.files != Files::All {
+            return Ok(());
+        }
+        let indexed = repository.has(commit, INDEX_FILE) && repository.is_known_absent(commit, SINGLE_FILE);
+        if !indexed && snapshot.obtain(SINGLE_FILE).await? {
+            return Ok(());
+        }
+        snapshot.obtain(INDEX_FILE).await?;
+        let index = Index::read(&repository.snapshot(commit))?.ok_or_else(|| {
+            Failure::Lasting(format!(
+                "it has neither {SINGLE_FILE} nor {INDEX_FILE}. If it has pytorch_model.bin: {CONVERT_PICKLES}"
+            ))
+        })?;
+        for file in Vec::from_iter(index.files()) {
+            require(file).await?;
+        }
+        Ok(())
+    }
+}

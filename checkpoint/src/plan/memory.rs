@@ -1,0 +1,84 @@
+//! What one shard takes of its device. The formulas here mirror what the back ends allocate.
+
+use super::{Budgets, Hardware, ShardPlan};
+use crate::{DType, ModelConfig, Slice};
+
+const MIB: u128 = 1 << 20;
+/// The router's share of a machine's memory.
+pub const ROUTER_BYTES: u64 = 100 << 20;
+/// What each rank of a CPU group of several maps for its collectives.
+pub const SHARED_MEMORY_BYTES: u64 = 1 << 20;
+/// Code, stacks and gRPC buffers of a CPU shard.
+const PROCESS_BYTES: u128 = 12 * MIB;
+/// The driver's context, libraries and graphs.
+const GPU_RESERVE_BYTES: u128 = 1024 * MIB;
+/// Prompts are scored this many rows at a time, however few sequences there are.
+const MIN_LOGIT_ROWS: usize = 32;
+
+/// One rank of a group. Sizes are worked out in `u128`, which no config or flag can overflow.
+pub(super) struct Shard<'a> {
+    pub config: &'a ModelConfig,
+    pub dtype: DType,
+    pub hardware: &'a Hardware,
+    pub threads: usize,
+    pub rank: usize,
+    pub group_size: usize,
+    pub slice: Slice,
+}
+
+impl Shard<'_> {
+    pub fn plan(&self, budgets: &Budgets) -> ShardPlan {
+        let narrow = |bytes| u64::try_from(bytes).unwrap_or(u64::MAX);
+        ShardPlan {
+            rank: self.rank,
+            slice: self.slice.clone(),
+            weights_bytes: narrow(self.weights()),
+            workspace_bytes: narrow(self.workspace(budgets)),
+            kv_bytes: narrow(self.kv_per_token() * wide(budgets.max_batch_total_tokens)),
+            kv_bytes_per_token: narrow(self.kv_per_token()),
+        }
+    }
+
+    /// The values in a row of Q, K, V and the attention output.
+    fn attention_width(&self) -> u128 {
+        2 * wide(self.slice.heads.len() + self.slice.kv_heads.len()) * wide(self.config.head_dim)
+    }
+
+    /// Its slice of every matrix, and the whole of every norm in f32.
+    fn weights(&self) -> u128 {
+        let (layers, hidden) = (wide(self.config.num_layers), wide(self.config.hidden_size));
+        let embeddings = wide(self.slice.vocab.len()) * if self.config.tie_word_embeddings { 1 } else { 2 };
+        let rows = layers * (self.attention_width() + 3 * wide(self.slice.mlp.len())) + embeddings;
+        rows * hidden * wide(self.dtype.bytes()) + (2 * layers + 1) * hidden * 4
+    }
+
+    /// A key and a value of 16 bits. The CPU pads a head to whole tiles.
+    fn kv_per_token(&self) -> u128 {
+        let head = self.config.head_dim.next_multiple_of(if self.hardware.is_cpu() { 32 } else { 1 });
+        wide(self.config.num_layers) * wide(self.slice.kv_heads.len()) * 2 * wide(head) * 2
+    }
+
+    /// Everything else, for the worst step that the budgets allow.
+    fn workspace(&self, budgets: &Budgets) -> u128 {
+        let Self { config, slice, .. } = self;
+        let (hidden, vocab) = (wide(config.hidden_size), wide(config.vocab_size));
+        let (sequences, context) = (wide(budgets.max_batch_size), wide(budgets.max_total_tokens));
+        let in_group = self.group_size > 1;
+
+        let rows = wide(budgets.max_batch_prefill_tokens) + sequences;
+        let activations = rows * (3 * hidden + self.attention_width() + wide(slice.mlp.len()));
+        let gathered = if in_group && self.rank == 0 { vocab } else { 0 };
+        let logits = sequences.max(wide(MIN_LOGIT_ROWS)) * (hidden + wide(slice.vocab.len()) + gathered);
+        let rope_and_token_ids = context * wide(config.head_dim) + sequences * context;
+        if !self.hardware.is_cpu() {
+            return 2 * activations + 4 * (logits + rope_and_token_ids) + GPU_RESERVE_BYTES;
+        }
+        let scratch = wide(self.threads) * (12 * context + 3 * vocab);
+        let shared = if in_group { SHARED_MEMORY_BYTES.into() } else { 0 };
+        4 * (activations + logits + rope_and_token_ids + scratch) + shared + PROCESS_BYTES
+    }
+}
+
+fn wide(count: usize) -> u128 {
+    count as u128
+}

@@ -1,0 +1,66 @@
+//! A plan as text.
+
+use std::fmt;
+
+use super::{Hardware, Plan, ROUTER_BYTES};
+use crate::Size;
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (needed, usable) = (Size(self.hardware.needed_bytes(&self.shards)), Size(self.hardware.usable_bytes()));
+        write!(f, "{} weights in {}", self.dtype, counted(self.num_shard, "shard"))?;
+        match self.hardware {
+            Hardware::Cpu { .. } => writeln!(
+                f,
+                " of {} on the CPU: {needed} of the {usable} free, with {} for the router",
+                counted(self.threads, "thread"),
+                Size(ROUTER_BYTES)
+            )?,
+            Hardware::Gpus { memory_bytes, .. } => {
+                writeln!(f, " on GPUs of {}: at most {needed} of the {usable} usable on each", Size(memory_bytes))?;
+            }
+        }
+
+        writeln!(f)?;
+        let header = ["rank", "heads", "KV heads", "MLP columns", "vocabulary", "weights", "workspace", "KV", "total"];
+        let mut rows = vec![header.map(str::to_owned).to_vec()];
+        for shard in &self.shards {
+            let slice = &shard.slice;
+            let ranges = [&slice.heads, &slice.kv_heads, &slice.mlp, &slice.vocab]
+                .map(|it| format!("{}-{}", it.start, it.end - 1));
+            let sizes = [shard.weights_bytes, shard.workspace_bytes, shard.kv_bytes, shard.total_bytes()];
+            rows.push(
+                [shard.rank.to_string()]
+                    .into_iter()
+                    .chain(ranges)
+                    .chain(sizes.map(|it| Size(it).to_string()))
+                    .collect(),
+            );
+        }
+        let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+        let widths: Vec<usize> = (0..header.len()).map(width).collect();
+        for row in &rows {
+            let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:>width$}")).collect();
+            writeln!(f, "{}", cells.join("  "))?;
+        }
+
+        let budgets = &self.budgets;
+        for (flag, value, meaning) in [
+            ("--max-input-tokens", budgets.max_input_tokens, "the longest prompt"),
+            ("--max-total-tokens", budgets.max_total_tokens, "prompt and reply of one request"),
+            ("--max-batch-prefill-tokens", budgets.max_batch_prefill_tokens, "prompt tokens in one step"),
+            ("--max-batch-total-tokens", budgets.max_batch_total_tokens, "the KV pool that running requests share"),
+            ("--max-batch-size", budgets.max_batch_size, "requests running at once"),
+        ] {
+            write!(f, "\n{flag:<26} {value:>8}  {meaning}")?;
+        }
+        if !self.notes.is_empty() {
+            writeln!(f)?;
+        }
+        self.notes.iter().try_for_each(|note| write!(f, "\nnote: {note}"))
+    }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
