@@ -1,0 +1,157 @@
+//! The policy: what goes into the next step.
+//!
+//! Running streams come first, one token each. Prompts then share the prefill budget, oldest first. The work done
+//! here grows with the running sequences and never with the queue, of which only the front is looked at.
+
+use crate::{BlockId, RequestId, Scheduler, Step, Work, sequence::Incarnation};
+
+/// One step runs while the next waits on the shards, so the device never waits for the router.
+pub const STEPS_IN_FLIGHT: usize = 2;
+
+/// How far down the queue a short prompt is looked for.
+const LOOKAHEAD: usize = 16;
+
+impl Scheduler {
+    /// The next step, or `None` until a request or a result arrives.
+    pub fn plan(&mut self) -> Option<Step> {
+        let in_flight = (self.steps_planned - self.steps_committed) as usize;
+        let mut work = Vec::new();
+        if let Some(&suspect) = self.suspects.first() {
+            if in_flight > 0 {
+                return None;
+            }
+            self.run_alone(suspect, &mut work);
+        } else {
+            // When blocks run short, the step in flight lands first: it may free some, and its tokens are kept.
+            if in_flight >= STEPS_IN_FLIGHT || (in_flight > 0 && self.streams_lack_blocks()) {
+                return None;
+            }
+            self.preempt_until_streams_fit();
+            self.continue_streams(&mut work);
+            self.spend_prefill_budget(&mut work);
+        }
+        if work.is_empty() && self.to_release.is_empty() {
+            return None;
+        }
+        let serial = self.steps_planned;
+        self.steps_planned += 1;
+        Some(Step { release: std::mem::take(&mut self.to_release), work, serial })
+    }
+
+    fn run_alone(&mut self, suspect: RequestId, work: &mut Vec<Work>) {
+        if self.running.is_empty() {
+            let admitted = self.admit(suspect, self.cached_prefix(suspect));
+            assert!(admitted, "any request fits in an empty pool");
+        }
+        self.prefill(suspect, self.limits.max_prefill_tokens, work);
+    }
+
+    fn streams_lack_blocks(&self) -> bool {
+        self.running.values().map(|live| live.shortfall(self.limits.block_size)).sum::<usize>() > self.pool.available()
+    }
+
+    /// Youngest first. Any request fits in the pool alone, so the oldest always advances.
+    fn preempt_until_streams_fit(&mut self) {
+        while self.streams_lack_blocks() {
+            let &youngest = self.running.keys().next_back().expect("a stream lacks blocks");
+            self.requeue(youngest);
+            self.preemptions += 1;
+        }
+    }
+
+    fn continue_streams(&mut self, work: &mut Vec<Work>) {
+        for (&id, live) in self.running.iter_mut().filter(|(_, live)| live.is_streaming()) {
+            work.push(live.advance(id, 1, &mut self.pool, self.limits.block_size));
+        }
+    }
+
+    /// Prompts are finished one after another, which gives the least mean wait. One that needs several steps lends
+    /// up to half the budget to much shorter ones, and so takes at most twice as long.
+    fn spend_prefill_budget(&mut self, work: &mut Vec<Work>) {
+        let mut budget = self.limits.max_prefill_tokens;
+        while budget > 0 {
+            let Some(next) = self.next_prompt() else { return };
+            let backlog = self.running[&next].backlog();
+            if backlog > budget {
+                budget -= self.let_shorter_pass(backlog / 2, budget / 2, work);
+            }
+            budget -= self.prefill(next, budget, work);
+        }
+    }
+
+    /// The oldest prompt under way, or else the head of the queue if it fits. While the head does not fit, nothing
+    /// behind it starts, so it cannot starve.
+    fn next_prompt(&mut self) -> Option<RequestId> {
+        if let Some((id, _)) = self.prompts_under_way().next() {
+            return Some(id);
+        }
+        let &head = self.waiting.keys().next().filter(|_| self.has_seat())?;
+        self.admit(head, self.cached_prefix(head)).then_some(head)
+    }
+
+    /// Spends up to `budget` on prompts with at most `longest` tokens to compute, and returns what it spent.
+    fn let_shorter_pass(&mut self, longest: usize, budget: usize, work: &mut Vec<Work>) -> usize {
+        let under_way = self.prompts_under_way().filter(|(_, live)| live.backlog() <= longest).map(|(id, _)| id);
+        let candidates: Vec<_> = under_way.chain(self.waiting.keys().copied().take(LOOKAHEAD)).collect();
+        let mut spent = 0;
+        for id in candidates {
+            if spent < budget && (self.running.contains_key(&id) || self.admit_if_short(id, longest)) {
+                spent += self.prefill(id, budget - spent, work);
+            }
+        }
+        spent
+    }
+
+    fn admit_if_short(&mut self, id: RequestId, longest: usize) -> bool {
+        if !self.has_seat() {
+            return false;
+        }
+        let (sequence, cached) = (&self.waiting[&id], self.cached_prefix(id));
+        // If a prompt under way is about to compute this one's next block, waiting computes it once.
+        let would_duplicate = sequence
+            .reusable(self.limits.block_size)
+            .get(cached.len())
+            .is_some_and(|next| self.prompts_under_way().any(|(_, live)| live.will_publish(cached.len(), next)));
+        let backlog = sequence.tokens.len() - cached.len() * self.limits.block_size;
+        backlog <= longest && !would_duplicate && self.admit(id, cached)
+    }
+
+    /// Starts a waiting request if the pool holds its known tokens and still has a block for each sequence that may
+    /// grow. Without that margin, it would often be preempted by the next step.
+    fn admit(&mut self, id: RequestId, cached: Vec<BlockId>) -> bool {
+        let block_size = self.limits.block_size;
+        let blocks = self.waiting[&id].tokens.len().div_ceil(block_size);
+        let growing =
+            self.running.values().filter(|live| live.sequence.may_outgrow(live.table.blocks().len(), block_size));
+        let margin = growing.count() + usize::from(self.waiting[&id].may_outgrow(blocks, block_size));
+        if self.pool.cost(&cached, blocks) + margin > self.pool.available() {
+            return false;
+        }
+        let sequence = self.waiting.remove(&id).expect("it was waiting");
+        self.last_sequence.0 += 1;
+        let mut live = Incarnation::new(self.last_sequence, sequence, self.pool.adopt(cached), block_size);
+        self.pool.grow(&mut live.table, blocks);
+        self.running.insert(id, live);
+        true
+    }
+
+    /// Plans up to `budget` tokens of a running prompt, and returns how many.
+    fn prefill(&mut self, id: RequestId, budget: usize, work: &mut Vec<Work>) -> usize {
+        let live = self.running.get_mut(&id).expect("it was admitted");
+        let count = live.backlog().min(budget);
+        work.push(live.advance(id, count, &mut self.pool, self.limits.block_size));
+        count
+    }
+
+    fn prompts_under_way(&self) -> impl Iterator<Item = (RequestId, &Incarnation)> {
+        self.running.iter().filter(|(_, live)| live.backlog() > 0).map(|(&id, live)| (id, live))
+    }
+
+    fn cached_prefix(&self, id: RequestId) -> Vec<BlockId> {
+        self.pool.lookup(self.waiting[&id].reusable(self.limits.block_size))
+    }
+
+    fn has_seat(&self) -> bool {
+        self.running.len() < self.limits.max_sequences
+    }
+}

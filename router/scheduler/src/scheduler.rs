@@ -1,0 +1,224 @@
+//! The scheduler's state, and every verb but `plan`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    Progress, RequestId, SeqId, Step, Token,
+    pool::{Digester, Pool},
+    sequence::{Incarnation, Sequence},
+};
+
+/// A request that had work in this many crashes is a suspect, and is retried alone.
+const CRASHES_TO_SUSPECT: u32 = 2;
+/// A suspect fails after this many more, unless it advances in between.
+const CRASHES_ALONE: u32 = 2;
+
+/// What a replica has set memory aside for. None may be zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub block_size: usize,
+    pub num_blocks: usize,
+    /// The most sequences open on the shards.
+    pub max_sequences: usize,
+    /// The most prompt or recomputed tokens in a step.
+    pub max_prefill_tokens: usize,
+    /// The most prompt and output tokens in a request.
+    pub max_total_tokens: usize,
+}
+
+impl Limits {
+    /// The longest request that can run: the pool may hold less than `max_total_tokens`.
+    pub fn longest_request(&self) -> usize {
+        self.max_total_tokens.min(self.num_blocks * self.block_size)
+    }
+}
+
+/// Work for the scheduler. Sampling rules never affect a plan, so they stay with the caller.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Not empty.
+    pub prompt: Vec<Token>,
+    /// With 0, the prompt is computed and nothing is sampled.
+    pub max_tokens: usize,
+    pub end_tokens: Vec<Token>,
+    pub score_prompt: bool,
+}
+
+/// A request is longer than [`Limits::longest_request`].
+#[derive(Debug, PartialEq, Eq)]
+pub struct TooLong;
+
+/// How busy a scheduler is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub queued: usize,
+    pub running: usize,
+    /// Blocks that sequences hold. Cached blocks that none holds do not count.
+    pub blocks_used: usize,
+    /// Preemptions so far.
+    pub preemptions: u64,
+}
+
+/// Schedules one replica. The caller bounds how many requests it submits.
+pub struct Scheduler {
+    pub(crate) limits: Limits,
+    pub(crate) pool: Pool,
+    digester: Digester,
+    pub(crate) waiting: BTreeMap<RequestId, Sequence>,
+    pub(crate) running: BTreeMap<RequestId, Incarnation>,
+    /// While there are any, only the oldest of them runs.
+    pub(crate) suspects: BTreeSet<RequestId>,
+    /// Ended sequences that the shards still have open.
+    pub(crate) to_release: Vec<SeqId>,
+    pub(crate) last_sequence: SeqId,
+    pub(crate) steps_planned: u64,
+    pub(crate) steps_committed: u64,
+    pub(crate) preemptions: u64,
+}
+
+impl Scheduler {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            pool: Pool::new(limits.num_blocks),
+            digester: Digester::default(),
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            suspects: BTreeSet::new(),
+            to_release: Vec::new(),
+            last_sequence: SeqId(0),
+            steps_planned: 0,
+            steps_committed: 0,
+            preemptions: 0,
+        }
+    }
+
+    /// Queues a request under an id that has not been used before.
+    pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), TooLong> {
+        assert!(!request.prompt.is_empty(), "a prompt needs a token");
+        let mut sequence = Sequence::new(request);
+        if sequence.limit > self.limits.longest_request() {
+            return Err(TooLong);
+        }
+        self.digester.extend(&mut sequence.digests, &sequence.tokens, self.limits.block_size);
+        self.waiting.insert(id, sequence);
+        Ok(())
+    }
+
+    /// Forgets a request, if it has not ended already. Steps in flight report nothing more for it.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.waiting.remove(&id);
+        self.suspects.remove(&id);
+        self.close(id);
+    }
+
+    /// Records the oldest step in flight. `sampled` has an entry for each work item: its token, if it sampled one.
+    pub fn commit(&mut self, step: Step, sampled: &[Option<Token>]) -> Vec<Progress> {
+        assert_eq!(step.serial, self.steps_committed, "steps are committed in order");
+        assert_eq!(step.work.len(), sampled.len());
+        self.steps_committed += 1;
+        let mut progress = Vec::with_capacity(sampled.len());
+        for (index, (work, &token)) in step.work.iter().zip(sampled).enumerate() {
+            assert_eq!(work.sample, token.is_some());
+            let Some(live) = self.running.get_mut(&work.request).filter(|live| live.id == work.sequence) else {
+                continue;
+            };
+            live.steps_in_flight -= 1;
+            let sequence = &mut live.sequence;
+            let scores = sequence.report_scores(&work.scores);
+            sequence.tokens.extend(token);
+            self.digester.extend(&mut sequence.digests, &sequence.tokens, self.limits.block_size);
+            let finish = sequence.finish(work.start + work.count, token);
+            let cached_tokens = sequence.cached_tokens.unwrap_or(0);
+            live.publish(&mut self.pool, self.limits.block_size);
+
+            if finish.is_some() {
+                self.cancel(work.request);
+            } else if token.is_none() && scores.is_empty() {
+                continue;
+            } else if self.suspects.contains(&work.request) {
+                self.credit_suspect(work.request, token.is_some());
+            }
+            progress.push(Progress { request: work.request, work: index, scores, token, finish, cached_tokens });
+        }
+        progress
+    }
+
+    /// The shards were lost, with their KV and the steps in flight. Every request waits to resume from its confirmed
+    /// tokens, except those returned, which keep crashing the shards and are forgotten.
+    #[must_use]
+    pub fn crash(&mut self) -> Vec<RequestId> {
+        let mut guilty = Vec::new();
+        for (id, Incarnation { mut sequence, steps_in_flight, .. }) in std::mem::take(&mut self.running) {
+            sequence.crashes += u32::from(steps_in_flight > 0);
+            if sequence.crashes >= CRASHES_TO_SUSPECT + CRASHES_ALONE {
+                self.suspects.remove(&id);
+                guilty.push(id);
+                continue;
+            }
+            if sequence.crashes >= CRASHES_TO_SUSPECT {
+                self.suspects.insert(id);
+            }
+            self.waiting.insert(id, sequence);
+        }
+        self.pool = Pool::new(self.limits.num_blocks);
+        self.to_release.clear();
+        self.steps_committed = self.steps_planned;
+        guilty
+    }
+
+    /// Adopts the limits of the shards that came back after a [`Self::crash`]. Requests that no longer fit are
+    /// returned and forgotten.
+    #[must_use]
+    pub fn resize(&mut self, limits: Limits) -> Vec<RequestId> {
+        assert!(self.running.is_empty(), "limits change only while nothing runs");
+        if limits == self.limits {
+            return Vec::new();
+        }
+        self.limits = limits;
+        self.pool = Pool::new(limits.num_blocks);
+        let mut too_long = Vec::new();
+        for (&id, sequence) in &mut self.waiting {
+            sequence.digests.clear();
+            self.digester.extend(&mut sequence.digests, &sequence.tokens, limits.block_size);
+            too_long.extend((sequence.limit > limits.longest_request()).then_some(id));
+        }
+        too_long.iter().for_each(|&id| self.cancel(id));
+        too_long
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            queued: self.waiting.len(),
+            running: self.running.len(),
+            blocks_used: self.pool.held(),
+            preemptions: self.preemptions,
+        }
+    }
+
+    /// A suspect advanced alone. Scores restart its count; a token clears it, so that others need not wait for the
+    /// rest of its reply.
+    fn credit_suspect(&mut self, id: RequestId, sampled: bool) {
+        let live = self.running.get_mut(&id).expect("it has just advanced");
+        live.sequence.crashes = if sampled { 0 } else { CRASHES_TO_SUSPECT };
+        if sampled {
+            self.suspects.remove(&id);
+            if !self.suspects.is_empty() {
+                self.requeue(id);
+            }
+        }
+    }
+
+    /// Takes a running request off the shards. Its full blocks stay cached, so coming back is often cheap.
+    pub(crate) fn requeue(&mut self, id: RequestId) {
+        let sequence = self.close(id).expect("only a running request is requeued");
+        self.waiting.insert(id, sequence);
+    }
+
+    fn close(&mut self, id: RequestId) -> Option<Sequence> {
+        let live = self.running.remove(&id)?;
+        self.pool.release(live.table);
+        self.to_release.push(live.id);
+        Some(live.sequence)
+    }
+}

@@ -1,0 +1,63 @@
+//! The plain records that leave the scheduler: a step to run, and what its result meant for each request.
+
+use std::ops::Range;
+
+use crate::{BlockId, RequestId, SeqId, Token};
+
+/// One forward pass. It must be sent to the shards: later steps read the blocks that it writes.
+#[derive(Debug)]
+#[must_use]
+pub struct Step {
+    /// Sequences to close, before any is opened.
+    pub release: Vec<SeqId>,
+    /// What to compute, each sequence at most once.
+    pub work: Vec<Work>,
+    pub(crate) serial: u64,
+}
+
+/// Consecutive tokens of one sequence to compute.
+#[derive(Debug)]
+pub struct Work {
+    pub request: RequestId,
+    pub sequence: SeqId,
+    /// Present the first time that the sequence appears.
+    pub open: Option<Open>,
+    /// To be appended to the sequence's block table.
+    pub new_blocks: Vec<BlockId>,
+    pub start: usize,
+    pub count: usize,
+    /// Whether to sample the token at `start + count`.
+    pub sample: bool,
+    /// The prompt positions that this work scores; empty if it scores none.
+    pub scores: Range<usize>,
+}
+
+/// What the shards must know of a new sequence.
+#[derive(Debug)]
+pub struct Open {
+    /// The prompt, then the output of earlier incarnations.
+    pub tokens: Vec<Token>,
+    pub prompt_length: usize,
+}
+
+/// What a committed step gave a request that is still wanted.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Progress {
+    pub request: RequestId,
+    /// The index of its work in the step.
+    pub work: usize,
+    /// Which of that work's scores are new, counted from its first. An earlier incarnation reported the others.
+    pub scores: Range<usize>,
+    pub token: Option<Token>,
+    /// Present once, after which the scheduler has forgotten the request.
+    pub finish: Option<Finish>,
+    /// Prompt tokens that came from the prefix cache when the request first ran.
+    pub cached_tokens: usize,
+}
+
+/// Why a request ended by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Length,
+    EndToken,
+}

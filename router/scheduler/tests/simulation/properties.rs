@@ -1,0 +1,94 @@
+//! Random histories. `Shard::run` checks the budgets of each step, `Simulation::plan` that blocks are conserved, and
+//! `Simulation::check` that each request ends once, with the output that it has alone.
+
+use proptest::{
+    collection::vec,
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
+use shardfleet_scheduler::{Limits, Request, RequestId};
+
+use crate::{Simulation, shard::VOCABULARY};
+
+#[derive(Clone, Debug)]
+enum Event {
+    Submit(Request),
+    Cancel(usize),
+    Plan,
+    Commit,
+    Turns(usize),
+    Crash(Option<Limits>),
+}
+
+/// Pools so small that preemption and eviction are the rule.
+fn limits() -> impl Strategy<Value = Limits> {
+    (1..6_usize, 40..120_usize, 1..8_usize, 1..24_usize).prop_map(|(block_size, tokens, max_sequences, budget)| {
+        Limits {
+            block_size,
+            num_blocks: tokens / block_size,
+            max_sequences,
+            max_prefill_tokens: budget,
+            max_total_tokens: 56,
+        }
+    })
+}
+
+/// Prompts are one of three stems and a tail, so that they often share blocks.
+fn request() -> impl Strategy<Value = Request> {
+    let prompt = (0..3_u32, 0..28_u32, vec(0..2_u32, 1..6))
+        .prop_map(|(stem, length, tail)| (0..length).map(|at| (at + stem) % VOCABULARY).chain(tail).collect());
+    (prompt, 0..28_usize, vec(0..VOCABULARY, 0..2), prop::bool::weighted(0.25)).prop_map(
+        |(prompt, max_tokens, end_tokens, score_prompt)| Request { prompt, max_tokens, end_tokens, score_prompt },
+    )
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    prop_oneof![
+        6 => request().prop_map(Event::Submit),
+        2 => any::<usize>().prop_map(Event::Cancel),
+        8 => Just(Event::Plan),
+        5 => Just(Event::Commit),
+        4 => (1..12_usize).prop_map(Event::Turns),
+        2 => prop::option::weighted(0.2, limits()).prop_map(Event::Crash),
+    ]
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_history_gives_each_request_its_own_output(mut limits in limits(), events in vec(event(), 1..90)) {
+        let mut simulation = Simulation::new(limits);
+        for event in events {
+            match event {
+                Event::Submit(request) => _ = simulation.submit(request),
+                Event::Cancel(_) if simulation.clients.is_empty() => {}
+                Event::Cancel(pick) => simulation.cancel(RequestId((pick % simulation.clients.len()) as u64)),
+                Event::Plan => _ = simulation.plan(),
+                Event::Commit => _ = simulation.commit(),
+                Event::Turns(turns) => (0..turns).for_each(|_| _ = simulation.turn()),
+                Event::Crash(changed) => {
+                    limits = changed.unwrap_or(limits);
+                    simulation.crash(limits);
+                }
+            }
+        }
+        simulation.check();
+    }
+
+    #[test]
+    fn nothing_starves_under_endless_short_arrivals(limits in limits(), first in vec(request(), 1..5)) {
+        let mut simulation = Simulation::new(limits);
+        let ids: Vec<_> = first.into_iter().map(|request| simulation.submit(request)).collect();
+        let served = (0..1500).any(|turn| {
+            if simulation.scheduler.load().queued < 8 {
+                let prompt = vec![turn % VOCABULARY];
+                simulation.submit(Request { prompt, max_tokens: 6, end_tokens: Vec::new(), score_prompt: false });
+            }
+            simulation.turn();
+            ids.iter().all(|id| simulation.clients[id.0 as usize].end.is_some())
+        });
+        prop_assert!(served);
+        simulation.check();
+    }
+}

@@ -1,0 +1,103 @@
+//! One readable trace for each policy. A line is a step; `r0 4..8 as s1 +[2] sample` computes positions 4 to 7 of
+//! request 0, opens it as sequence 1, gives it block 2 and samples.
+
+use insta::assert_snapshot;
+use shardfleet_scheduler::{Limits, Request, RequestId, Token};
+
+use crate::{End, Simulation, shard::alone};
+
+const LIMITS: Limits =
+    Limits { block_size: 4, num_blocks: 32, max_sequences: 4, max_prefill_tokens: 8, max_total_tokens: 64 };
+
+fn request(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Request {
+    Request { prompt: prompt.into_iter().collect(), max_tokens, end_tokens: Vec::new(), score_prompt: false }
+}
+
+fn simulate(limits: Limits, requests: impl IntoIterator<Item = Request>) -> Simulation {
+    let mut simulation = Simulation::new(limits);
+    requests.into_iter().for_each(|request| _ = simulation.submit(request));
+    simulation
+}
+
+#[test]
+fn a_stream_continues_beside_a_chunked_prompt() {
+    assert_snapshot!(simulate(LIMITS, [request(0..3, 5), request(100..120, 2)]).check());
+}
+
+#[test]
+fn a_short_prompt_passes_long_ones() {
+    assert_snapshot!(simulate(LIMITS, [request(0..24, 1), request(100..124, 1), request(200..206, 1)]).check());
+}
+
+#[test]
+fn requests_that_arrive_together_compute_a_common_prefix_once() {
+    let tails = [100..120, 200..201, 300..302];
+    let mut simulation = simulate(LIMITS, tails.map(|tail| request((0..12).chain(tail), 1)));
+    assert_snapshot!(simulation.check());
+    assert_eq!(simulation.clients.iter().map(|client| client.cached_tokens).collect::<Vec<_>>(), [0, 12, 12]);
+}
+
+#[test]
+fn the_next_turn_of_a_chat_reuses_the_reply() {
+    let mut simulation = simulate(LIMITS, [request(0..5, 8)]);
+    simulation.check();
+    let reply = simulation.clients[0].output.tokens.clone();
+    simulation.submit(request((0..5).chain(reply).chain(50..53), 1));
+    simulation.check();
+    assert_eq!(simulation.clients[1].cached_tokens, 12);
+}
+
+#[test]
+fn the_youngest_is_preempted_and_waits_until_it_fits() {
+    let mut simulation = simulate(Limits { num_blocks: 4, ..LIMITS }, [request(0..4, 8), request(100..104, 8)]);
+    assert_snapshot!(simulation.check());
+    assert_eq!(simulation.scheduler.load().preemptions, 1);
+}
+
+#[test]
+fn scoring_skips_the_cache_and_resumes_where_it_was() {
+    let mut simulation = simulate(Limits { max_prefill_tokens: 6, ..LIMITS }, [request(0..14, 1)]);
+    simulation.check();
+    simulation.submit(Request { score_prompt: true, ..request(0..14, 0) });
+    simulation.turn();
+    simulation.crash(Limits { max_prefill_tokens: 4, ..LIMITS });
+    assert_snapshot!(simulation.check());
+}
+
+#[test]
+fn results_after_an_end_token_or_a_cancel_are_dropped() {
+    let first_token = alone(&request(0..3, 1)).tokens;
+    let mut simulation = simulate(LIMITS, [Request { end_tokens: first_token, ..request(0..3, 9) }, request(9..11, 9)]);
+    simulation.turn();
+    simulation.cancel(RequestId(1));
+    assert_snapshot!(simulation.check());
+}
+
+#[test]
+fn a_request_that_crashes_the_shards_fails_alone() {
+    let mut simulation = simulate(LIMITS, [request(0..2, 3), request(100..102, 3), request(200..202, 3)]);
+    let poison = RequestId(1);
+    while simulation.clients[1].end.is_none() {
+        while simulation.plan() {}
+        if simulation.in_flight[0].0.work.iter().any(|work| work.request == poison) {
+            simulation.crash(LIMITS);
+        } else {
+            simulation.commit();
+        }
+    }
+    assert_snapshot!(simulation.check());
+    assert_eq!(simulation.clients.iter().filter(|client| client.end == Some(End::Guilty)).count(), 1);
+}
+
+#[test]
+fn a_request_that_advances_survives_any_number_of_crashes() {
+    let limits = Limits { max_prefill_tokens: 16, ..LIMITS };
+    let mut simulation = simulate(limits, [request(0..2, 12)]);
+    for _ in 0..10 {
+        simulation.turn();
+        simulation.plan();
+        simulation.crash(limits);
+    }
+    simulation.check();
+    assert_eq!(simulation.clients[0].output.tokens.len(), 12);
+}
