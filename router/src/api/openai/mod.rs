@@ -1,0 +1,99 @@
+//! OpenAI's API: the model list and the error shape here, and what its two generating routes share in `fields` and
+//! `envelope`.
+
+mod chat;
+mod completions;
+mod envelope;
+mod fields;
+
+use axum::{
+    Json,
+    extract::State,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+pub(super) use chat::chat;
+pub(super) use completions::completions;
+use serde::Serialize;
+
+use super::reply;
+use crate::{Router, error::Error};
+
+#[derive(Serialize)]
+pub(super) struct Failure {
+    #[serde(skip)]
+    status: StatusCode,
+    error: Detail,
+}
+
+#[derive(Serialize)]
+struct Detail {
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: &'static str,
+}
+
+impl Failure {
+    fn new(status: StatusCode, code: &'static str, message: String, param: Option<String>) -> Self {
+        let r#type = match status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            _ if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        Self { status, error: Detail { message, r#type, param, code } }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        let (status, code, param) = match error {
+            Error::Malformed(_) => (StatusCode::BAD_REQUEST, "invalid_body", None),
+            Error::Invalid { field, .. } => (StatusCode::BAD_REQUEST, "invalid_value", Some(field)),
+            Error::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", None),
+            Error::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found", Some("model".into())),
+            Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded", None),
+            Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", None),
+            Error::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", None),
+        };
+        Self::new(status, code, message, param)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        reply::error(self.status, self)
+    }
+}
+
+pub(super) fn not_found(message: String) -> Response {
+    Failure::new(StatusCode::NOT_FOUND, "unknown_route", message, None).into_response()
+}
+
+#[derive(Serialize)]
+pub(super) struct Models {
+    object: &'static str,
+    data: Vec<Model>,
+}
+
+#[derive(Serialize)]
+struct Model {
+    id: String,
+    object: &'static str,
+    created: u64,
+    owned_by: &'static str,
+    /// Null until the shards have told it.
+    max_model_len: Option<u32>,
+}
+
+pub(super) async fn models(State(router): State<Router>) -> Json<Models> {
+    let data = router.models().into_iter().map(|model| Model {
+        id: model.name.clone(),
+        object: "model",
+        created: model.created,
+        owned_by: "shardfleet",
+        max_model_len: model.engine.group().ok().map(|group| group.max_total_tokens),
+    });
+    Json(Models { object: "list", data: data.collect() })
+}

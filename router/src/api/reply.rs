@@ -1,0 +1,93 @@
+//! Writes HTTP replies: JSON, errors, and streams of server-sent events.
+
+use std::{convert::Infallible, time::Duration};
+
+use axum::{
+    Json,
+    body::Body,
+    http::{HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
+
+use crate::{
+    error::Error,
+    generation::{Chunk, Generation},
+};
+
+/// A stream that was quiet for a whole such period gets a comment, so that proxies keep it open.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
+
+/// An error reply, with `Retry-After` where retrying may help.
+pub(super) fn error(status: StatusCode, body: impl Serialize) -> Response {
+    let mut response = (status, Json(body)).into_response();
+    if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+        response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    response
+}
+
+/// Runs `render`, off the async threads if it is `heavy`. Spelling out thousands of scores takes long enough to delay
+/// other streams.
+pub(super) async fn render<T: Send + 'static>(heavy: bool, render: impl FnOnce() -> T + Send + 'static) -> T {
+    if !heavy {
+        return render();
+    }
+    tokio::task::spawn_blocking(render).await.expect("rendering does not panic")
+}
+
+/// Events on their way to one write.
+#[derive(Default)]
+pub(super) struct Events(Vec<u8>);
+
+impl Events {
+    pub fn json(&mut self, event: &impl Serialize) {
+        self.0.extend_from_slice(b"data: ");
+        serde_json::to_writer(&mut self.0, event).expect("reply types serialise");
+        self.0.extend_from_slice(b"\n\n");
+    }
+
+    pub fn done(&mut self) {
+        self.0.extend_from_slice(b"data: [DONE]\n\n");
+    }
+}
+
+struct Stream<F> {
+    generation: Generation,
+    write: F,
+    ticks: Interval,
+    quiet: bool,
+}
+
+impl<F: FnMut(Result<Chunk, Error>, &mut Events)> Stream<F> {
+    async fn next(&mut self) -> Option<Vec<u8>> {
+        let mut events = Events(Vec::with_capacity(256));
+        while events.0.is_empty() {
+            tokio::select! {
+                biased;
+                chunk = self.generation.next() => (self.write)(chunk?, &mut events),
+                _ = self.ticks.tick() => if std::mem::replace(&mut self.quiet, true) {
+                    return Some(b": keep-alive\n\n".to_vec());
+                },
+            }
+        }
+        self.quiet = false;
+        Some(events.0)
+    }
+}
+
+/// Streams the events that `write` makes of each chunk. The body owns the generation, so it is read only as fast as
+/// the client reads, and cancelled when the client leaves.
+pub(super) fn stream<F>(generation: Generation, write: F) -> Response
+where
+    F: FnMut(Result<Chunk, Error>, &mut Events) + Send + 'static,
+{
+    let mut ticks = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let body = futures_util::stream::unfold(Stream { generation, write, ticks, quiet: true }, |mut stream| async {
+        Some((Ok::<_, Infallible>(stream.next().await?), stream))
+    });
+    let headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+    (headers, Body::from_stream(body)).into_response()
+}

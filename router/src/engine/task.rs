@@ -1,0 +1,203 @@
+//! The engine's loop: attach, pump steps until the group is lost, and attach again. Commands are served throughout.
+
+use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
+
+use shardfleet_proto::transport::Address;
+use shardfleet_scheduler::Load;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep},
+};
+use tracing::{debug, error, info, warn};
+
+use super::{
+    Board, Command, ReplicaSpec, State,
+    attach::attach,
+    jobs::Jobs,
+    link::{Link, Loss},
+};
+use crate::error::Error;
+
+const FIRST_RETRY: Duration = Duration::from_millis(25);
+const SLOWEST_LOCAL_RETRY: Duration = Duration::from_millis(50);
+const SLOWEST_REMOTE_RETRY: Duration = Duration::from_secs(1);
+/// After being fenced or refused, when an early retry could only fight another router or fill the logs.
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+/// How often to say that the shards are still away.
+const REMINDER: Duration = Duration::from_secs(15);
+
+/// The engine was told to stop, or every handle to it was dropped.
+struct Stopped;
+
+pub(super) struct Task {
+    spec: ReplicaSpec,
+    inbox: mpsc::UnboundedReceiver<Command>,
+    board: Arc<Board>,
+    /// Absent until the first group has told its limits.
+    jobs: Option<Jobs>,
+}
+
+impl Task {
+    pub fn new(spec: ReplicaSpec, inbox: mpsc::UnboundedReceiver<Command>, board: Arc<Board>) -> Self {
+        Self { spec, inbox, board, jobs: None }
+    }
+
+    pub async fn run(mut self) {
+        let mut pause = Duration::ZERO;
+        while let Ok(link) = self.reattach(pause).await {
+            self.adopt(&link);
+            let Ok(loss) = self.pump(link).await else { return };
+            self.jobs().crash();
+            pause = match loss {
+                Loss::Fenced(cause) => self.refuse(State::Fenced(cause)),
+                Loss::Broken(cause) | Loss::Refused(cause) | Loss::Mixed(cause) => {
+                    warn!(cause, waiting = self.jobs().load().queued, "lost the shards");
+                    self.board.set_state(State::Restarting(cause));
+                    Duration::ZERO
+                }
+            };
+        }
+    }
+
+    /// Keeps two steps in flight. With none in flight it waits without a timer, but still watches the streams.
+    async fn pump(&mut self, mut link: Link) -> Result<Loss, Stopped> {
+        let mut in_flight = VecDeque::new();
+        loop {
+            while let Ok(command) = self.inbox.try_recv() {
+                self.obey(Some(command))?;
+            }
+            while let Some((step, message)) = self.jobs().plan() {
+                link.send(message);
+                in_flight.push_back(step);
+            }
+            self.publish_load();
+            tokio::select! {
+                biased;
+                result = link.next_result() => {
+                    let result = match result {
+                        Ok(result) => result,
+                        Err(loss) => return Ok(loss),
+                    };
+                    let step = in_flight.pop_front().expect("a link answers only what was sent");
+                    match self.jobs().commit(step, result) {
+                        Ok(tokens) => {
+                            let mut stats = self.board.stats();
+                            stats.steps += 1;
+                            stats.tokens_served += tokens;
+                        }
+                        Err(cause) => return Ok(Loss::Broken(cause)),
+                    }
+                }
+                command = self.inbox.recv() => self.obey(command)?,
+            }
+        }
+    }
+
+    /// Tries to attach, first after `pause`, until it works. Open requests wait for at most `restart_timeout`.
+    async fn reattach(&mut self, mut pause: Duration) -> Result<Link, Stopped> {
+        let spec = &self.spec.clone();
+        let is_local = spec.shards.iter().all(|address| matches!(address, Address::Unix(_)));
+        let slowest = if is_local { SLOWEST_LOCAL_RETRY } else { SLOWEST_REMOTE_RETRY };
+        let mut patience = pin!(sleep(spec.restart_timeout));
+        let mut reminded = Instant::now();
+        let mut last_loss = None;
+        loop {
+            let mut attempt = pin!(async move {
+                sleep(pause).await;
+                attach(spec).await
+            });
+            let outcome = loop {
+                self.publish_load();
+                let waiting = matches!(self.board.state(), State::Restarting(_));
+                tokio::select! {
+                    outcome = &mut attempt => break outcome,
+                    command = self.inbox.recv() => self.obey(command)?,
+                    () = &mut patience, if waiting => {
+                        let cause = last_loss.as_ref().map_or("they do not answer".into(), Loss::to_string);
+                        self.refuse(State::Down(cause));
+                    }
+                }
+            };
+            let loss = match outcome {
+                Ok(link) => return Ok(link),
+                Err(loss) => loss,
+            };
+            pause = match &loss {
+                Loss::Fenced(cause) => self.refuse(State::Fenced(cause.clone())),
+                Loss::Refused(cause) => self.refuse(State::Refused(cause.clone())),
+                // Once, it may be a restart between two answers. The same mixture again is a mistake.
+                Loss::Mixed(cause) if last_loss.as_ref() == Some(&loss) => self.refuse(State::Refused(cause.clone())),
+                Loss::Mixed(cause) | Loss::Broken(cause) => {
+                    if reminded.elapsed() >= REMINDER {
+                        reminded = Instant::now();
+                        info!(cause, "waiting for the shards");
+                    } else if last_loss.as_ref() != Some(&loss) {
+                        debug!(cause, "waiting for the shards");
+                    }
+                    pause.mul_f32(1.25).clamp(FIRST_RETRY, slowest)
+                }
+            };
+            last_loss = Some(loss);
+        }
+    }
+
+    fn adopt(&mut self, link: &Link) {
+        let group = link.group().clone();
+        if let Some(jobs) = &mut self.jobs {
+            jobs.move_to(group.clone());
+            info!(resuming = jobs.load().queued, "the shards are back");
+            self.board.stats().restarts += 1;
+        } else {
+            self.jobs = Some(Jobs::new(group.clone()));
+        }
+        self.board.status.send_modify(|status| {
+            status.group = Some(group);
+            status.shards = link.addresses();
+        });
+        self.board.set_state(State::Ready);
+    }
+
+    /// Enters a state in which requests fail, and returns how long to wait before trying to leave it.
+    fn refuse(&mut self, state: State) -> Duration {
+        if self.board.state().name() != state.name() {
+            error!("{state}");
+        }
+        let error = Error::Unavailable(state.to_string());
+        self.board.set_state(state);
+        if let Some(jobs) = &mut self.jobs {
+            jobs.fail_all(&error);
+        }
+        RETRY_AFTER_REFUSAL
+    }
+
+    fn obey(&mut self, command: Option<Command>) -> Result<(), Stopped> {
+        match command {
+            // The state may have changed while the prompt was being encoded.
+            Some(Command::Submit(id, request, updates)) => match self.board.state().refusal() {
+                Some(error) => _ = updates.send(Err(error)),
+                None => self.jobs().submit(id, *request, updates),
+            },
+            Some(Command::Cancel(id)) => self.jobs().cancel(id),
+            Some(Command::Stop) | None => return Err(Stopped),
+        }
+        Ok(())
+    }
+
+    fn publish_load(&self) {
+        self.board.stats().load = self.jobs.as_ref().map(Jobs::load).unwrap_or_default();
+    }
+
+    fn jobs(&mut self) -> &mut Jobs {
+        self.jobs.as_mut().expect("steps and requests come only after a first group")
+    }
+}
+
+/// However the task ends, a panic included, health must fail. Each ticket then finds its channel closed, and reports
+/// the state.
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.board.set_state(State::Failed("the model's engine stopped unexpectedly: see the router's log".into()));
+        let load = &mut self.board.stats().load;
+        *load = Load { preemptions: load.preemptions, ..Load::default() };
+    }
+}

@@ -1,0 +1,49 @@
+//! Converts between the scheduler's records and the shard protocol, and checks what comes back.
+
+use shardfleet_proto::shard::{self, Group, SamplingRules, SequenceResult, StepResult};
+use shardfleet_scheduler::{Limits, RequestId, Step};
+
+pub(super) fn limits(group: &Group) -> Limits {
+    Limits {
+        block_size: group.block_size as usize,
+        num_blocks: group.num_blocks as usize,
+        max_sequences: group.max_sequences as usize,
+        max_prefill_tokens: group.max_batch_prefill_tokens as usize,
+        max_total_tokens: group.max_total_tokens as usize,
+    }
+}
+
+/// Moves the tokens of new sequences out of `step`. The link sets the id and the deadline.
+pub(super) fn encode_step(step: &mut Step, rules: impl Fn(RequestId) -> SamplingRules) -> shard::Step {
+    let work = step.work.iter_mut().map(|work| shard::Work {
+        sequence: work.sequence.0,
+        open: work.open.take().map(|open| shard::Open {
+            tokens: open.tokens,
+            prompt_length: open.prompt_length as u32,
+            rules: Some(rules(work.request)),
+        }),
+        new_blocks: work.new_blocks.iter().map(|block| block.0).collect(),
+        start: work.start as u32,
+        count: work.count as u32,
+        sample: work.sample,
+        score: !work.scores.is_empty(),
+    });
+    shard::Step { work: work.collect(), release: step.release.iter().map(|id| id.0).collect(), ..Default::default() }
+}
+
+/// One result for each work item, holding exactly what that item asked for.
+pub(super) fn align_results(step: &Step, result: StepResult, vocab_size: u32) -> Result<Vec<SequenceResult>, String> {
+    let mut given = result.sequences.into_iter().peekable();
+    let aligned = step.work.iter().map(|work| {
+        let entry = given.next_if(|entry| entry.sequence == work.sequence.0).unwrap_or_default();
+        let (found, asked) = ((entry.tokens.len(), entry.prompt_scores.len()), (work.sample.into(), work.scores.len()));
+        if found != asked {
+            return Err(format!("rank 0 answered step {} with {found:?} tokens and scores, not {asked:?}", result.id));
+        }
+        match entry.tokens.iter().find(|token| token.id >= vocab_size) {
+            Some(token) => Err(format!("rank 0 sampled the id {}, which is not in the vocabulary", token.id)),
+            None => Ok(entry),
+        }
+    });
+    aligned.collect()
+}

@@ -1,0 +1,42 @@
+//! Why a request was not served. Each API gives these its own shape and status.
+
+use shardfleet_tokenizer::Error as TokenizerError;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("the request body is not valid: {0}")]
+    Malformed(String),
+    #[error("`{field}` {problem}")]
+    Invalid { field: String, problem: String },
+    #[error("the request body is over the limit of {0} bytes: send less, or raise --payload-limit")]
+    TooLarge(usize),
+    #[error("the model {asked:?} is not served here; the served models are {served:?}")]
+    UnknownModel { asked: String, served: Vec<String> },
+    #[error("the server has its limit of {0} open requests: retry shortly, or raise --max-concurrent-requests")]
+    Overloaded(usize),
+    /// The request is sound, and may succeed later or on another server.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The request would fail again.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Error {
+    /// `problem` completes a sentence that starts with the field's name.
+    pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Invalid { field: field.into(), problem: problem.into() }
+    }
+
+    pub fn shutting_down() -> Self {
+        Self::Unavailable("the server is shutting down".into())
+    }
+
+    /// A failure to encode the prompt that was given in `field`.
+    pub fn encoding(field: &str, error: TokenizerError) -> Self {
+        match error {
+            TokenizerError::Load { .. } | TokenizerError::Unavailable(_) => Self::Unavailable(error.to_string()),
+            _ => Self::invalid(field, format!("cannot be made into a prompt: {error}")),
+        }
+    }
+}
