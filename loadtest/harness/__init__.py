@@ -1,0 +1,1 @@
+"""What the benchmark scripts share. It needs only the standard library."""

@@ -1,0 +1,67 @@
+//! shardfleet's own `TextGeneration` service.
+
+use anyhow::{Context, anyhow, ensure};
+use shardfleet_proto::v1::{
+    GenerateRequest, Sampling, Stopping, generate_request::Input, text_generation_client::TextGenerationClient,
+};
+use tonic::{
+    metadata::AsciiMetadataValue,
+    transport::{Channel, Endpoint},
+};
+
+use super::CONNECT_TIMEOUT;
+use crate::{
+    BenchArgs,
+    prompts::Request,
+    trace::{Recorder, Usage},
+};
+
+pub struct GrpcClient {
+    client: TextGenerationClient<Channel>,
+    model: String,
+    authorization: Option<AsciiMetadataValue>,
+}
+
+impl GrpcClient {
+    pub async fn connect(base: &str, args: &BenchArgs) -> anyhow::Result<Self> {
+        ensure!(base.starts_with("http://"), "--grpc has no TLS, so it needs an http:// URL");
+        let authorization = args.api_key.as_ref().map(|key| format!("Bearer {key}").parse());
+        let channel = Endpoint::from_shared(base.to_owned())?.connect_timeout(CONNECT_TIMEOUT).connect().await?;
+        Ok(Self {
+            client: TextGenerationClient::new(channel),
+            model: args.model.clone().unwrap_or_default(),
+            authorization: authorization.transpose().context("--api-key is not printable")?,
+        })
+    }
+
+    pub async fn stream(&self, request: &Request, recorder: &mut Recorder) -> anyhow::Result<()> {
+        let max_tokens = Some(request.output_tokens.try_into()?);
+        let mut call = tonic::Request::new(GenerateRequest {
+            model: self.model.clone(),
+            input: Some(Input::Text(request.prompt.clone())),
+            sampling: Some(Sampling { temperature: Some(0.0), ..Sampling::default() }),
+            stopping: Some(Stopping { max_tokens, ignore_eos: true, ..Stopping::default() }),
+            ..GenerateRequest::default()
+        });
+        if let Some(value) = &self.authorization {
+            call.metadata_mut().insert("authorization", value.clone());
+        }
+        let mut stream = self.client.clone().generate_stream(call).await.map_err(describe)?.into_inner();
+        while let Some(piece) = stream.message().await.map_err(describe)? {
+            recorder.arrived(piece.tokens.len());
+            if let Some(finish) = piece.finish {
+                recorder.usage = Some(Usage {
+                    input_tokens: finish.prompt_tokens as usize,
+                    output_tokens: finish.generated_tokens as usize,
+                    cached_tokens: finish.cached_tokens as usize,
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A status prints its metadata too, which would keep equal failures from being counted together.
+fn describe(status: tonic::Status) -> anyhow::Error {
+    anyhow!("gRPC {:?}: {}", status.code(), status.message())
+}

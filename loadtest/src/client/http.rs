@@ -1,0 +1,158 @@
+//! OpenAI's `/v1/completions`, with the extensions that open servers share.
+
+use anyhow::{Context, bail};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::{Value, json};
+
+use super::CONNECT_TIMEOUT;
+use crate::{
+    BenchArgs,
+    prompts::Request,
+    sse,
+    trace::{Recorder, Usage},
+};
+
+const MAX_SHOWN_CHARACTERS: usize = 300;
+
+pub struct HttpClient {
+    client: reqwest::Client,
+    url: String,
+    model: Option<String>,
+}
+
+impl HttpClient {
+    pub async fn connect(base: &str, args: &BenchArgs) -> anyhow::Result<Self> {
+        // This fails only when a provider is installed already.
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but the other provider needs a large C build"
+        )]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut headers = HeaderMap::new();
+        if let Some(key) = &args.api_key {
+            let mut value = HeaderValue::try_from(format!("Bearer {key}")).context("--api-key is not printable")?;
+            value.set_sensitive(true);
+            headers.insert(AUTHORIZATION, value);
+        }
+        // A proxy would be measured along with the server.
+        let client =
+            reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).default_headers(headers).build()?;
+        let model = match &args.model {
+            Some(model) => Some(model.clone()),
+            None => first_model(&client, base).await?,
+        };
+        Ok(Self { client, url: format!("{base}/v1/completions"), model })
+    }
+
+    pub async fn stream(&self, request: &Request, recorder: &mut Recorder) -> anyhow::Result<()> {
+        let mut body = json!({
+            "prompt": request.prompt,
+            "max_tokens": request.output_tokens,
+            "temperature": 0,
+            "ignore_eos": true,
+            "return_token_ids": true,
+            "stream": true,
+            "stream_options": { "include_usage": true },
+        });
+        if let Some(model) = &self.model {
+            body["model"] = json!(model);
+        }
+        let mut response = self.client.post(&self.url).json(&body).send().await?;
+        let status = response.status();
+        if !status.is_success() {
+            bail!("HTTP {status}: {}", excerpt(&response.chunk().await?.unwrap_or_default()));
+        }
+        let mut parser = sse::Parser::default();
+        while let Some(bytes) = response.chunk().await? {
+            parser.feed(&bytes, |data| record(data, recorder))?;
+        }
+        Ok(())
+    }
+}
+
+/// `None` for a server that lists no models, which then needs no name.
+async fn first_model(client: &reqwest::Client, base: &str) -> anyhow::Result<Option<String>> {
+    let response = client.get(format!("{base}/v1/models")).timeout(CONNECT_TIMEOUT).send().await?;
+    let listing: Value = response.json().await.unwrap_or_default();
+    Ok(listing["data"][0]["id"].as_str().map(str::to_owned))
+}
+
+#[derive(Deserialize)]
+struct Chunk {
+    choices: Option<Vec<Choice>>,
+    usage: Option<WireUsage>,
+    error: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    text: Option<String>,
+    token_ids: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Deserialize)]
+struct WireUsage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    prompt_tokens_details: Option<PromptDetails>,
+}
+
+#[derive(Deserialize)]
+struct PromptDetails {
+    cached_tokens: Option<usize>,
+}
+
+fn record(data: &[u8], recorder: &mut Recorder) -> anyhow::Result<()> {
+    if data == b"[DONE]" {
+        return Ok(());
+    }
+    let chunk: Chunk = serde_json::from_slice(data).with_context(|| format!("not a completion: {}", excerpt(data)))?;
+    if chunk.error.is_some() {
+        bail!("the stream ended with {}", excerpt(data));
+    }
+    for choice in chunk.choices.unwrap_or_default() {
+        let has_text = choice.text.is_some_and(|text| !text.is_empty());
+        recorder.arrived(choice.token_ids.map_or(usize::from(has_text), |ids| ids.len()));
+    }
+    if let Some(usage) = chunk.usage {
+        recorder.usage = Some(Usage {
+            input_tokens: usage.prompt_tokens,
+            output_tokens: usage.completion_tokens,
+            cached_tokens: usage.prompt_tokens_details.and_then(|details| details.cached_tokens).unwrap_or(0),
+        });
+    }
+    Ok(())
+}
+
+fn excerpt(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim().chars().take(MAX_SHOWN_CHARACTERS).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_count_a_chunks_tokens_and_text_stands_in_for_them() {
+        let mut recorder = Recorder::start(None);
+        for event in [
+            r#"{"choices":[{"text":"a b c","token_ids":[1,2,3]}],"usage":null}"#,
+            r#"{"choices":[{"text":" d"}]}"#,
+            r#"{"choices":[{"text":"","finish_reason":"length"}]}"#,
+            r#"{"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":4,"prompt_tokens_details":{"cached_tokens":8}}}"#,
+            "[DONE]",
+        ] {
+            record(event.as_bytes(), &mut recorder).unwrap();
+        }
+        let trace = recorder.finish(&Request { prompt: String::new(), input_tokens: 9, output_tokens: 4 }).unwrap();
+        assert_eq!(trace.arrivals.iter().map(|arrival| arrival.tokens).collect::<Vec<_>>(), [3.0, 1.0]);
+        assert_eq!(trace.usage.cached_tokens, 8);
+    }
+
+    #[test]
+    fn an_error_inside_a_stream_fails_the_request() {
+        let error = record(br#"{"error":{"message":"overloaded"}}"#, &mut Recorder::start(None)).unwrap_err();
+        assert!(error.to_string().contains("overloaded"));
+    }
+}
