@@ -151,7 +151,9 @@ impl Interceptor for RequireToken {
         let Some(expected) = &self.0 else { return Ok(request) };
         match request.metadata().get(TOKEN_HEADER) {
             Some(given) if bool::from(given.as_bytes().ct_eq(expected.0.as_bytes())) => Ok(request),
-            _ => Err(Status::unauthenticated("wrong or missing cluster token: give every service the same --cluster-token")),
+            _ => Err(Status::unauthenticated(
+                "wrong or missing cluster token: give every service the same --cluster-token",
+            )),
         }
     }
 }
@@ -207,7 +209,10 @@ impl Listener {
             Socket::Tcp(listener) => {
                 let mut server =
                     server.http2_keepalive_interval(Some(PING_INTERVAL)).http2_keepalive_timeout(Some(PING_TIMEOUT));
-                server.add_routes(routes).serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))).await
+                server
+                    .add_routes(routes)
+                    .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+                    .await
             }
         }
     }

@@ -1,1 +1,143 @@
 //! What a device must do to run a model.
+//!
+//! A model is written once against [`Backend`]: coarse, fused operations on buffers that exist before the first
+//! step. No operation takes or returns anything that varies from step to step. Tokens, positions and block tables
+//! live on the device, so a back end may record a list of operations once and replay it.
+
+mod batch;
+mod collective;
+mod sampling;
+mod weights;
+
+use std::ops::Range;
+
+pub use batch::{Batch, Pick, Slot, Span};
+pub use collective::Collective;
+pub use sampling::{Choice, Logprobs, MAX_ALTERNATIVES, SamplingRules, gumbel, random_bits, random_key};
+pub use weights::{HostMatrix, Precision};
+
+/// Tokens in a KV block.
+pub const BLOCK_SIZE: usize = 16;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a device cannot go on. Each of these ends the shard.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("out of memory: cannot set aside {} MiB ({cause})", bytes.div_ceil(1 << 20))]
+    OutOfMemory { bytes: usize, cause: String },
+    #[error("waited {seconds:.0} s in a collective for ranks {ranks:?}")]
+    PeersAbsent { ranks: Vec<usize>, seconds: f32 },
+    #[error("{0}")]
+    Device(String),
+}
+
+/// The worst step, for which a back end sets memory aside.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Sequences open at once.
+    pub sequences: usize,
+    /// Tokens in a sequence.
+    pub sequence_tokens: usize,
+    /// Tokens computed in a step.
+    pub step_tokens: usize,
+    /// The widest input of any matrix.
+    pub widest_input: usize,
+    /// The part of the vocabulary that each rank holds, in rank order.
+    pub vocab: Vec<Range<usize>>,
+}
+
+/// The attention heads of one rank, and the size of their KV pool.
+#[derive(Clone, Debug)]
+pub struct AttentionShape {
+    pub layers: usize,
+    pub blocks: usize,
+    pub head_dim: usize,
+    /// For each KV head, the query heads that read it. The counts differ where a rank holds part of a group.
+    pub groups: Vec<Range<usize>>,
+    /// RoPE's angle for each position step, for each pair `(i, i + head_dim / 2)`.
+    pub inverse_frequencies: Vec<f32>,
+}
+
+impl AttentionShape {
+    pub fn query_heads(&self) -> usize {
+        self.groups.last().map_or(0, |group| group.end)
+    }
+
+    pub fn kv_heads(&self) -> usize {
+        self.groups.len()
+    }
+}
+
+/// A list of operations that depends only on the shape of the batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Graph {
+    /// From tokens to final hidden states.
+    Layers,
+    /// From hidden states to the logits of the picks that start at this index.
+    Logits(usize),
+}
+
+/// A device, and one rank's share of a replica on it.
+///
+/// A step is `begin`, the model's graphs, `sample` for each run of picks, and `collect`. Only `collect` must wait
+/// for the device; the rest may just queue work, and the next step may begin before this one is collected.
+pub trait Backend: Sized {
+    /// A weight `[outputs, inputs]`, in whatever packing and precision suits the device.
+    type Matrix;
+    /// A weight `[width]`.
+    type Vector;
+    /// Activations `[rows, width]`. An operation's output has as many rows as its input.
+    type Buffer;
+    /// The paged keys and values of every layer.
+    type KvPool;
+
+    /// Loads matrices that share an input as one, their outputs side by side.
+    fn matrix(&mut self, parts: &[HostMatrix<'_>]) -> Result<Self::Matrix>;
+    /// Loads a matrix whose product is `silu(gate x) * (up x)`.
+    fn gated_matrix(&mut self, gate: &HostMatrix<'_>, up: &HostMatrix<'_>) -> Result<Self::Matrix>;
+    /// Loads the one row of `values`.
+    fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Self::Vector>;
+    fn buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer>;
+    fn kv_pool(&mut self, shape: AttentionShape) -> Result<Self::KvPool>;
+    /// The most picks whose logits exist at once.
+    fn max_picks(&self) -> usize;
+
+    /// Puts a new sequence in `slot`, with no blocks.
+    fn open(&mut self, slot: Slot, tokens: &[u32], prompt_length: usize, rules: SamplingRules);
+    /// Appends to the block table of the sequence in `slot`.
+    fn add_blocks(&mut self, slot: Slot, blocks: &[u32]);
+    /// Makes `batch` the one that operations work on.
+    fn begin(&mut self, batch: &Batch) -> Result<()>;
+    /// Runs `operations`, or replays a recording of them made for a batch of this shape.
+    fn run(&mut self, graph: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()>;
+
+    /// Looks up each token of the batch in this rank's part of the vocabulary; any other token gives zeros.
+    fn embed(&mut self, table: &Self::Matrix, out: &mut Self::Buffer) -> Result<()>;
+    /// Adds `delta` to `residual`, and writes the RMS norm of the sum.
+    fn add_norm(
+        &mut self,
+        residual: &mut Self::Buffer,
+        delta: Option<&Self::Buffer>,
+        weight: &Self::Vector,
+        epsilon: f32,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+    fn linear(&mut self, input: &Self::Buffer, weight: &Self::Matrix, out: &mut Self::Buffer) -> Result<()>;
+    /// Rotates the queries and keys of `qkv`, `[rows, query heads + 2 * KV heads, head_dim]`, and stores keys and values.
+    fn rotate_and_store(&mut self, qkv: &mut Self::Buffer, pool: &mut Self::KvPool, layer: usize) -> Result<()>;
+    /// Drops from the batch, and from these buffers, every row but each span's `outputs`.
+    fn keep_outputs(&mut self, buffers: [&mut Self::Buffer; 2]) -> Result<()>;
+    /// Causal attention of the queries in `qkv` over the pool.
+    fn attend(&mut self, qkv: &Self::Buffer, pool: &Self::KvPool, layer: usize, out: &mut Self::Buffer) -> Result<()>;
+    /// Sums `buffer` over the ranks.
+    fn all_reduce(&mut self, buffer: &mut Self::Buffer) -> Result<()>;
+    /// Copies the row of each of these picks.
+    fn gather(&mut self, input: &Self::Buffer, picks: Range<usize>, out: &mut Self::Buffer) -> Result<()>;
+
+    /// Samples or scores these picks on rank 0, from every rank's `logits`, and appends the sampled tokens to their
+    /// sequences on every rank. It stands outside the graphs so that token masks can be made while they run.
+    fn sample(&mut self, logits: &Self::Buffer, picks: Range<usize>) -> Result<()>;
+    /// Waits for the oldest step not yet collected. Rank 0 gets a choice for each pick, and other ranks none.
+    fn collect(&mut self) -> Result<&[Choice]>;
+}

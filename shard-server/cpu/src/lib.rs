@@ -1,1 +1,274 @@
-//! The CPU back end.
+//! The CPU back end: vectorised, threaded kernels whose results depend on neither batch nor thread count.
+//!
+//! Operations run at once, so a graph is just a call and a step is finished before it is collected.
+
+mod buffer;
+mod kernels;
+mod memory;
+mod sampler;
+mod sequence;
+mod shared_memory;
+mod spin;
+
+use std::{ops::Range, sync::Mutex};
+
+pub use kernels::simd::Isa;
+use shardfleet_backend::{
+    AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, HostMatrix, Limits, Result, SamplingRules,
+    Slot,
+};
+pub use shared_memory::{Segment, SharedMemory};
+
+use crate::{
+    buffer::{Buffer, padded},
+    kernels::{
+        attention::{Attention, Queries},
+        kv_pool::{KvPool, Place},
+        linear::{FixedInput, linear},
+        matrix::Matrix,
+        norm::add_norm,
+        pool::Pool,
+    },
+    memory::{Arena, Region},
+    sampler::Sampler,
+    sequence::Sequence,
+};
+
+/// With this many rows the output layer is bound by arithmetic, so more would only cost memory.
+const MAX_PICKS: usize = 32;
+
+/// Some cores, as one rank of a replica.
+pub struct Cpu {
+    isa: Isa,
+    pool: Pool,
+    arena: Arena,
+    limits: Limits,
+    rank: usize,
+    peers: Option<SharedMemory>,
+    sequences: Vec<Sequence>,
+    batch: Batch,
+    places: Vec<Place>,
+    fixed_input: FixedInput,
+    attention: Attention,
+    /// On rank 0: a sampler for each thread, and in a group, room for every rank's logits.
+    samplers: Vec<Mutex<Sampler>>,
+    all_logits: Region<f32>,
+    choices: Vec<Choice>,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: usize, rank: usize, limits: Limits) -> Result<Self> {
+        let (pool, mut arena) = (Pool::new(threads)?, Arena::default());
+        let vocab = limits.vocab.last().map_or(0, |part| part.end);
+        let widest_part = limits.vocab.iter().map(Range::len).max().unwrap_or(0);
+        let samplers = if rank == 0 { pool.threads().min(MAX_PICKS) } else { 0 };
+        let gathered = if rank == 0 && limits.vocab.len() > 1 { limits.vocab.len() * padded(widest_part) } else { 0 };
+        Ok(Self {
+            sequences: (0..limits.sequences).map(|_| Sequence::with_capacity(limits.sequence_tokens)).collect(),
+            batch: Batch::with_limits(&limits),
+            places: Vec::with_capacity(limits.step_tokens),
+            fixed_input: FixedInput::new(&mut arena, limits.step_tokens, limits.widest_input)?,
+            attention: Attention::new(&mut arena, pool.threads(), limits.sequences, limits.sequence_tokens)?,
+            samplers: (0..samplers).map(|_| Mutex::new(Sampler::new(isa, vocab))).collect(),
+            all_logits: arena.resident_zeros(MAX_PICKS * gathered)?,
+            choices: Vec::with_capacity(limits.step_tokens),
+            peers: None,
+            isa,
+            pool,
+            arena,
+            limits,
+            rank,
+        })
+    }
+
+    /// Connects this rank to the others. A group of several must do so before its first step.
+    pub fn join(&mut self, peers: SharedMemory) {
+        assert!(peers.rank() == self.rank && peers.size() == self.limits.vocab.len());
+        self.peers = Some(peers);
+    }
+
+    /// On rank 0, makes the choice of each pick from `logits`, `[rank, pick, stride]`.
+    fn choose(&mut self, own_logits: &Buffer, picks: Range<usize>) {
+        let logits = if self.peers.is_some() { &self.all_logits } else { own_logits.values() };
+        let (first, count) = (picks.start, picks.len());
+        self.pool.run_each(&mut self.choices[picks], |index, choice, thread| {
+            let mut sampler = self.samplers[thread % self.samplers.len()].lock().expect("a panic in a kernel aborts");
+            for (rank, part) in self.limits.vocab.iter().enumerate() {
+                let row = &logits[(rank * count + index) * own_logits.stride()..];
+                sampler.logits()[part.clone()].copy_from_slice(&row[..part.len()]);
+            }
+            let pick = self.batch.picks[first + index];
+            *choice = sampler.choose(&self.sequences[pick.slot.0], pick.position);
+        });
+    }
+}
+
+impl Backend for Cpu {
+    type Matrix = Matrix;
+    type Vector = Region<f32>;
+    type Buffer = Buffer;
+    type KvPool = KvPool;
+
+    fn matrix(&mut self, parts: &[HostMatrix<'_>]) -> Result<Matrix> {
+        Matrix::stacked(self.isa, &mut self.arena, &mut self.pool, parts)
+    }
+
+    fn gated_matrix(&mut self, gate: &HostMatrix<'_>, up: &HostMatrix<'_>) -> Result<Matrix> {
+        Matrix::gated(self.isa, &mut self.arena, &mut self.pool, gate, up)
+    }
+
+    fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Region<f32>> {
+        let mut vector = self.arena.zeros(padded(values.columns.len()))?;
+        values.read_row(0, &mut vector);
+        Ok(vector)
+    }
+
+    fn buffer(&mut self, rows: usize, width: usize) -> Result<Buffer> {
+        Buffer::new(&mut self.arena, rows, width)
+    }
+
+    fn kv_pool(&mut self, shape: AttentionShape) -> Result<KvPool> {
+        KvPool::new(&mut self.arena, shape, self.limits.sequence_tokens)
+    }
+
+    fn max_picks(&self) -> usize {
+        MAX_PICKS
+    }
+
+    fn open(&mut self, slot: Slot, tokens: &[u32], prompt_length: usize, rules: SamplingRules) {
+        let sequence = &mut self.sequences[slot.0];
+        tokens.clone_into(&mut sequence.tokens);
+        sequence.blocks.clear();
+        sequence.prompt_length = prompt_length;
+        sequence.rules = rules;
+    }
+
+    fn add_blocks(&mut self, slot: Slot, blocks: &[u32]) {
+        self.sequences[slot.0].blocks.extend_from_slice(blocks);
+    }
+
+    fn begin(&mut self, batch: &Batch) -> Result<()> {
+        self.batch.spans.clone_from(&batch.spans);
+        self.batch.picks.clone_from(&batch.picks);
+        self.places.clear();
+        for span in &batch.spans {
+            let blocks = &self.sequences[span.slot.0].blocks;
+            let positions = span.start..span.start + span.count;
+            self.places.extend(positions.map(|position| Place { position, block: blocks[position / BLOCK_SIZE] }));
+        }
+        self.choices.resize(if self.rank == 0 { batch.picks.len() } else { 0 }, Choice::default());
+        if let Some(peers) = &mut self.peers {
+            peers.set_patience(batch.patience);
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, _: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        operations(self)
+    }
+
+    fn embed(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
+        let own = &self.limits.vocab[self.rank];
+        assert_eq!(table.outputs(), own.len());
+        out.set_rows(self.places.len());
+        let spans = self.batch.spans.iter();
+        let tokens = spans.flat_map(|span| &self.sequences[span.slot.0].tokens[span.start..][..span.count]);
+        for (row, token) in tokens.map(|&token| token as usize).enumerate() {
+            if own.contains(&token) {
+                table.read_row(token - own.start, out.row_mut(row));
+            } else {
+                out.row_mut(row).fill(0.0);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_norm(
+        &mut self,
+        residual: &mut Buffer,
+        delta: Option<&Buffer>,
+        weight: &Region<f32>,
+        epsilon: f32,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        add_norm(self.isa, &mut self.pool, residual, delta, weight, epsilon, out);
+        Ok(())
+    }
+
+    fn linear(&mut self, input: &Buffer, weight: &Matrix, out: &mut Buffer) -> Result<()> {
+        linear(&mut self.pool, &mut self.fixed_input, input, weight, out);
+        Ok(())
+    }
+
+    fn rotate_and_store(&mut self, qkv: &mut Buffer, pool: &mut KvPool, layer: usize) -> Result<()> {
+        pool.rotate_and_store(self.isa, &mut self.pool, qkv, &self.places, layer);
+        Ok(())
+    }
+
+    fn keep_outputs(&mut self, buffers: [&mut Buffer; 2]) -> Result<()> {
+        for buffer in buffers {
+            let (stride, mut end, mut kept) = (buffer.stride(), 0, 0);
+            for span in &self.batch.spans {
+                end += span.count;
+                buffer.values_mut().copy_within((end - span.outputs) * stride..end * stride, kept * stride);
+                kept += span.outputs;
+            }
+            buffer.set_rows(kept);
+        }
+        for span in &mut self.batch.spans {
+            span.start += span.count - span.outputs;
+            span.count = span.outputs;
+        }
+        Ok(())
+    }
+
+    fn attend(&mut self, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) -> Result<()> {
+        let (spans, sequences) = (&self.batch.spans, &self.sequences);
+        let queries = |index: usize| {
+            let span = spans[index];
+            Queries { positions: span.start..span.start + span.count, blocks: &sequences[span.slot.0].blocks }
+        };
+        self.attention.run((self.isa, &mut self.pool), (spans.len(), queries), qkv, (pool, layer), out);
+        Ok(())
+    }
+
+    fn all_reduce(&mut self, buffer: &mut Buffer) -> Result<()> {
+        self.peers.as_mut().map_or(Ok(()), |peers| peers.all_reduce(buffer.values_mut()))
+    }
+
+    fn gather(&mut self, input: &Buffer, picks: Range<usize>, out: &mut Buffer) -> Result<()> {
+        out.set_rows(picks.len());
+        for (row, pick) in self.batch.picks[picks].iter().enumerate() {
+            out.row_mut(row).copy_from_slice(input.row(pick.row));
+        }
+        Ok(())
+    }
+
+    fn sample(&mut self, logits: &Buffer, picks: Range<usize>) -> Result<()> {
+        if let Some(peers) = &mut self.peers {
+            peers.all_gather(logits.values(), (self.rank == 0).then_some(&mut self.all_logits))?;
+        }
+        let mut tokens = [0f32; MAX_PICKS];
+        let tokens = &mut tokens[..picks.len()];
+        if self.rank == 0 {
+            self.choose(logits, picks.clone());
+            for (token, choice) in tokens.iter_mut().zip(&self.choices[picks.clone()]) {
+                *token = f32::from_bits(choice.token);
+            }
+        }
+        if let Some(peers) = &mut self.peers {
+            peers.broadcast(tokens, 0)?;
+        }
+        for (pick, token) in self.batch.picks[picks].iter().zip(tokens) {
+            let sequence = &mut self.sequences[pick.slot.0];
+            if pick.position == sequence.tokens.len() {
+                sequence.tokens.push(token.to_bits());
+            }
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<&[Choice]> {
+        Ok(&self.choices)
+    }
+}

@@ -1,0 +1,61 @@
+//! Weights as they lie in a checkpoint, on their way to a device.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Precision {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+/// A rectangle of a row-major tensor. Only the rectangle is read, so a rank touches only its own slice.
+#[derive(Clone, Debug)]
+pub struct HostMatrix<'a> {
+    /// The whole tensor, little-endian and perhaps unaligned.
+    pub bytes: &'a [u8],
+    pub stored_as: Precision,
+    /// The precision to hold it in.
+    pub load_as: Precision,
+    /// Elements in a row of the whole tensor.
+    pub stride: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl HostMatrix<'_> {
+    /// Writes the rectangle's row `row`, rounded to `load_as`, to the start of `out`.
+    #[inline(always)]
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        let first = (self.rows.start + row) * self.stride + self.columns.start;
+        let size = self.stored_as.bytes();
+        let bytes = &self.bytes[first * size..][..self.columns.len() * size];
+        let out = &mut out[..self.columns.len()];
+        match self.stored_as {
+            Precision::Bf16 => convert(bytes, out, |b| f32::from_bits(u32::from(u16::from_le_bytes(b)) << 16)),
+            Precision::F16 => convert(bytes, out, |b| f16::from_le_bytes(b).to_f32()),
+            Precision::F32 => convert(bytes, out, f32::from_le_bytes),
+        }
+        match self.load_as {
+            same if same == self.stored_as => {}
+            Precision::Bf16 => out.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
+            Precision::F16 => out.iter_mut().for_each(|x| *x = f16::from_f32(x.clamp(-65504.0, 65504.0)).to_f32()),
+            Precision::F32 => {}
+        }
+    }
+}
+
+#[inline(always)]
+fn convert<const N: usize>(bytes: &[u8], out: &mut [f32], widen: impl Fn([u8; N]) -> f32) {
+    for (value, element) in out.iter_mut().zip(bytes.as_chunks().0) {
+        *value = widen(*element);
+    }
+}

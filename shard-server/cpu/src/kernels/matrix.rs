@@ -1,0 +1,178 @@
+//! Weights, packed at load into panels of outputs that a tile reads as one stream.
+//!
+//! 16-bit weights are held as `i16` with a power-of-two scale for each output, since processors multiply integer
+//! pairs at twice the rate of floats. The scale keeps every bit of all but the smallest weights of a row; those round
+//! by about a ten-thousandth of the row's typical weight. `f32` weights stay as they are.
+
+use shardfleet_backend::{HostMatrix, Precision, Result};
+
+use super::{
+    norm::sum_of_squares,
+    pool::{Disjoint, Pool},
+    simd::{Isa, Simd, vectorised},
+};
+use crate::{
+    buffer::padded,
+    memory::{Arena, Region},
+};
+
+/// Inputs whose products are summed as integers before they are scaled.
+pub const CHUNK: usize = 128;
+/// The greatest length, as vectors, of a chunk of weights and of a chunk of inputs, before rounding adds at most 6.
+/// By Cauchy-Schwarz no dot product exceeds the product of the two, which fits an `i32`.
+const WEIGHT_LENGTH: f32 = 65_500.0;
+pub const INPUT_LENGTH: f32 = 32_750.0;
+const _: () = assert!((WEIGHT_LENGTH as i64 + 6) * (INPUT_LENGTH as i64 + 6) <= i32::MAX as i64);
+
+/// A panel is two vectors of outputs wide.
+pub enum Panels {
+    /// `[panel, input pair, output, 2]`, and the scales as `[panel, output]`.
+    Fixed { weights: Region<i16>, scales: Region<f32> },
+    /// `[panel, input, output]`.
+    Float(Region<f32>),
+}
+
+pub struct Matrix {
+    pub(super) isa: Isa,
+    pub(super) panels: Panels,
+    pub(super) panel_count: usize,
+    pub(super) inputs: usize,
+    pub(super) outputs: usize,
+    /// Whether a panel's first vector is the gate of its second.
+    pub(super) gated: bool,
+}
+
+/// The checkpoint row behind a column of the panels; none for padding.
+type Source<'a> = Option<(&'a HostMatrix<'a>, usize)>;
+
+impl Matrix {
+    pub fn stacked(isa: Isa, arena: &mut Arena, pool: &mut Pool, parts: &[HostMatrix<'_>]) -> Result<Self> {
+        let columns = parts.iter().flat_map(|part| (0..part.rows.len()).map(move |row| Some((part, row))));
+        let columns: Vec<_> = columns.collect();
+        Self::pack(isa, arena, pool, &columns, columns.len(), false)
+    }
+
+    pub fn gated(
+        isa: Isa,
+        arena: &mut Arena,
+        pool: &mut Pool,
+        gate: &HostMatrix<'_>,
+        up: &HostMatrix<'_>,
+    ) -> Result<Self> {
+        let outputs = gate.rows.len();
+        let mut columns = Vec::new();
+        for first in (0..outputs).step_by(isa.lanes()) {
+            for part in [gate, up] {
+                columns.extend((first..first + isa.lanes()).map(|row| (row < outputs).then_some((part, row))));
+            }
+        }
+        Self::pack(isa, arena, pool, &columns, outputs, true)
+    }
+
+    fn pack(
+        isa: Isa,
+        arena: &mut Arena,
+        pool: &mut Pool,
+        columns: &[Source<'_>],
+        outputs: usize,
+        gated: bool,
+    ) -> Result<Self> {
+        let (first, _) = columns[0].expect("a matrix has an output");
+        let (inputs, width) = (first.columns.len(), 2 * isa.lanes());
+        let (depth, panel_count) = (padded(inputs), columns.len().div_ceil(width));
+        let panel_len = depth * width;
+        let columns_of = |panel: usize| &columns[panel * width..columns.len().min((panel + 1) * width)];
+
+        let panels = if first.load_as == Precision::F32 {
+            let mut weights = arena.zeros(panel_count * panel_len)?;
+            let shared = Disjoint::new(&mut weights);
+            pool.run(panel_count, |panel, _| {
+                // SAFETY: each panel is one task.
+                pack_float(columns_of(panel), width, unsafe { shared.part(panel * panel_len, panel_len) });
+            });
+            Panels::Float(weights)
+        } else {
+            let (mut weights, mut scales) = (arena.zeros(panel_count * panel_len)?, arena.zeros(panel_count * width)?);
+            let shared = (Disjoint::new(&mut weights), Disjoint::new(&mut scales));
+            pool.run(panel_count, |panel, _| {
+                // SAFETY: each panel is one task.
+                let (weights, scales) =
+                    unsafe { (shared.0.part(panel * panel_len, panel_len), shared.1.part(panel * width, width)) };
+                vectorised!(isa, |simd| pack_fixed(simd, columns_of(panel), weights, scales));
+            });
+            Panels::Fixed { weights, scales }
+        };
+        Ok(Self { isa, panels, panel_count, inputs, outputs, gated })
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    /// Unpacks the weights of one output, so that a tied embedding needs no copy of its own.
+    pub fn read_row(&self, output: usize, out: &mut [f32]) {
+        assert!(!self.gated && output < self.outputs);
+        let (width, depth) = (2 * self.isa.lanes(), padded(self.inputs));
+        let (start, column) = (output / width * width * depth, output % width);
+        match &self.panels {
+            Panels::Fixed { weights, scales } => {
+                let pairs = weights[start..][..width * depth].as_chunks::<2>().0.chunks_exact(width);
+                for (values, pairs) in out[..depth].as_chunks_mut::<2>().0.iter_mut().zip(pairs) {
+                    *values = pairs[column].map(|weight| f32::from(weight) * scales[output]);
+                }
+            }
+            Panels::Float(weights) => {
+                for (value, line) in out[..depth].iter_mut().zip(weights[start..].chunks_exact(width)) {
+                    *value = line[column];
+                }
+            }
+        }
+    }
+}
+
+fn pack_float(columns: &[Source<'_>], width: usize, panel: &mut [f32]) {
+    let mut values = vec![0.0; panel.len() / width];
+    for (column, source) in columns.iter().enumerate() {
+        let Some((matrix, row)) = source else { continue };
+        matrix.read_row(*row, &mut values);
+        for (line, value) in panel.chunks_exact_mut(width).zip(&values) {
+            line[column] = *value;
+        }
+    }
+}
+
+#[inline(always)]
+fn pack_fixed<S: Simd>(simd: S, columns: &[Source<'_>], panel: &mut [i16], scales: &mut [f32]) {
+    let depth = panel.len() / (2 * S::LANES);
+    let (mut values, mut rounded) = (vec![0.0; depth], vec![0; depth]);
+    for (column, source) in columns.iter().enumerate() {
+        let Some((matrix, row)) = source else { continue };
+        matrix.read_row(*row, &mut values);
+        scales[column] = weight_scale(simd, &values);
+        let factor = simd.splat(1.0 / scales[column]);
+        for (values, rounded) in values.chunks_exact(S::LANES).zip(rounded.chunks_exact_mut(S::LANES)) {
+            simd.store_i16(simd.mul(simd.load(values), factor), rounded);
+        }
+        let lines = panel.as_chunks_mut::<2>().0.chunks_exact_mut(2 * S::LANES);
+        for (line, pair) in lines.zip(rounded.as_chunks::<2>().0) {
+            line[column] = *pair;
+        }
+    }
+}
+
+/// The smallest power of two by which `values` fit an `i16` each and `WEIGHT_LENGTH` a chunk.
+#[inline(always)]
+fn weight_scale<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let mut longest = 0f32;
+    for chunk in values.chunks(CHUNK) {
+        longest = longest.max(sum_of_squares(simd, chunk));
+    }
+    let mut squares = simd.splat(0.0);
+    for vector in values.chunks_exact(S::LANES) {
+        let vector = simd.load(vector);
+        squares = simd.max(simd.mul(vector, vector), squares);
+    }
+    let least = (longest.sqrt() / WEIGHT_LENGTH).max(simd.largest(squares).sqrt() / f32::from(i16::MAX));
+    const MANTISSA: u32 = (1 << 23) - 1;
+    f32::from_bits((least.max(f32::MIN_POSITIVE).to_bits() + MANTISSA) & !MANTISSA)
+}

@@ -1,0 +1,21 @@
+//! The arithmetic.
+//!
+//! Invariant: a row's result depends on that row alone. Every floating-point sum has one order, fixed by absolute
+//! indices, and threads and tiles divide only the outputs. So no batch, chunking or thread count changes a bit.
+//!
+//! Each kernel has a plain twin in `tests`.
+#![allow(unsafe_code)]
+// Tiles index several fixed-size arrays at once; iterators would hide the register layout.
+#![allow(clippy::needless_range_loop)]
+
+pub mod attention;
+pub mod kv_pool;
+pub mod linear;
+pub mod matrix;
+pub mod norm;
+pub mod pool;
+pub mod simd;
+pub mod softmax;
+#[cfg(test)]
+mod tests;
+mod tile;

@@ -1,0 +1,212 @@
+//! One set of vector operations over three instruction sets, so that each kernel is written once.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// The most rows in any instruction set's tile.
+pub const MAX_TILE_ROWS: usize = 12;
+
+/// Vector operations. A value of the type is proof that the processor has them.
+pub trait Simd: Copy {
+    /// 32-bit lanes in a vector.
+    const LANES: usize;
+    /// Rows in a tile two vectors wide, which then fills the registers.
+    const TILE_ROWS: usize;
+    type Floats: Copy;
+    /// A lane holds one `i32` or a pair of `i16`.
+    type Ints: Copy;
+
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn read(self, from: *const f32) -> Self::Floats;
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn read_f16(self, from: *const u16) -> Self::Floats;
+    /// # Safety
+    /// `2 * LANES` values must be readable.
+    unsafe fn read_pairs(self, from: *const i16) -> Self::Ints;
+    /// # Safety
+    /// Two values must be readable.
+    unsafe fn splat_pair(self, from: *const i16) -> Self::Ints;
+    fn store(self, x: Self::Floats, to: &mut [f32]);
+    fn store_f16(self, x: Self::Floats, to: &mut [u16]);
+    /// Rounds to the nearest integer, ties to even.
+    fn store_i16(self, x: Self::Floats, to: &mut [i16]);
+
+    fn splat(self, x: f32) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// Gives `b` where either is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// Gives `b` where either is NaN.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn round(self, x: Self::Floats) -> Self::Floats;
+    /// Two to a whole power from -126 to 127; -127 gives zero.
+    fn power_of_two(self, exponent: Self::Floats) -> Self::Floats;
+    fn sum(self, x: Self::Floats) -> f32;
+    fn largest(self, x: Self::Floats) -> f32;
+
+    fn zero_ints(self) -> Self::Ints;
+    /// Adds to each lane the dot product of its pair in `a` and its pair in `b`, wrapping.
+    fn dot_pairs(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn to_floats(self, x: Self::Ints) -> Self::Floats;
+
+    /// Asks for a cache line. Any address will do.
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = address;
+    }
+
+    #[inline(always)]
+    fn load(self, from: &[f32]) -> Self::Floats {
+        // SAFETY: the slicing checks the length.
+        unsafe { self.read(from[..Self::LANES].as_ptr()) }
+    }
+
+    /// Two to the power `x`, to about one part in five million, and exactly zero from -127 down.
+    #[inline(always)]
+    fn exp2(self, x: Self::Floats) -> Self::Floats {
+        // The Taylor series of 2^f: (ln 2)^n / n!, from n = 6 down.
+        const SERIES: [f32; 7] =
+            [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
+        let x = self.min(self.max(x, self.splat(-127.0)), self.splat(127.0));
+        let whole = self.round(x);
+        let fraction = self.sub(x, whole);
+        let mut series = self.splat(SERIES[0]);
+        for term in 1..SERIES.len() {
+            series = self.mul_add(series, fraction, self.splat(SERIES[term]));
+        }
+        self.mul(series, self.power_of_two(whole))
+    }
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    Portable(Portable),
+}
+
+/// Evaluates `$body` with `$simd` bound to the instruction set `$isa`, compiled for that set.
+///
+/// Whatever the body calls must be `#[inline(always)]`, closures too, or it is compiled without the instructions.
+macro_rules! vectorised {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::simd::Isa::Avx512($simd) => $simd.enable(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::simd::Isa::Avx2($simd) => $simd.enable(
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::kernels::simd::Isa::Portable($simd) => $body,
+        }
+    };
+}
+pub(crate) use vectorised;
+
+impl Isa {
+    /// The sets that this processor has, fastest first.
+    pub fn available() -> Vec<Self> {
+        #[cfg(target_arch = "x86_64")]
+        let native = [Avx512::detect().map(Self::Avx512), Avx2::detect().map(Self::Avx2)];
+        #[cfg(not(target_arch = "x86_64"))]
+        let native = [None];
+        native.into_iter().flatten().chain([Self::Portable(Portable)]).collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable(_) => "portable",
+        }
+    }
+
+    pub(crate) fn lanes(self) -> usize {
+        self.shape().0
+    }
+
+    pub(crate) fn tile_rows(self) -> usize {
+        self.shape().1
+    }
+
+    fn shape(self) -> (usize, usize) {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => (Avx512::LANES, Avx512::TILE_ROWS),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => (Avx2::LANES, Avx2::TILE_ROWS),
+            Self::Portable(_) => (Portable::LANES, Portable::TILE_ROWS),
+        }
+    }
+}
+
+/// Defines methods that are one expression of intrinsics on registers alone.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+/// Defines the methods that read through a pointer.
+#[cfg(target_arch = "x86_64")]
+macro_rules! reads {
+    ($(fn $name:ident($from:ident: $kind:ty) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        unsafe fn $name(self, $from: $kind) -> $result {
+            // SAFETY: `self` proves that the processor has the instructions, and the caller vouches for the pointer.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use reads;
+
+/// Defines the methods that write `LANES` elements, given a pointer to them.
+#[cfg(target_arch = "x86_64")]
+macro_rules! stores {
+    ($(fn $name:ident($x:ident, $to:ident: $element:ty) = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $x: Self::Floats, $to: &mut [$element]) {
+            let $to = $to[..Self::LANES].as_mut_ptr();
+            // SAFETY: `self` proves that the processor has the instructions, and the slicing checks the length.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use stores;

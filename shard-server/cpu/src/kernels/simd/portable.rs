@@ -1,0 +1,155 @@
+//! Plain arrays, for every other processor. The compiler vectorises what it can.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::Simd;
+
+const LANES: usize = 8;
+type Floats = [f32; LANES];
+type Ints = [i32; LANES];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
+
+#[inline(always)]
+fn zip(a: Floats, b: Floats, operation: impl Fn(f32, f32) -> f32) -> Floats {
+    from_fn(|lane| operation(a[lane], b[lane]))
+}
+
+/// Rounds by pushing the fraction off the end of the mantissa; baseline x86-64 has no instruction for it.
+#[inline(always)]
+fn nearest(x: f32) -> f32 {
+    const SHIFT: f32 = 12_582_912.0;
+    (x + SHIFT) - SHIFT
+}
+
+impl Simd for Portable {
+    const LANES: usize = LANES;
+    const TILE_ROWS: usize = 3;
+    type Floats = Floats;
+    type Ints = Ints;
+
+    #[inline(always)]
+    unsafe fn read(self, from: *const f32) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<Floats>().read() }
+    }
+
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const u16) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        let halves = unsafe { from.cast::<[u16; LANES]>().read() };
+        // Moving the bits and then rescaling the exponent has no branch, and is exact for every finite value.
+        let rescale = f32::from_bits((127 + 112) << 23);
+        halves.map(u32::from).map(|bits| f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * rescale)
+    }
+
+    #[inline(always)]
+    unsafe fn read_pairs(self, from: *const i16) -> Ints {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<Ints>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn splat_pair(self, from: *const i16) -> Ints {
+        // SAFETY: the caller vouches for the pointer.
+        [unsafe { from.cast::<i32>().read_unaligned() }; LANES]
+    }
+
+    #[inline(always)]
+    fn store(self, x: Floats, to: &mut [f32]) {
+        to[..LANES].copy_from_slice(&x);
+    }
+
+    #[inline(always)]
+    fn store_f16(self, x: Floats, to: &mut [u16]) {
+        to[..LANES].copy_from_slice(&x.map(|x| f16::from_f32(x).to_bits()));
+    }
+
+    #[inline(always)]
+    fn store_i16(self, x: Floats, to: &mut [i16]) {
+        to[..LANES].copy_from_slice(&x.map(|x| nearest(x) as i16));
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> Floats {
+        [x; LANES]
+    }
+
+    #[inline(always)]
+    fn add(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| a - b)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| a * b)
+    }
+
+    #[inline(always)]
+    fn div(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| a / b)
+    }
+
+    /// Not fused: without the instruction, a fused multiply-add is a slow library call.
+    #[inline(always)]
+    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+        self.add(self.mul(a, b), c)
+    }
+
+    #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| if a > b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn min(self, a: Floats, b: Floats) -> Floats {
+        zip(a, b, |a, b| if a < b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn round(self, x: Floats) -> Floats {
+        x.map(nearest)
+    }
+
+    #[inline(always)]
+    fn power_of_two(self, exponent: Floats) -> Floats {
+        exponent.map(|exponent| f32::from_bits(((exponent as i32 + 127) as u32) << 23))
+    }
+
+    #[inline(always)]
+    fn sum(self, x: Floats) -> f32 {
+        x.iter().sum()
+    }
+
+    #[inline(always)]
+    fn largest(self, x: Floats) -> f32 {
+        x.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(always)]
+    fn zero_ints(self) -> Ints {
+        [0; LANES]
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sum: Ints, a: Ints, b: Ints) -> Ints {
+        from_fn(|lane| {
+            let low = i32::from(a[lane] as i16).wrapping_mul(i32::from(b[lane] as i16));
+            let high = (a[lane] >> 16).wrapping_mul(b[lane] >> 16);
+            sum[lane].wrapping_add(low.wrapping_add(high))
+        })
+    }
+
+    #[inline(always)]
+    fn to_floats(self, x: Ints) -> Floats {
+        x.map(|x| x as f32)
+    }
+}

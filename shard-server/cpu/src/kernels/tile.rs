@@ -1,0 +1,46 @@
+//! The register tile that matrix products and attention share: a few rows by two vectors.
+
+use super::simd::Simd;
+
+pub type Tile<S, const ROWS: usize> = [[<S as Simd>::Floats; 2]; ROWS];
+
+/// Adds `left(row, k) * right(k)` to each row for `k` in `0..depth`, in that order.
+#[inline(always)]
+pub fn accumulate<S: Simd, const ROWS: usize>(
+    simd: S,
+    tile: &mut Tile<S, ROWS>,
+    depth: usize,
+    left: impl Fn(usize, usize) -> f32,
+    right: impl Fn(usize) -> [S::Floats; 2],
+) {
+    for k in 0..depth {
+        let [low, high] = right(k);
+        for row in 0..ROWS {
+            let factor = simd.splat(left(row, k));
+            tile[row] = [simd.mul_add(factor, low, tile[row][0]), simd.mul_add(factor, high, tile[row][1])];
+        }
+    }
+}
+
+/// Evaluates `$body` with the constant `$name` equal to `$rows`, so that the tile's loops unroll into registers.
+macro_rules! with_rows {
+    ($simd:ty, $rows:expr, |$name:ident| $body:expr) => {
+        with_rows!(@each $simd, $rows, $name, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    (@each $simd:ty, $rows:expr, $name:ident, $body:expr, $($count:literal)*) => {
+        match $rows {
+            $($count if const { $count <= <$simd>::TILE_ROWS } => {
+                const $name: usize = $count;
+                $body
+            })*
+            rows => unreachable!("a tile of {rows} rows"),
+        }
+    };
+}
+pub(super) use with_rows;
+
+/// Part `index` of `0..total` cut into `parts` that differ by at most one.
+#[inline(always)]
+pub fn share(total: usize, parts: usize, index: usize) -> std::ops::Range<usize> {
+    total * index / parts..total * (index + 1) / parts
+}

@@ -1,0 +1,210 @@
+//! Chooses or scores one token from one row of logits, without sorting the vocabulary or allocating.
+
+use std::f32::consts::LN_2;
+
+use shardfleet_backend::{Choice, Logprobs, MAX_ALTERNATIVES, SamplingRules, gumbel, random_bits, random_key};
+
+use crate::{
+    buffer::padded,
+    kernels::{
+        simd::Isa,
+        softmax::{arg_max, exponentials},
+    },
+    sequence::Sequence,
+};
+
+const EXCLUDED: f32 = f32::NEG_INFINITY;
+/// Stands for the log of zero, which JSON cannot carry.
+const LEAST_LOGPROB: f32 = -9999.0;
+/// Keeps an extreme penalty from making a logit infinite.
+const LARGEST_LOGIT: f32 = 1e30;
+
+/// How often a token is in a sequence.
+#[derive(Clone, Copy, Default)]
+struct Count {
+    anywhere: u32,
+    in_output: u32,
+}
+
+/// One thread's room for sampling. Each row is padded with excluded tokens.
+pub struct Sampler {
+    isa: Isa,
+    raw: Vec<f32>,
+    processed: Vec<f32>,
+    weights: Vec<f32>,
+    /// All zero between calls.
+    counts: Vec<Count>,
+    /// The tokens on the edge of a filter, as (key, weight).
+    edge: Vec<(f32, f32)>,
+}
+
+impl Sampler {
+    pub fn new(isa: Isa, vocab: usize) -> Self {
+        let row = || vec![EXCLUDED; padded(vocab)];
+        let (counts, edge) = (vec![Count::default(); vocab], Vec::with_capacity(vocab));
+        Self { isa, raw: row(), processed: row(), weights: row(), counts, edge }
+    }
+
+    /// Where the caller puts the logits.
+    pub fn logits(&mut self) -> &mut [f32] {
+        &mut self.raw[..self.counts.len()]
+    }
+
+    /// Scores the token at `position` if the prompt has one, and otherwise samples it.
+    pub fn choose(&mut self, sequence: &Sequence, position: usize) -> Choice {
+        let rules = &sequence.rules;
+        if position < sequence.prompt_length {
+            return describe(self.isa, &self.raw, sequence.tokens[position], rules.alternatives, &mut self.weights);
+        }
+        self.processed.copy_from_slice(&self.raw);
+        self.adjust(rules, &sequence.tokens[..position], sequence.prompt_length);
+        let (mut token, largest) = arg_max(self.isa, &self.processed);
+        if rules.temperature > 0.0 && largest.is_finite() {
+            self.processed.iter_mut().for_each(|logit| *logit = (*logit - largest) / rules.temperature);
+            self.filter(rules);
+            token = draw(self.isa, &self.processed, random_key(rules.seed, position));
+        }
+        // Only logits that are all NaN can point at the padding.
+        let token = token.min(self.counts.len() - 1) as u32;
+        match rules.logprobs {
+            Logprobs::None => Choice { token, ..Choice::default() },
+            Logprobs::Raw => describe(self.isa, &self.raw, token, rules.alternatives, &mut self.weights),
+            Logprobs::Processed => describe(self.isa, &self.processed, token, rules.alternatives, &mut self.weights),
+        }
+    }
+
+    /// Applies the rules that come before temperature.
+    fn adjust(&mut self, rules: &SamplingRules, history: &[u32], prompt_length: usize) {
+        for &(token, bias) in &rules.logit_bias {
+            self.processed[token as usize] += bias;
+        }
+        if rules.repetition_penalty != 1.0 || rules.frequency_penalty != 0.0 || rules.presence_penalty != 0.0 {
+            for (position, &token) in history.iter().enumerate() {
+                let count = &mut self.counts[token as usize];
+                count.anywhere += 1;
+                count.in_output += u32::from(position >= prompt_length);
+            }
+            for &token in history {
+                let count = std::mem::take(&mut self.counts[token as usize]);
+                if count.anywhere > 0 {
+                    let logit = &mut self.processed[token as usize];
+                    *logit = penalised(*logit, count, history.len(), rules);
+                }
+            }
+        }
+        if history.len() - prompt_length < rules.min_tokens {
+            rules.end_tokens.iter().for_each(|&token| self.processed[token as usize] = EXCLUDED);
+        }
+    }
+
+    /// Applies the filters to logits whose largest is zero.
+    fn filter(&mut self, rules: &SamplingRules) {
+        let unlikeliness = |logit: f32| -logit;
+        if (1..self.counts.len()).contains(&rules.top_k) {
+            self.weights.fill(1.0);
+            self.keep_lowest(unlikeliness, rules.top_k as f64);
+        }
+        if rules.top_p < 1.0 {
+            let total = exponentials(self.isa, &self.processed, 0.0, &mut self.weights);
+            self.keep_lowest(unlikeliness, f64::from(rules.top_p * total));
+        }
+        if rules.min_p > 0.0 {
+            self.exclude_above(unlikeliness, -rules.min_p.ln());
+        }
+        if rules.typical_p < 1.0 {
+            let total = exponentials(self.isa, &self.processed, 0.0, &mut self.weights);
+            let terms = self.processed.iter().zip(&self.weights).filter(|(_, weight)| **weight > 0.0);
+            // A token's surprise equals the entropy where its logit equals the mean logit.
+            let mean = (terms.map(|(logit, weight)| f64::from(logit * weight)).sum::<f64>() / f64::from(total)) as f32;
+            self.keep_lowest(|logit| (logit - mean).abs(), f64::from(rules.typical_p * total));
+        }
+    }
+
+    /// Keeps the tokens of lowest `key`, which is never negative, until their weights reach `target`; ties stay too.
+    ///
+    /// A histogram finds the bucket in which the target falls, and only that bucket is sorted.
+    fn keep_lowest(&mut self, key: impl Fn(f32) -> f32 + Copy, target: f64) {
+        const BUCKETS: usize = 1024;
+        const BUCKETS_PER_UNIT: f32 = 32.0;
+        let bucket_of = |key: f32| ((key * BUCKETS_PER_UNIT) as u32 as usize).min(BUCKETS - 1);
+        let tokens = self.processed.iter().zip(&self.weights).filter(|(logit, _)| **logit > EXCLUDED);
+        let tokens = tokens.map(|(&logit, &weight)| (key(logit), weight));
+
+        let mut histogram = [0f64; BUCKETS];
+        tokens.clone().for_each(|(key, weight)| histogram[bucket_of(key)] += f64::from(weight));
+        let mut reached = 0.0;
+        let mut reaches_target = |weight: f64| {
+            let enough = weight > 0.0 && reached + weight >= target;
+            reached += if enough { 0.0 } else { weight };
+            enough
+        };
+        let Some(bucket) = histogram.into_iter().position(&mut reaches_target) else { return };
+
+        self.edge.clear();
+        self.edge.extend(tokens.filter(|&(key, _)| bucket_of(key) == bucket));
+        self.edge.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        let last = self.edge.iter().find(|(_, weight)| reaches_target(f64::from(*weight))).or(self.edge.last());
+        if let Some(&(limit, _)) = last {
+            self.exclude_above(key, limit);
+        }
+    }
+
+    fn exclude_above(&mut self, key: impl Fn(f32) -> f32, limit: f32) {
+        self.processed.iter_mut().for_each(|logit| *logit = if key(*logit) > limit { EXCLUDED } else { *logit });
+    }
+}
+
+fn penalised(logit: f32, count: Count, length: usize, rules: &SamplingRules) -> f32 {
+    let repeated = if logit > 0.0 { logit / rules.repetition_penalty } else { logit * rules.repetition_penalty };
+    let frequency =
+        if rules.frequency_by_share { count.anywhere as f32 / length as f32 } else { count.in_output as f32 };
+    let presence = if count.in_output > 0 { rules.presence_penalty } else { 0.0 };
+    (repeated - rules.frequency_penalty * frequency - presence).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
+}
+
+/// The arg-max of logit plus noise.
+fn draw(isa: Isa, logits: &[f32], key: u64) -> usize {
+    // The likeliest token sets a high mark at once, so that few others need their logarithms.
+    let (mut winner, largest) = arg_max(isa, logits);
+    let mut best = largest + gumbel(random_bits(key, winner as u32));
+    for (token, &logit) in logits.iter().enumerate().filter(|(_, logit)| **logit > EXCLUDED) {
+        let bits = random_bits(key, token as u32);
+        if logit + LN_2 * (bits.leading_zeros() + 2) as f32 > best {
+            let score = logit + gumbel(bits);
+            if score > best {
+                (winner, best) = (token, score);
+            }
+        }
+    }
+    winner
+}
+
+/// The log-probability of `token` under `logits`, and the likeliest tokens.
+fn describe(isa: Isa, logits: &[f32], token: u32, alternatives: usize, scratch: &mut [f32]) -> Choice {
+    let (_, largest) = arg_max(isa, logits);
+    let log_total = exponentials(isa, logits, largest, scratch).ln();
+    let logprob = |logit: f32| match logit - largest - log_total {
+        logprob if logprob.is_finite() => logprob.max(LEAST_LOGPROB),
+        _ => LEAST_LOGPROB,
+    };
+    let mut choice = Choice { token, logprob: logprob(logits[token as usize]), ..Choice::default() };
+
+    let wanted = alternatives.min(MAX_ALTERNATIVES);
+    if wanted > 0 {
+        let top = &mut choice.alternatives[..wanted];
+        top.fill((0, EXCLUDED));
+        for (token, &logit) in logits.iter().enumerate() {
+            if logit > top[wanted - 1].1 {
+                let place = top.partition_point(|other| other.1 >= logit);
+                top.copy_within(place..wanted - 1, place + 1);
+                top[place] = (token as u32, logit);
+            }
+        }
+        choice.alternative_count = top.partition_point(|other| other.1 > EXCLUDED);
+        top.iter_mut().for_each(|other| other.1 = logprob(other.1));
+    }
+    choice
+}
+
+#[cfg(test)]
+mod tests;
