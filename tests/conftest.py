@@ -1,0 +1,65 @@
+"""Models and servers that tests share."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer
+
+from reference.models import SMOL_135M, linked_copy
+from reference.random_llama import TINY
+from support.client import Client
+from support.process import BINARY, Services
+from support.reflection import ReflectionClient
+
+
+def pytest_sessionstart() -> None:
+    if not Path(BINARY).is_file():
+        raise pytest.UsageError(f"{BINARY} does not exist: use `tests/run pytest`, or set SHARDFLEET_BIN")
+
+
+@pytest.fixture
+def services() -> Iterator[Services]:
+    with Services() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def module_services() -> Iterator[Services]:
+    with Services() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def smol() -> Path:
+    """SmolLM2-135M-Instruct."""
+    return SMOL_135M.folder()
+
+
+@pytest.fixture
+def smol_copy(smol: Path, tmp_path: Path) -> Path:
+    return linked_copy(smol, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def tokenizer(smol: Path) -> Tokenizer:
+    return Tokenizer.from_file(str(smol / "tokenizer.json"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A random model that starts and runs in almost no time."""
+    return TINY.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def server(smol: Path) -> Iterator[Client]:
+    """SmolLM2-135M with default settings, served as "smol". Tests leave it idle and unharmed."""
+    with Services() as started:
+        yield started.serve(smol, "--served-model-name", "smol").ready()
+
+
+@pytest.fixture(scope="session")
+def rpc(server: Client) -> Iterator[ReflectionClient]:
+    with ReflectionClient(server.address) as client:
+        yield client

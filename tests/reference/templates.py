@@ -1,0 +1,111 @@
+"""Chat templates that use what published ones use, and conversations to render with them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .models import edit_json, linked_copy, replace
+
+PYTHON_METHODS = """\
+{%- set state = namespace(last_user=-1) %}
+{%- for message in messages[::-1] %}
+    {%- if message.role == 'user' and state.last_user < 0 %}
+        {%- set state.last_user = messages | length - 1 - loop.index0 %}
+    {%- endif %}
+{%- endfor %}
+{{ bos_token }}
+{% for message in messages %}
+    {% set text = message['content'].strip() %}
+    {% if text.startswith('#') or text.endswith(('!!', '??')) %}
+        {% continue %}
+    {% endif %}
+### {{ message.role.title() }}{{ ' (latest)' if loop.index0 == state.last_user else '' }}
+{{ text.split('</think>')[-1].lstrip('\\n').replace('  ', ' ') }} [{{ text.split() | length }} words]
+    {% if message.get('name') is not none %}
+signed {{ message.name.upper() }}
+    {% endif %}
+{% endfor %}
+{% if add_generation_prompt %}### Assistant
+{% endif %}
+"""
+
+GENERATION_TAG = """\
+{% for message in messages %}
+    {% if message.role == 'assistant' %}
+<|im_start|>assistant
+        {% generation %}
+{{ message.content }}{{ eos_token }}
+        {% endgeneration %}
+    {% else %}
+<|im_start|>{{ message.role }}
+{%- generation -%} : {%- endgeneration -%}
+{{ message.content }}<|im_end|>
+    {% endif %}
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"""
+
+TOOL_JSON = """\
+TOOL TEMPLATE
+{% for tool in tools %}{{ tool | tojson }}
+{% endfor %}{{ tools | tojson(indent=2) }}
+{% for message in messages %}{{ message.role }}: {{ message.content }}
+{% endfor %}"""
+
+NAMED = [
+    {"name": "tool_use", "template": TOOL_JSON},
+    {"name": "default", "template": "DEFAULT TEMPLATE\n{% for m in messages %}{{ m.content }}|{% endfor %}"},
+]
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "compare",
+            "description": "a<b & é",
+            "parameters": {
+                "type": "object",
+                "properties": {"z": {"type": "number", "maximum": 1.5}, "a": {"enum": ["it's", None, True, 3]}},
+                "required": [],
+            },
+        },
+    }
+]
+
+CONVERSATIONS = [
+    [{"role": "user", "content": "What is 12 + 30?"}],
+    [
+        {"role": "system", "content": "  Answer  briefly.\n"},
+        {"role": "user", "content": 'Translate 猫 and 한 🦀, <b>"please"</b> & thanks.'},
+        {"role": "assistant", "content": "<think>Two words.</think>\n\nCat and Han."},
+        {"role": "user", "content": "# a remark"},
+        {"role": "user", "content": "And {{ this }}?\n\tIndented.", "name": "ada"},
+    ],
+]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Where a copy of the stock checkpoint keeps its template. With neither, it is the stock one."""
+
+    in_config: Any = None
+    in_file: str | None = None
+    tools: bool = False
+
+    def write(self, stock: Path, folder: Path) -> Path:
+        config = linked_copy(stock, folder) / "tokenizer_config.json"
+        if self.in_config is not None:
+            edit_json(config, chat_template=self.in_config)
+        if self.in_file is not None:
+            edit_json(config, drop=("chat_template",))
+            replace(folder / "chat_template.jinja", self.in_file)
+        return folder
+
+
+VARIANTS = {
+    "stock": Variant(),
+    "python-methods": Variant(in_config=PYTHON_METHODS),
+    "generation-tag": Variant(in_config=GENERATION_TAG),
+    "own-file": Variant(in_file=PYTHON_METHODS),
+    "named-list": Variant(in_config=NAMED),
+    "named-list-with-tools": Variant(in_config=NAMED, tools=True),
+}

@@ -1,0 +1,34 @@
+"""What Linux knows about a process."""
+
+from pathlib import Path
+
+
+def stat(pid: int) -> list[str] | None:
+    """The fields of /proc/PID/stat from the state on."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def birth(pid: int) -> int | None:
+    """When a living process started, which tells it from a later one with the same pid."""
+    fields = stat(pid)
+    return int(fields[19]) if fields and fields[0] not in "ZX" else None
+
+
+def cpu_ticks(pid: int) -> int:
+    fields = stat(pid)
+    assert fields, f"process {pid} is gone"
+    return int(fields[11]) + int(fields[12])
+
+
+def memory(pid: int, *names: str) -> int:
+    """The sum of some sizes in /proc/PID/status, in bytes."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return sum(int(status[name].split()[0]) * 1024 for name in names)
+
+
+def shared_memory_files(pid: int) -> set[Path]:
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {Path(word) for line in lines for word in line.split() if word.startswith("/dev/shm/")}

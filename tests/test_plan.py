@@ -1,0 +1,159 @@
+"""`shardfleet plan` forecasts memory from config.json alone, and `serve` keeps to the forecast."""
+
+import json
+import os
+import re
+
+import pytest
+
+from support import digits, in_parallel, procfs
+from support.process import run
+from support.reflection import ReflectionClient
+
+GIB = 1 << 30
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_act": "silu", "rms_norm_eps": 1e-5}
+LLAMA_2_13B = {
+    "hidden_size": 5120,
+    "intermediate_size": 13824,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 40,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+    "torch_dtype": "float16",
+}
+QWEN2_72B = {
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 152064,
+    "max_position_embeddings": 32768,
+    "torch_dtype": "bfloat16",
+}
+
+
+def described(folder, shape):
+    (folder / "config.json").write_text(json.dumps({**LLAMA, "tie_word_embeddings": False, **shape}))
+    return folder
+
+
+def plan(model, *flags):
+    result = run("plan", "--model-id", model, "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(model, *flags):
+    result = run("plan", "--model-id", model, *flags)
+    assert result.returncode == 1, result.stdout + result.stderr
+    return result.stderr
+
+
+def suggested_flags(message):
+    """Each line of advice, as flags to use in place of the ones given."""
+    lines = [dict(re.findall(r"(--[a-z-]+) (\w+)", line)) for line in message.partition("would fit")[2].splitlines()]
+    return [line for line in lines if line]
+
+
+def flatten(flags):
+    return [word for pair in flags.items() for word in pair]
+
+
+def test_13b_does_not_fit_one_24_gib_gpu_and_the_advice_does(tmp_path):
+    model, given = described(tmp_path, LLAMA_2_13B), {"--gpu-count": 1, "--gpu-memory": "24GiB"}
+    message = refusal(model, *flatten(given))
+    assert re.search(r"16-bit weights.* do not fit", message)
+    assert "24.2" in message  # 13,015,864,320 parameters of two bytes, in GiB.
+    suggestions = suggested_flags(message)
+    assert any(flags.get("--num-shard") == "2" for flags in suggestions)
+    for flags in suggestions:
+        plan(model, *flatten(given | flags))
+
+
+@pytest.mark.parametrize("gpus", [2, 4])
+def test_72b_on_80_gib_gpus_matches_a_calculation(tmp_path, gpus):
+    layers, hidden, head_dim, two_bytes = 80, 8192, 128, 2
+    attention = hidden * head_dim * (64 + 8 + 8 + 64)  # Q, K, V and the output projection.
+    mlp = 3 * hidden * 29568
+    embeddings = 2 * 152064 * hidden  # In and out.
+    matrices = (layers * (attention + mlp) + embeddings) * two_bytes // gpus
+    norms = (2 * layers + 1) * hidden * 4  # Whole on each rank, in f32.
+    kv_per_token = layers * 2 * (8 // gpus) * head_dim * two_bytes
+    assert (matrices * gpus, kv_per_token * gpus) == (145_408_131_072, 327_680)
+
+    result = plan(described(tmp_path, QWEN2_72B), "--gpu-count", gpus, "--gpu-memory", "80GiB", "--num-shard", gpus)
+    pool = result["budgets"]["max_batch_total_tokens"]
+    assert len(result["shards"]) == gpus
+    for shard in result["shards"]:
+        assert shard["weights_bytes"] == matrices + norms
+        assert shard["kv_bytes"] == pool * kv_per_token
+        assert 70 * GIB < shard["weights_bytes"] + shard["workspace_bytes"] + shard["kv_bytes"] <= 80 * GIB
+
+
+def test_scarce_memory_lowers_the_defaults_but_never_a_given_budget(smol):
+    # This holds the weights, but not 8192 tokens of KV at 23,040 bytes each.
+    given = {"--memory": "480MiB"}
+    budgets = plan(smol, *flatten(given))["budgets"]
+    assert budgets["max_input_tokens"] < budgets["max_total_tokens"] <= budgets["max_batch_total_tokens"] < 8192
+
+    given["--max-total-tokens"] = 8192
+    message = refusal(smol, *flatten(given))
+    assert all(re.search(rf"{part} +[\d.]+ ?MiB", message) for part in ("weights", "workspace", "KV")), message
+    (flags,) = suggested_flags(message)
+    assert plan(smol, *flatten(given | flags))["budgets"]["max_total_tokens"] == int(flags["--max-total-tokens"])
+
+
+def test_the_table_names_each_budget(smol):
+    result = run("plan", smol, "--num-shard", 2)
+    assert result.returncode == 0, result.stderr
+    for word in ("weights", "workspace", "KV", "max-input-tokens", "max-total-tokens", "max-batch-prefill-tokens"):
+        assert word in result.stdout
+
+
+def test_threads_follow_the_cores_that_may_be_used(smol):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # Children of this thread inherit it.
+    try:
+        assert plan(smol)["threads"] == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_forecast_is_within_a_tenth_of_memory_with_the_pool_full(services, smol, shards):
+    pool, sequences = 4096, 32
+    flags = ("--num-shard", shards, "--max-batch-total-tokens", pool)
+    forecast = plan(smol, "--device", "cpu", *flags)
+    process = services.serve(smol, *flags)
+    client = process.ready()
+    with ReflectionClient(client.address) as rpc:
+        info = rpc.call("Info")
+    assert all(info[name] == value for name, value in forecast["budgets"].items() if name != "max_batch_size")
+
+    # Finished blocks stay cached, so more tokens than the pool holds write to every block.
+    in_parallel(lambda index: client.complete(digits(pool // sequences + 8, index), 12), range(sequences))
+    for pid, shard in zip(process.shard_pids(), forecast["shards"], strict=True):
+        expected, measured = (
+            shard["weights_bytes"] + shard["workspace_bytes"] + shard["kv_bytes"],
+            procfs.memory(pid, "VmRSS"),
+        )
+        print(f"rank {shard['rank']} of {shards}: forecast {expected >> 20} MiB, measured {measured >> 20} MiB")
+        assert expected == pytest.approx(measured, rel=0.1)
+
+
+def test_each_of_three_shards_holds_a_third_of_the_weights(services, smol, tiny):
+    def shards_of(model):
+        small = ("--max-batch-total-tokens", 64, "--max-batch-prefill-tokens", 16)
+        process = services.serve(model, "--num-shard", 3, *small)
+        process.ready().complete("Hello", 4)
+        return process.shard_pids()
+
+    weights = (smol / "model.safetensors").stat().st_size
+    for pid, bare in zip(shards_of(smol), shards_of(tiny), strict=True):
+        share, peak = ((procfs.memory(pid, size) - procfs.memory(bare, size)) / weights for size in ("VmRSS", "VmHWM"))
+        print(f"a shard holds {share:.3f} of the weights, and {peak:.3f} at its peak")
+        assert 0.3 < share < 0.4
+        assert peak < 0.6

@@ -1,0 +1,90 @@
+"""The routes of Text Generation Inference."""
+
+import pytest
+
+from support import digits
+
+PROMPT = "The capital of France is"
+QUESTION = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+
+
+def generate(server, inputs=PROMPT, **parameters):
+    return server.post("/generate", {"inputs": inputs, "parameters": {"max_new_tokens": 8, **parameters}}).json()
+
+
+def test_generate_is_greedy_and_gives_details_on_request(server):
+    expected = server.complete(PROMPT, 8, logprobs=1)
+    assert generate(server) == {"generated_text": expected.text}
+    details = generate(server, details=True)["details"]
+    assert (details["finish_reason"], details["generated_tokens"], details["seed"]) == ("length", 8, None)
+    assert [token["id"] for token in details["tokens"]] == expected.ids
+    assert [token["logprob"] for token in details["tokens"]] == pytest.approx(expected.logprobs, abs=1e-5)
+    assert "".join(token["text"] for token in details["tokens"]) == expected.text
+
+
+def test_a_stream_has_an_event_a_token_and_only_json(server):
+    reply = server.post("/generate_stream", {"inputs": PROMPT, "parameters": {"max_new_tokens": 8, "details": True}})
+    assert "[DONE]" not in reply.data_lines()
+    assert reply.headers["X-Accel-Buffering"] == "no"
+    *earlier, last = events = reply.events()
+    assert [event["index"] for event in events] == list(range(1, 9))
+    assert all(event["generated_text"] is None and event["details"] is None for event in earlier)
+    assert last["generated_text"] == "".join(event["token"]["text"] for event in events)
+    assert last["generated_text"] == generate(server)["generated_text"]
+    assert last["details"] == {"finish_reason": "length", "generated_tokens": 8, "seed": None, "input_length": 5}
+
+
+def test_the_end_token_is_listed_but_not_in_the_text(server):
+    reply = generate(server, QUESTION, max_new_tokens=200, details=True)
+    last = reply["details"]["tokens"][-1]
+    assert (reply["details"]["finish_reason"], last["id"], last["special"]) == ("eos_token", 2, True)
+    assert "<|im_end|>" not in reply["generated_text"]
+
+
+def test_a_stop_sequence_stays_in_the_text(server):
+    reply = generate(server, "1, 2, 3,", max_new_tokens=20, stop=[" 5,"], details=True)
+    assert (reply["generated_text"], reply["details"]["finish_reason"]) == (" 4, 5,", "stop_sequence")
+
+
+def test_sampling_reports_its_seed_and_processed_logprobs(server):
+    first = generate(server, "Once upon a time", do_sample=True, details=True)
+    assert generate(server, "Once upon a time", do_sample=True, details=True, seed=first["details"]["seed"]) == first
+    only_choices = generate(server, top_k=1, details=True)["details"]["tokens"]
+    assert [token["logprob"] for token in only_choices] == pytest.approx([0] * 8, abs=1e-6)
+
+
+def test_typical_p_filters_unless_it_is_one(server):
+    def sample(**parameters):
+        return generate(server, "Once upon a time", max_new_tokens=24, do_sample=True, seed=1, **parameters)
+
+    assert sample(typical_p=1) == sample() != sample(typical_p=0.2)
+
+
+def test_the_prompt_can_be_returned_scored_and_truncated(server):
+    assert generate(server, return_full_text=True)["generated_text"] == PROMPT + generate(server)["generated_text"]
+    first, *rest = generate(server, decoder_input_details=True)["details"]["prefill"]
+    assert first["logprob"] is None
+    assert [token["logprob"] for token in rest] == pytest.approx(server.score([t["id"] for t in (first, *rest)]))
+    assert generate(server, digits(9000, 0) + PROMPT, truncate=5) == generate(server)
+
+
+@pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({"inputs": digits(9000, 0)}, "9000"),
+        ({"inputs": ""}, "inputs"),
+        ({"inputs": "Hi", "parameters": {"temperature": -1}}, "temperature"),
+        ({"inputs": "Hi", "parameters": {"max_new_tokens": 0}}, "max_new_tokens"),
+    ],
+)
+def test_a_bad_request_is_422_even_on_the_stream_route(server, route, body, named):
+    error = server.post(route, body).json(422)
+    assert error["error_type"] == "validation"
+    assert named in error["error"]
+
+
+def test_info_gives_the_limits(server):
+    expected = {"model_id": "smol", "max_input_tokens": 8191, "max_total_tokens": 8192, "max_concurrent_requests": 128}
+    assert expected.items() <= server.get("/info").json().items()
+    assert (server.get("/health").status, server.get("/livez").status) == (200, 200)
