@@ -1,1 +1,81 @@
-//! The step service and the model graphs.
+//! One rank of a replica: it loads its slice of a model, meets its peers, and runs the steps that a router sends.
+//!
+//! One thread owns the device and runs steps in order. The async side only moves messages and watches deadlines.
+//! Whatever goes wrong ends the shard with a [`Failure`]: the replica is the unit of recovery.
+
+mod decoder;
+mod device;
+mod loader;
+mod rendezvous;
+pub mod runner;
+mod service;
+mod session;
+mod status;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use shardfleet_checkpoint::{DType, ModelConfig, plan::Budgets};
+pub use shardfleet_cpu::Isa;
+use shardfleet_proto::transport::{Address, ClusterToken, Listener};
+pub use status::{Cause, Failure, Phase};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{rendezvous::Rendezvous, session::Session};
+
+/// A model, and the part of it that one rank runs.
+#[derive(Clone)]
+pub struct Assignment {
+    pub dir: PathBuf,
+    pub config: ModelConfig,
+    pub dtype: DType,
+    pub rank: usize,
+    pub size: usize,
+    pub budgets: Budgets,
+}
+
+pub struct ShardOptions {
+    pub assignment: Assignment,
+    pub isa: Isa,
+    pub threads: usize,
+    /// Rank 0's address; every other rank needs it.
+    pub master: Option<Address>,
+    pub cluster_token: Option<ClusterToken>,
+    pub rendezvous_timeout: Duration,
+}
+
+/// Serves until it fails, or until `stop` completes and the router has no sequence left here.
+///
+/// The device thread cannot be interrupted, so the process should exit when this returns.
+pub async fn run(
+    options: ShardOptions,
+    listener: Listener,
+    enter: impl Fn(Phase) + Send + 'static,
+    stop: impl Future<Output = ()>,
+) -> Result<(), Failure> {
+    let (session, jobs) = Session::new();
+    let (lost_sender, mut lost) = mpsc::channel(1);
+    let (rendezvous, joins) = Rendezvous::new(&options, lost_sender);
+    let server = listener.serve(service::routes(session.clone(), joins));
+
+    let (ended, device) = oneshot::channel();
+    let device_session = Arc::clone(&session);
+    let work = move || _ = ended.send(device::run(&options, rendezvous, &device_session, jobs, enter));
+    std::thread::Builder::new().name("device".into()).spawn(work).map_err(Failure::other)?;
+
+    let mut stopping = false;
+    let drained = async {
+        stop.await;
+        stopping = true;
+        session.unused().await;
+    };
+    let outcome = tokio::select! {
+        biased;
+        () = drained => Ok(()),
+        ended = device => ended.unwrap_or_else(|_| Err(Failure::other("the device thread panicked"))),
+        Some(failure) = lost.recv() => Err(failure),
+        failure = session.overdue() => Err(failure),
+        served = server => served.map_err(Failure::other),
+    };
+    // When a whole group is told to stop, all but the first to go see a peer leave.
+    outcome.or_else(|failure| if stopping && matches!(failure.cause, Cause::Peers(_)) { Ok(()) } else { Err(failure) })
+}

@@ -61,15 +61,16 @@ impl Segment {
         &self.name
     }
 
-    /// Removes the name of the segment, if it still has one, for a creator that can no longer do so.
-    pub fn remove(name: &str) {
-        let _ = fs::remove_file(path(name));
+    /// Shares the duty of removing a name, in case its creator is killed first.
+    pub fn adopt(name: &str) -> Self {
+        Self { name: name.to_owned() }
     }
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        Self::remove(&self.name);
+        // Another rank may have been first.
+        let _ = fs::remove_file(path(&self.name));
     }
 }
 

@@ -1,0 +1,178 @@
+//! How the ranks of a group find one another, and later learn that one has gone.
+//!
+//! Each rank calls rank 0 and keeps the call open. Nothing on that link is on the path of a step.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use shardfleet_proto::{
+    shard::{Group, JoinRequest, PROTOCOL_VERSION, Welcome, shard_client::ShardClient},
+    transport::{Address, ClusterToken},
+};
+use tokio::{
+    runtime::Handle,
+    sync::mpsc,
+    time::{Instant, sleep, timeout_at},
+};
+use tonic::{Code, Status, Streaming};
+
+use crate::{Cause, Failure, ShardOptions};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(25);
+/// Rank 0 knows who is missing, so the others let it give up first.
+const FOLLOWER_MARGIN: Duration = Duration::from_secs(2);
+
+/// A rank that has called rank 0.
+pub struct Joiner {
+    pub request: JoinRequest,
+    pub link: mpsc::Sender<Result<Welcome, Status>>,
+}
+
+pub struct Rendezvous {
+    runtime: Handle,
+    rank: usize,
+    master: Option<Address>,
+    token: Option<ClusterToken>,
+    timeout: Duration,
+    joiners: mpsc::Receiver<Joiner>,
+    lost: mpsc::Sender<Failure>,
+}
+
+impl Rendezvous {
+    /// Also gives, on rank 0, the queue for the ranks that call. `lost` hears of the first peer to leave.
+    pub fn new(options: &ShardOptions, lost: mpsc::Sender<Failure>) -> (Self, Option<mpsc::Sender<Joiner>>) {
+        let (rank, size) = (options.assignment.rank, options.assignment.size);
+        let (calls, joiners) = mpsc::channel(size);
+        let (master, token, timeout) =
+            (options.master.clone(), options.cluster_token.clone(), options.rendezvous_timeout);
+        let rendezvous = Self { runtime: Handle::current(), rank, master, token, timeout, joiners, lost };
+        (rendezvous, (rank == 0 && size > 1).then_some(calls))
+    }
+
+    /// Blocks until the group is whole. Returns the group as all ranks see it, and what `offer` made on rank 0.
+    pub fn meet(
+        mut self,
+        own: Group,
+        offer: impl FnOnce(&Group) -> Result<Vec<u8>, Failure>,
+    ) -> Result<(Group, Vec<u8>), Failure> {
+        let welcome = self
+            .runtime
+            .clone()
+            .block_on(async { if self.rank == 0 { self.lead(own, offer).await } else { self.follow(own).await } })?;
+        Ok((welcome.group.ok_or_else(|| Failure::other("rank 0 did not describe the group"))?, welcome.collective))
+    }
+
+    async fn lead(
+        &mut self,
+        mut group: Group,
+        offer: impl FnOnce(&Group) -> Result<Vec<u8>, Failure>,
+    ) -> Result<Welcome, Failure> {
+        let deadline = Instant::now() + self.timeout;
+        let mut present: BTreeMap<usize, Joiner> = BTreeMap::new();
+        while present.len() + 1 < group.size as usize {
+            let called = timeout_at(deadline, self.joiners.recv()).await;
+            present.retain(|_, joiner| !joiner.link.is_closed());
+            let Ok(Some(joiner)) = called else {
+                return Err(
+                    self.absent((1..group.size as usize).filter(|rank| !present.contains_key(rank)).collect(), "")
+                );
+            };
+            let rank = joiner.request.rank as usize;
+            let taken = present.contains_key(&rank).then(|| format!("two shards were started with --rank {rank}"));
+            match disagreement(&group, &joiner.request).or(taken) {
+                Some(reason) => {
+                    tracing::warn!("refused a shard: {reason}");
+                    let _ = joiner.link.try_send(Err(Status::failed_precondition(reason)));
+                }
+                None => _ = present.insert(rank, joiner),
+            }
+        }
+        let pools = present.values().filter_map(|joiner| Some(joiner.request.group.as_ref()?.num_blocks));
+        group.num_blocks = pools.fold(group.num_blocks, u32::min);
+        let welcome = Welcome { collective: offer(&group)?, group: Some(group) };
+        for (rank, joiner) in present {
+            let _ = joiner.link.try_send(Ok(welcome.clone()));
+            self.watch(rank, async move { joiner.link.closed().await });
+        }
+        Ok(welcome)
+    }
+
+    async fn follow(&self, own: Group) -> Result<Welcome, Failure> {
+        let master = self.master.as_ref().ok_or_else(|| Failure::other("every rank but 0 needs --master-addr"))?;
+        let request = JoinRequest { protocol_version: PROTOCOL_VERSION, rank: self.rank as u32, group: Some(own) };
+        let deadline = Instant::now() + self.timeout + FOLLOWER_MARGIN;
+        let mut last_error = String::new();
+        while let Ok(attempt) = timeout_at(deadline, self.call(master, request.clone())).await {
+            match attempt {
+                Ok((welcome, mut link)) => {
+                    self.watch(0, async move { _ = link.message().await });
+                    return Ok(welcome);
+                }
+                Err(status)
+                    if matches!(
+                        status.code(),
+                        Code::FailedPrecondition | Code::Unauthenticated | Code::Unimplemented
+                    ) =>
+                {
+                    return Err(Failure::other(format_args!("{master} refused this rank: {}", status.message())));
+                }
+                Err(status) => last_error = format!(" ({})", status.message()),
+            }
+            if Instant::now() > deadline {
+                break;
+            }
+            sleep(RETRY_INTERVAL).await;
+        }
+        Err(self.absent(vec![0], &last_error))
+    }
+
+    async fn call(&self, master: &Address, request: JoinRequest) -> Result<(Welcome, Streaming<Welcome>), Status> {
+        let connection = master.connect(self.token.as_ref()).await.map_err(|e| Status::unavailable(e.to_string()))?;
+        let mut link = ShardClient::new(connection).join(request).await?.into_inner();
+        let welcome = link.message().await?.ok_or_else(|| Status::unavailable("rank 0 gave up on the group"))?;
+        Ok((welcome, link))
+    }
+
+    fn watch(&self, rank: usize, gone: impl Future<Output = ()> + Send + 'static) {
+        let lost = self.lost.clone();
+        self.runtime.spawn(async move {
+            gone.await;
+            let _ = lost.try_send(Failure {
+                cause: Cause::Peers(vec![rank]),
+                message: format!("rank {rank} has left the group"),
+            });
+        });
+    }
+
+    fn absent(&self, ranks: Vec<usize>, detail: &str) -> Failure {
+        let names: Vec<String> = ranks.iter().map(|rank| format!("rank {rank}")).collect();
+        let message = format!(
+            "{} did not complete the group within {} s{detail}: check that every rank is running with the same \
+             --num-shard and with rank 0's address as --master-addr, or raise --rendezvous-timeout",
+            names.join(" and "),
+            self.timeout.as_secs_f32(),
+        );
+        Failure { cause: Cause::Peers(ranks), message }
+    }
+}
+
+/// Why a rank cannot be part of `group`, if it cannot.
+fn disagreement(group: &Group, request: &JoinRequest) -> Option<String> {
+    let (rank, theirs) = (request.rank, request.group.clone().unwrap_or_default());
+    let settings = |group: &Group| {
+        [
+            ("--num-shard", group.size.to_string()),
+            ("--device", group.device.clone()),
+            ("--dtype", group.dtype.clone()),
+            ("--model-id (by its fingerprint)", group.fingerprint.clone()),
+            ("--max-total-tokens", group.max_total_tokens.to_string()),
+            ("--max-input-tokens", group.max_input_tokens.to_string()),
+            ("--max-batch-prefill-tokens", group.max_batch_prefill_tokens.to_string()),
+            ("--max-batch-size", group.max_sequences.to_string()),
+        ]
+    };
+    let differing = settings(group).into_iter().zip(settings(&theirs)).find(|(ours, theirs)| ours != theirs);
+    if let Some(((flag, ours), (_, theirs))) = differing {
+        return Some(format!("{flag} is {theirs} on rank {rank} and {ours} on rank 0: give every rank the same"));
+    }
+    (!(1..group.size).contains(&rank)).then(|| format!("--rank {rank} is not one of 1 to {}", group.size - 1))
+}

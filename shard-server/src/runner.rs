@@ -1,0 +1,190 @@
+//! Turns the protocol's steps into a back end's batches, and its choices into results.
+
+use std::{collections::HashMap, time::Duration};
+
+use shardfleet_backend::{BLOCK_SIZE, Backend, Batch, Choice, Limits, Logprobs, Pick, SamplingRules, Slot, Span};
+use shardfleet_checkpoint::Slice;
+use shardfleet_proto::shard::{self as wire, LogprobKind, ScoredToken, SequenceResult, Step, Work};
+
+pub use crate::decoder::limits;
+use crate::{
+    Assignment, Failure,
+    decoder::{Decoder, attention_shape},
+};
+
+/// What is needed to check a sequence's work. Its tokens are on the device.
+struct Sequence {
+    slot: Slot,
+    length: usize,
+    prompt_length: usize,
+    blocks: usize,
+}
+
+/// A model on a device, before the group has agreed on the size of its KV pool.
+pub struct Loaded<B: Backend> {
+    pub backend: B,
+    decoder: Decoder<B>,
+    slice: Slice,
+    limits: Limits,
+}
+
+impl<B: Backend> Loaded<B> {
+    pub fn new(mut backend: B, assignment: &Assignment) -> Result<Self, Failure> {
+        let (slice, limits) = (Slice::of(&assignment.config, assignment.rank, assignment.size)?, limits(assignment)?);
+        Ok(Self { decoder: Decoder::load(&mut backend, assignment, &slice, &limits)?, backend, slice, limits })
+    }
+
+    pub fn with_pool(mut self, assignment: &Assignment, blocks: usize) -> Result<Runner<B>, Failure> {
+        Ok(Runner {
+            kv: self.backend.kv_pool(attention_shape(&assignment.config, &self.slice, blocks))?,
+            // At half load a hash map reuses its deleted entries instead of growing.
+            sequences: HashMap::with_capacity(2 * self.limits.sequences),
+            free_slots: (0..self.limits.sequences).rev().map(Slot).collect(),
+            batch: Batch::with_limits(&self.limits),
+            vocab_size: assignment.config.vocab_size,
+            blocks,
+            model: self,
+        })
+    }
+}
+
+pub struct Runner<B: Backend> {
+    model: Loaded<B>,
+    kv: B::KvPool,
+    blocks: usize,
+    vocab_size: usize,
+    sequences: HashMap<u64, Sequence>,
+    free_slots: Vec<Slot>,
+    batch: Batch,
+}
+
+/// A step that breaks the protocol is a router's bug, and the ranks may no longer agree: the shard ends.
+fn require(holds: bool, rule: &str) -> Result<(), Failure> {
+    if holds { Ok(()) } else { Err(Failure::other(format_args!("the router sent a step that breaks a rule: {rule}"))) }
+}
+
+impl<B: Backend> Runner<B> {
+    pub fn open_sequences(&self) -> usize {
+        self.sequences.len()
+    }
+
+    /// Queues `step` on the device. This allocates only to copy a new sequence's bias and end tokens.
+    pub fn submit(&mut self, step: &Step) -> Result<(), Failure> {
+        if step.reset {
+            self.free_slots.extend(self.sequences.drain().map(|(_, sequence)| sequence.slot));
+        }
+        let released = step.release.iter().filter_map(|id| self.sequences.remove(id));
+        self.free_slots.extend(released.map(|sequence| sequence.slot));
+
+        self.batch.spans.clear();
+        self.batch.picks.clear();
+        self.batch.patience = deadline(step).unwrap_or(Duration::MAX);
+        let mut outputs = 0;
+        for work in &step.work {
+            if let Some(open) = &work.open {
+                self.open(work.sequence, open)?;
+            }
+            outputs += self.add(work, outputs)?;
+        }
+        require(self.batch.rows() <= self.model.limits.step_tokens, "a step keeps within its token budget")?;
+        if !step.work.is_empty() {
+            self.model.decoder.step(&mut self.model.backend, &mut self.kv, &self.batch)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for `step`, the last one submitted.
+    pub fn collect(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
+        let mut choices = if step.work.is_empty() { &[] } else { self.model.backend.collect()? };
+        let mut results = Vec::new();
+        for work in &step.work {
+            let scores = scored(work, self.sequences[&work.sequence].prompt_length).len();
+            if let Some(own) = choices.split_off(..scores + usize::from(work.sample)).filter(|own| !own.is_empty()) {
+                results.push(SequenceResult {
+                    sequence: work.sequence,
+                    prompt_scores: own[..scores].iter().map(scored_token).collect(),
+                    tokens: own[scores..].iter().map(scored_token).collect(),
+                });
+            }
+        }
+        Ok(results)
+    }
+
+    fn open(&mut self, id: u64, open: &wire::Open) -> Result<(), Failure> {
+        let (length, prompt_length) = (open.tokens.len(), open.prompt_length as usize);
+        let rules = open.rules.as_ref().map(sampling_rules).unwrap_or_default();
+        let mut tokens = open.tokens.iter().chain(&rules.end_tokens).chain(rules.logit_bias.iter().map(|bias| &bias.0));
+        require(tokens.all(|&token| (token as usize) < self.vocab_size), "tokens are in the vocabulary")?;
+        require((1..=length).contains(&prompt_length), "a sequence starts with its prompt")?;
+        require(length <= self.model.limits.sequence_tokens, "a sequence fits max_total_tokens")?;
+        require(!self.sequences.contains_key(&id), "a sequence opens once")?;
+        let Some(slot) = self.free_slots.pop() else { return require(false, "at most max_sequences are open") };
+        self.model.backend.open(slot, &open.tokens, prompt_length, rules);
+        self.sequences.insert(id, Sequence { slot, length, prompt_length, blocks: 0 });
+        Ok(())
+    }
+
+    /// Adds `work` to the batch, whose earlier spans have `first_output` outputs. Returns how many this one has.
+    fn add(&mut self, work: &Work, first_output: usize) -> Result<usize, Failure> {
+        let Some(sequence) = self.sequences.get_mut(&work.sequence) else {
+            return require(false, "work is for an open sequence").map(|()| 0);
+        };
+        let (slot, start, count) = (sequence.slot, work.start as usize, work.count as usize);
+        let end = start + count;
+        sequence.blocks += work.new_blocks.len();
+        require(count > 0 && end <= sequence.length, "work computes known tokens")?;
+        require(end <= sequence.blocks * BLOCK_SIZE, "blocks cover the work")?;
+        require(work.new_blocks.iter().all(|&block| (block as usize) < self.blocks), "blocks are in the pool")?;
+        let has_room = end == sequence.length && end < self.model.limits.sequence_tokens;
+        require(!work.sample || has_room, "a sample extends its sequence, within max_total_tokens")?;
+        self.model.backend.add_blocks(slot, &work.new_blocks);
+        sequence.length += usize::from(work.sample);
+
+        let outputs = if work.score { count } else { usize::from(work.sample) };
+        self.batch.spans.push(Span { slot, start, count, outputs });
+        let positions = scored(work, sequence.prompt_length).chain(work.sample.then_some(end));
+        // The row at one position predicts the token at the next.
+        let row_for = |position: usize| first_output + (position - 1) - (end - outputs);
+        self.batch.picks.extend(positions.map(|position| Pick { row: row_for(position), slot, position }));
+        Ok(outputs)
+    }
+}
+
+pub(crate) fn deadline(step: &Step) -> Option<Duration> {
+    (step.deadline_ms > 0).then(|| Duration::from_millis(step.deadline_ms.into()))
+}
+
+/// The positions of the prompt tokens that `work` scores.
+fn scored(work: &Work, prompt_length: usize) -> std::ops::Range<usize> {
+    let first = work.start as usize + 1;
+    if work.score { first..prompt_length.min(first + work.count as usize) } else { 0..0 }
+}
+
+fn sampling_rules(rules: &wire::SamplingRules) -> SamplingRules {
+    SamplingRules {
+        logit_bias: rules.logit_bias.iter().map(|(&token, &bias)| (token, bias)).collect(),
+        repetition_penalty: rules.repetition_penalty,
+        frequency_penalty: rules.frequency_penalty,
+        frequency_by_share: rules.frequency_by_share,
+        presence_penalty: rules.presence_penalty,
+        min_tokens: rules.min_tokens as usize,
+        end_tokens: rules.end_tokens.clone(),
+        temperature: rules.temperature,
+        top_k: rules.top_k as usize,
+        top_p: rules.top_p,
+        min_p: rules.min_p,
+        typical_p: rules.typical_p,
+        seed: rules.seed,
+        logprobs: match rules.logprobs() {
+            LogprobKind::None => Logprobs::None,
+            LogprobKind::Raw => Logprobs::Raw,
+            LogprobKind::Processed => Logprobs::Processed,
+        },
+        alternatives: rules.alternatives as usize,
+    }
+}
+
+fn scored_token(choice: &Choice) -> ScoredToken {
+    let alternatives = choice.alternatives().iter().map(|&(id, logprob)| wire::Alternative { id, logprob });
+    ScoredToken { id: choice.token, logprob: choice.logprob, alternatives: alternatives.collect() }
+}
