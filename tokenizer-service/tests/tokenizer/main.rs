@@ -1,0 +1,7 @@
+//! The crate through its public interface, on small tokenizers that are built here.
+
+mod decoding;
+mod fixtures;
+mod loading;
+mod service;
+mod templates;
