@@ -171,6 +171,17 @@ impl<'a> Client<'a> {
     }
 
     pub async fn describe(&self, model: &str, revision: &str, file: &str) -> Result<FileInfo, Failure> {
+        self.head(model, revision, file, |info| info.hash.is_some() && info.size.is_some()).await
+    }
+
+    /// Gathers what the hub says of a file, following redirects only until that `suffices`.
+    async fn head(
+        &self,
+        model: &str,
+        revision: &str,
+        file: &str,
+        suffices: fn(&FileInfo) -> bool,
+    ) -> Result<FileInfo, Failure> {
         let mut info = FileInfo::default();
         let gather = |response: &Response| {
             let (headers, is_file) = (response.headers(), response.status().is_success());
@@ -183,7 +194,7 @@ impl<'a> Client<'a> {
             }
             let size = text(headers, "x-linked-size").or(own("content-length"));
             info.size = info.size.or(size.and_then(|size| size.parse().ok()));
-            info.commit.is_some() && info.hash.is_some() && info.size.is_some()
+            suffices(&info)
         };
         let response = self.send(Method::HEAD, self.file_url(model, revision, file), 0, gather).await?;
         self.accept(response, revision, file)?;
@@ -193,7 +204,8 @@ impl<'a> Client<'a> {
     /// The commit that `revision` is at. Success also shows that the model is there, and so that a later 404 means a
     /// missing file.
     pub async fn resolve(&self, model: &str, revision: &str) -> Result<String, Failure> {
-        let info = self.describe(model, revision, "config.json").await.map_err(|failure| match failure {
+        let info = self.head(model, revision, "config.json", |info| info.commit.is_some()).await;
+        let info = info.map_err(|failure| match failure {
             Failure::NotFound(answer) => Failure::Lasting(format!(
                 "there is no such folder, and the hub has no such model with a config.json at the revision \
                  {revision:?} ({answer}): check the spelling of --model-id and --revision"

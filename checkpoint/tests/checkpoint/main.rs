@@ -1,0 +1,8 @@
+//! The crate through its public interface, on files and a loopback hub that are made here.
+
+mod config;
+mod fetch;
+mod fixtures;
+mod mock_hub;
+mod plan;
+mod weights;
