@@ -1,1 +1,116 @@
-fn main() {}
+//! The `shardfleet` binary: every role of a fleet, and the tools around it.
+
+mod chat;
+mod doctor;
+mod front;
+mod lifeline;
+mod logging;
+mod model;
+mod options;
+mod plan;
+mod router;
+mod serve;
+mod shard;
+mod signals;
+mod supervisor;
+mod tokenizer;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::logging::{LogArgs, Role};
+
+#[derive(Parser)]
+#[command(name = "shardfleet", version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model from this machine: a router, and shard processes that it supervises
+    Serve(serve::ServeArgs),
+    /// Print placement, memory and budgets without loading weights
+    Plan(plan::PlanArgs),
+    /// Check this machine, and say how to fix what is wrong
+    Doctor(doctor::DoctorArgs),
+    /// Chat with a running server
+    Chat(chat::ChatArgs),
+    /// Put a server under load, and report throughput and latency
+    Bench(shardfleet_loadtest::BenchArgs),
+    /// Run a router alone, in front of shards that run elsewhere
+    Router(router::RouterArgs),
+    /// Run one shard alone
+    Shard(shard::ShardArgs),
+    /// Run the tokenizer service alone
+    Tokenizer(tokenizer::TokenizerArgs),
+}
+
+impl Command {
+    /// The role under which a service logs. Tools have none, and print their errors plainly.
+    fn role(&self) -> Option<Role> {
+        match self {
+            Self::Serve(_) => Some(Role::Launcher),
+            Self::Router(_) => Some(Role::Router),
+            Self::Shard(args) => Some(Role::Shard(args.rank)),
+            Self::Tokenizer(_) => Some(Role::Tokenizer),
+            Self::Plan(_) | Self::Doctor(_) | Self::Chat(_) | Self::Bench(_) => None,
+        }
+    }
+
+    /// Async work is light beside the kernels, and each thread that wakes takes a core from them.
+    fn runtime(&self) -> std::io::Result<tokio::runtime::Runtime> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = match self {
+            Self::Shard(_) => return tokio::runtime::Builder::new_current_thread().enable_all().build(),
+            Self::Serve(_) | Self::Bench(_) => (cores / 4).clamp(1, 8),
+            _ => cores,
+        };
+        tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()
+    }
+
+    async fn run(self, log: &LogArgs) -> anyhow::Result<()> {
+        match self {
+            Self::Serve(args) => serve::run(args, log).await,
+            Self::Plan(args) => plan::run(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
+            Self::Chat(args) => chat::run(args).await,
+            Self::Bench(args) => shardfleet_loadtest::run(args).await,
+            Self::Router(args) => router::run(args).await,
+            Self::Shard(args) => shard::run(args).await,
+            Self::Tokenizer(args) => tokenizer::run(args).await,
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let Cli { command, log } = Cli::parse();
+    let role = command.role();
+    logging::start(&log, role.unwrap_or(Role::Launcher));
+    let outcome = command.runtime().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(command.run(&log));
+        // A blocking task, such as a wait for a download's lock, must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    match role {
+        Some(_) => tracing::error!("{error:#}"),
+        None => eprintln!("error: {error:#}"),
+    }
+    ExitCode::FAILURE
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

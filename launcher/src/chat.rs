@@ -1,0 +1,100 @@
+//! `shardfleet chat`: a conversation in the terminal, over gRPC.
+
+use std::io::{IsTerminal, Write, stdout};
+
+use anyhow::{Result, anyhow, bail};
+use clap::Args;
+use shardfleet_proto::{
+    transport::root_cause,
+    v1::{
+        GenerateRequest, InfoRequest, Message, Messages, Sampling, Stopping, generate_request::Input,
+        text_generation_client::TextGenerationClient,
+    },
+};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tonic::{Code, Status, transport::Channel};
+
+type Client = TextGenerationClient<Channel>;
+
+#[derive(Args)]
+pub struct ChatArgs {
+    /// The server
+    #[arg(long, default_value = "http://127.0.0.1:3000")]
+    url: String,
+    /// The served name [default: the server's first model]
+    #[arg(long)]
+    model: Option<String>,
+    /// A system message to start with
+    #[arg(long)]
+    system: Option<String>,
+    /// 0 is greedy
+    #[arg(long, default_value = "0.7")]
+    temperature: f32,
+    /// The longest reply [default: until the context is full]
+    #[arg(long, value_name = "TOKENS")]
+    max_tokens: Option<u32>,
+}
+
+pub async fn run(args: ChatArgs) -> Result<()> {
+    let url = if args.url.contains("://") { args.url.clone() } else { format!("http://{}", args.url) };
+    let unreachable = |e| anyhow!("cannot reach {url} ({}): start `shardfleet serve`, or set --url", root_cause(&e));
+    let mut client = Client::connect(url.clone()).await.map_err(unreachable)?;
+    let info = client.info(InfoRequest { model: args.model.clone().unwrap_or_default() }).await;
+    let model = info.map_err(|status| anyhow!("{}", status.message()))?.into_inner().model;
+    let interactive = std::io::stdin().is_terminal();
+    if interactive {
+        eprintln!("Chatting with {model}. /clear starts again, and Ctrl-D leaves.");
+    }
+
+    let opening = Vec::from_iter(args.system.clone().map(|content| message("system", content)));
+    let (mut messages, mut lines) = (opening.clone(), BufReader::new(tokio::io::stdin()).lines());
+    loop {
+        if interactive {
+            eprint!("\n> ");
+        }
+        let Some(line) = lines.next_line().await? else { return Ok(()) };
+        match line.trim() {
+            "" => {}
+            "/clear" => messages.clone_from(&opening),
+            _ => {
+                messages.push(message("user", line));
+                match reply(&mut client, &args, &model, &messages).await {
+                    Ok(content) => messages.push(message("assistant", content)),
+                    Err(status) if interactive && status.code() != Code::Cancelled => {
+                        eprintln!("error: {}", status.message());
+                        messages.pop();
+                    }
+                    Err(status) => bail!("{}", status.message()),
+                }
+            }
+        }
+    }
+}
+
+fn message(role: &str, content: String) -> Message {
+    Message { role: role.to_owned(), content }
+}
+
+/// Prints the reply as it comes, and returns it.
+async fn reply(client: &mut Client, args: &ChatArgs, model: &str, messages: &[Message]) -> Result<String, Status> {
+    let request = GenerateRequest {
+        model: model.to_owned(),
+        input: Some(Input::Messages(Messages { messages: messages.to_vec() })),
+        sampling: Some(Sampling { temperature: Some(args.temperature), ..Sampling::default() }),
+        stopping: Some(Stopping { max_tokens: args.max_tokens, ..Stopping::default() }),
+        logprobs: None,
+    };
+    let (mut pieces, mut content) = (client.generate_stream(request).await?.into_inner(), String::new());
+    while let Some(piece) = pieces.message().await? {
+        show(&piece.text)?;
+        content += &piece.text;
+    }
+    show("\n")?;
+    Ok(content)
+}
+
+/// A model's text must not be able to drive the terminal.
+fn show(text: &str) -> Result<(), Status> {
+    let text = text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "");
+    stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()).map_err(|e| Status::cancelled(e.to_string()))
+}

@@ -1,0 +1,153 @@
+//! Decides what the facts mean. A failure would stop a start; a warning would slow or limit it.
+
+use std::io::ErrorKind;
+
+use shardfleet_checkpoint::{
+    Size,
+    host::Host,
+    plan::{ROUTER_BYTES, SHARED_MEMORY_BYTES},
+};
+
+use super::probe::{Cache, Features, Hub, Model, Port, PortFault};
+
+/// Below this, in memory or on disk, only the smallest models fit.
+const ROOM_BYTES: u64 = 1 << 30;
+
+/// The outcome of a check. A problem cannot be stated without its fix.
+#[derive(Debug)]
+pub enum Verdict {
+    Ok(String),
+    Warn { found: String, fix: String },
+    Fail { found: String, fix: String },
+}
+
+impl Verdict {
+    fn problem(stops_a_start: bool, found: String, fix: impl Into<String>) -> Self {
+        let fix = fix.into();
+        if stops_a_start { Self::Fail { found, fix } } else { Self::Warn { found, fix } }
+    }
+
+    pub fn line(&self, check: &str) -> String {
+        match self {
+            Self::Ok(found) => format!("ok    {check:<14} {found}"),
+            Self::Warn { found, fix } => format!("warn  {check:<14} {found}. Fix: {fix}"),
+            Self::Fail { found, fix } => format!("FAIL  {check:<14} {found}. Fix: {fix}"),
+        }
+    }
+}
+
+pub fn processor(features: Features) -> Verdict {
+    let wanted = [("AVX2", features.avx2), ("FMA", features.fma), ("F16C", features.f16c)];
+    let missing: Vec<_> = wanted.iter().filter(|(_, present)| !present).map(|&(name, _)| name).collect();
+    match features {
+        Features { avx512f: true, .. } => Verdict::Ok("AVX-512F".into()),
+        _ if missing.is_empty() => Verdict::Ok("AVX2, FMA and F16C".into()),
+        Features { x86: true, .. } => Verdict::Warn {
+            found: format!("no {}, so the slow portable kernels will run", missing.join(", ")),
+            fix: "in a virtual machine, pass the host's processor through (QEMU: -cpu host); else use a newer one"
+                .into(),
+        },
+        _ => Verdict::Warn {
+            found: "not x86-64, so the slow portable kernels will run".into(),
+            fix: "for speed, use an x86-64 processor with AVX2".into(),
+        },
+    }
+}
+
+pub fn cores(host: &Host, shards: usize) -> Verdict {
+    let quota = host.cpu_quota.map(|quota| format!(", under a cgroup quota of {quota:.2}")).unwrap_or_default();
+    let found = format!("{} usable{quota}", host.cores);
+    if host.cpu_quota.is_some_and(|quota| quota < 1.0) {
+        let fix = "raise the limit to a whole core or more (Docker: --cpus; Kubernetes: resources.limits.cpu)";
+        Verdict::problem(false, format!("{found}, so every step will be throttled"), fix)
+    } else if shards > host.cores {
+        let fix = format!("give --num-shard {} or less, or allow more cores", host.cores);
+        Verdict::problem(false, format!("{found}, so {shards} shards will take turns"), fix)
+    } else {
+        Verdict::Ok(found)
+    }
+}
+
+pub fn memory(host: &Host) -> Verdict {
+    let limit =
+        host.memory_limit.map_or("no cgroup limit".into(), |limit| format!("a cgroup limit of {}", Size(limit)));
+    let found = format!("{} free to use, with {limit}", Size(host.memory_bytes));
+    if host.memory_bytes >= ROOM_BYTES {
+        return Verdict::Ok(found);
+    }
+    let fix = if host.memory_bytes < host.machine_available_bytes {
+        "raise the limit (Docker: --memory; Kubernetes: resources.limits.memory; systemd: MemoryMax)"
+    } else {
+        "stop other programs or add memory"
+    };
+    let hopeless = host.memory_bytes <= ROUTER_BYTES;
+    let found = format!("{found}, which holds {}", if hopeless { "no model" } else { "only the smallest models" });
+    Verdict::problem(hopeless, found, format!("{fix}; `shardfleet plan` shows what a model needs"))
+}
+
+pub fn shared_memory(free_bytes: Option<u64>, shards: usize) -> Verdict {
+    // One shard needs none, but it is worth knowing that two would not start.
+    let counted = shards.max(2);
+    let needed = Size(counted as u64 * SHARED_MEMORY_BYTES);
+    let found = free_bytes.map_or("there is no /dev/shm".into(), |free| format!("{} free in /dev/shm", Size(free)));
+    let found = format!("{found}, and {counted} shards need {needed}");
+    if free_bytes.is_some_and(|free| free >= needed.0) {
+        return Verdict::Ok(found);
+    }
+    let fix = "mount a larger /dev/shm (Docker: --shm-size 1g; Kubernetes: an emptyDir with medium: Memory)";
+    Verdict::problem(shards > 1, found, fix)
+}
+
+pub fn cache(cache: &Cache, model: &Model) -> Verdict {
+    let dir = cache.dir.display();
+    match (&cache.writable, cache.free_bytes) {
+        (Err(error), _) => Verdict::problem(
+            matches!(model, Model::NotNamed | Model::ToDownload),
+            format!("nothing can be downloaded to {dir}: {error}"),
+            "set HF_HUB_CACHE or HF_HOME to a writable folder, or change this one's permissions",
+        ),
+        (_, Some(free)) if free < ROOM_BYTES => Verdict::problem(
+            free == 0 && matches!(model, Model::NotNamed | Model::ToDownload),
+            format!("{dir} has only {} free", Size(free)),
+            "delete models that are not needed, or set HF_HUB_CACHE to a larger volume",
+        ),
+        (_, Some(free)) => Verdict::Ok(format!("{dir} is writable, with {} free", Size(free))),
+        (_, None) => Verdict::Ok(format!("{dir} is writable")),
+    }
+}
+
+pub fn hub(hub: &Hub, model: &Model) -> Verdict {
+    match (hub, model) {
+        (_, Model::Invalid(reason)) => Verdict::problem(true, reason.clone(), "correct --model-id or --revision"),
+        (Hub::Unneeded, _) => Verdict::Ok("not needed, since the model is a folder".into()),
+        (Hub::Offline, Model::ToDownload) => Verdict::problem(
+            true,
+            "HF_HUB_OFFLINE is set, and the model is not in the cache".into(),
+            "start once without HF_HUB_OFFLINE, or give --model-id a folder",
+        ),
+        (Hub::Offline, _) => Verdict::Ok("not asked, since HF_HUB_OFFLINE is set".into()),
+        (Hub::Answers { endpoint }, Model::NotNamed) => Verdict::Ok(format!("{endpoint} answers")),
+        (Hub::Answers { endpoint }, _) => Verdict::Ok(format!("{endpoint} has the model")),
+        (Hub::Fails { reason }, Model::Cached) => {
+            Verdict::problem(false, reason.clone(), "the cached copy will be used; set HF_HUB_OFFLINE=1 to stop asking")
+        }
+        (Hub::Fails { reason }, _) => Verdict::problem(
+            true,
+            reason.clone(),
+            "correct that, or work without the hub: give --model-id a folder, or set HF_HUB_OFFLINE=1 for a cached model",
+        ),
+    }
+}
+
+pub fn port(port: &Port) -> Verdict {
+    let (error, fix) = match &port.bound {
+        Ok(address) => return Verdict::Ok(format!("{address} is free")),
+        Err(PortFault::UnknownHost(error)) => (error, "give --hostname an IP address or a name that resolves"),
+        Err(PortFault::Bind(error)) => match error.kind() {
+            ErrorKind::AddrInUse => (error, "stop what uses it (`ss -ltnp` names it), or choose another --port"),
+            ErrorKind::PermissionDenied => (error, "choose a --port of 1024 or more, or grant CAP_NET_BIND_SERVICE"),
+            _ => (error, "give --hostname one of this machine's addresses, such as 127.0.0.1"),
+        },
+    };
+    Verdict::problem(true, format!("cannot listen on {}: {error}", port.address), fix)
+}

@@ -1,0 +1,110 @@
+//! Gathers facts about this machine without judging them, and leaves nothing behind.
+
+use std::{
+    io,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
+
+use shardfleet_checkpoint::{HubOptions, Source, host};
+
+/// The processor's features that the kernels can use.
+#[derive(Clone, Copy, Default)]
+pub struct Features {
+    pub x86: bool,
+    pub avx512f: bool,
+    pub avx2: bool,
+    pub fma: bool,
+    pub f16c: bool,
+}
+
+/// Where the model would come from.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Model {
+    NotNamed,
+    Folder,
+    Cached,
+    ToDownload,
+    /// Neither a folder nor a hub id, with the reason.
+    Invalid(String),
+}
+
+pub struct Cache {
+    pub dir: PathBuf,
+    pub writable: io::Result<()>,
+    pub free_bytes: Option<u64>,
+}
+
+pub enum Hub {
+    Unneeded,
+    Offline,
+    Answers { endpoint: String },
+    Fails { reason: String },
+}
+
+pub struct Port {
+    /// As it was asked for.
+    pub address: String,
+    pub bound: Result<SocketAddr, PortFault>,
+}
+
+pub enum PortFault {
+    UnknownHost(io::Error),
+    Bind(io::Error),
+}
+
+#[cfg(target_arch = "x86_64")]
+pub fn features() -> Features {
+    Features {
+        x86: true,
+        avx512f: is_x86_feature_detected!("avx512f"),
+        avx2: is_x86_feature_detected!("avx2"),
+        fma: is_x86_feature_detected!("fma"),
+        f16c: is_x86_feature_detected!("f16c"),
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn features() -> Features {
+    Features::default()
+}
+
+pub fn model(hub: &HubOptions, source: Option<&Source>) -> Model {
+    let Some(source) = source else { return Model::NotNamed };
+    match source.is_folder() {
+        Ok(true) => Model::Folder,
+        Ok(false) if hub.has_cached(source) => Model::Cached,
+        Ok(false) => Model::ToDownload,
+        Err(error) => Model::Invalid(error.to_string()),
+    }
+}
+
+pub fn cache(dir: &Path) -> Cache {
+    // A cache that does not exist yet would be made in its nearest ancestor that does.
+    let existing = dir.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(Path::new("."));
+    // Downloads lock files, which some network volumes cannot do.
+    let writable = tempfile::tempfile_in(existing).and_then(|file| Ok(file.try_lock()?));
+    Cache { dir: dir.to_owned(), writable, free_bytes: host::free_space(existing) }
+}
+
+pub async fn hub(hub: &HubOptions, source: Option<&Source>, model: &Model) -> Hub {
+    match model {
+        Model::Folder | Model::Invalid(_) => Hub::Unneeded,
+        _ if hub.is_offline() => Hub::Offline,
+        _ => match hub.probe(source).await {
+            Ok(()) => Hub::Answers { endpoint: hub.endpoint() },
+            Err(reason) => Hub::Fails { reason },
+        },
+    }
+}
+
+pub async fn port(hostname: &str, port: u16) -> Port {
+    let hostname = hostname.trim_start_matches('[').trim_end_matches(']');
+    let bind = async {
+        let candidates: Vec<_> =
+            tokio::net::lookup_host((hostname, port)).await.map_err(PortFault::UnknownHost)?.collect();
+        tokio::net::TcpListener::bind(&candidates[..]).await.and_then(|it| it.local_addr()).map_err(PortFault::Bind)
+    };
+    let address = if hostname.contains(':') { format!("[{hostname}]:{port}") } else { format!("{hostname}:{port}") };
+    Port { address, bound: bind.await }
+}

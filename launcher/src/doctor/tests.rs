@@ -1,0 +1,109 @@
+use std::io::ErrorKind;
+
+use shardfleet_checkpoint::host::Host;
+
+use super::{
+    judge::{self, Verdict},
+    probe::{self, Cache, Features, Hub, Model, Port, PortFault},
+};
+
+const MIB: u64 = 1 << 20;
+
+#[track_caller]
+fn expect(verdict: Verdict, level: &str, words: &[&str]) {
+    let line = verdict.line("check");
+    assert!(line.starts_with(level) && !line.contains('\n'), "{line}");
+    assert!(words.iter().all(|word| line.contains(word)), "{line}");
+}
+
+fn machine() -> Host {
+    Host {
+        memory_bytes: 8192 * MIB,
+        memory_limit: None,
+        machine_available_bytes: 8192 * MIB,
+        cores: 2,
+        cpu_quota: None,
+    }
+}
+
+#[test]
+fn a_processor_without_the_fast_features_is_told_which_it_lacks() {
+    let avx2 = Features { x86: true, avx512f: false, avx2: true, fma: true, f16c: true };
+    expect(judge::processor(Features { avx512f: true, ..avx2 }), "ok", &["AVX-512F"]);
+    expect(judge::processor(avx2), "ok", &["AVX2"]);
+    expect(judge::processor(Features { f16c: false, ..avx2 }), "warn", &["no F16C,", "-cpu host"]);
+    expect(judge::processor(Features::default()), "warn", &["not x86-64"]);
+}
+
+#[test]
+fn scarce_cores_are_a_warning() {
+    expect(judge::cores(&machine(), 2), "ok", &["2 usable"]);
+    expect(judge::cores(&machine(), 3), "warn", &["--num-shard 2"]);
+    expect(judge::cores(&Host { cores: 1, cpu_quota: Some(0.5), ..machine() }, 1), "warn", &["0.50", "--cpus"]);
+}
+
+#[test]
+fn scarce_memory_is_blamed_on_the_limit_only_when_that_is_the_cause() {
+    expect(judge::memory(&machine()), "ok", &["8.00 GiB", "no cgroup limit"]);
+    let limited = Host { memory_bytes: 500 * MIB, memory_limit: Some(512 * MIB), ..machine() };
+    expect(judge::memory(&limited), "warn", &["500.0 MiB", "512.0 MiB", "--memory"]);
+    let full = Host { memory_bytes: 50 * MIB, machine_available_bytes: 50 * MIB, ..limited };
+    expect(judge::memory(&full), "FAIL", &["stop other programs"]);
+}
+
+#[test]
+fn shared_memory_fails_only_a_group_that_needs_it() {
+    expect(judge::shared_memory(Some(3 * MIB), 3), "ok", &[]);
+    expect(judge::shared_memory(Some(2 * MIB), 3), "FAIL", &["2.0 MiB free", "need 3.0 MiB", "--shm-size", "emptyDir"]);
+    expect(judge::shared_memory(None, 2), "FAIL", &["no /dev/shm"]);
+    expect(judge::shared_memory(None, 1), "warn", &[]);
+}
+
+#[test]
+fn a_read_only_cache_fails_only_a_start_that_may_download() {
+    let cache = |writable, free| Cache { dir: "/cache".into(), writable, free_bytes: Some(free) };
+    let read_only = cache(Err(ErrorKind::ReadOnlyFilesystem.into()), 4096 * MIB);
+    expect(judge::cache(&read_only, &Model::ToDownload), "FAIL", &["/cache", "HF_HUB_CACHE"]);
+    expect(judge::cache(&read_only, &Model::Cached), "warn", &[]);
+    expect(judge::cache(&cache(Ok(()), MIB), &Model::NotNamed), "warn", &["1.0 MiB"]);
+    expect(judge::cache(&cache(Ok(()), 0), &Model::NotNamed), "FAIL", &[]);
+    expect(judge::cache(&cache(Ok(()), 4096 * MIB), &Model::NotNamed), "ok", &["4.00 GiB"]);
+}
+
+#[test]
+fn an_absent_hub_fails_only_a_start_that_may_download() {
+    let away = Hub::Fails { reason: "refused".into() };
+    expect(judge::hub(&away, &Model::ToDownload), "FAIL", &["refused", "HF_HUB_OFFLINE"]);
+    expect(judge::hub(&away, &Model::Cached), "warn", &["cached copy"]);
+    expect(judge::hub(&Hub::Offline, &Model::ToDownload), "FAIL", &["not in the cache"]);
+    expect(judge::hub(&Hub::Offline, &Model::NotNamed), "ok", &[]);
+    expect(judge::hub(&Hub::Unneeded, &Model::Invalid("no such folder".into())), "FAIL", &["no such folder"]);
+}
+
+#[test]
+fn each_reason_for_not_listening_has_its_own_fix() {
+    for (fault, fix) in [
+        (PortFault::Bind(ErrorKind::PermissionDenied.into()), "1024"),
+        (PortFault::Bind(ErrorKind::AddrNotAvailable.into()), "this machine's addresses"),
+        (PortFault::UnknownHost(ErrorKind::Other.into()), "resolves"),
+    ] {
+        expect(judge::port(&Port { address: "host:80".into(), bound: Err(fault) }), "FAIL", &["host:80", fix]);
+    }
+}
+
+#[tokio::test]
+async fn a_port_in_use_is_found() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap();
+    expect(judge::port(&probe::port("127.0.0.1", address.port()).await), "FAIL", &[&address.to_string(), "--port"]);
+    expect(judge::port(&probe::port("127.0.0.1", 0).await), "ok", &[]);
+}
+
+#[test]
+fn probing_the_cache_creates_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    assert!(probe::cache(&dir.path().join("new/hub")).writable.is_ok());
+    assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+    std::fs::write(dir.path().join("file"), "").unwrap();
+    assert!(probe::cache(&dir.path().join("file/hub")).writable.is_err());
+}

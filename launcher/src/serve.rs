@@ -1,0 +1,90 @@
+//! `shardfleet serve`: a router in this process, over shard processes that it supervises.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::Args;
+use shardfleet_checkpoint::plan::{Hardware, Plan};
+
+use crate::{
+    front::{Front, FrontArgs},
+    logging::LogArgs,
+    model::{self, Model},
+    options::{Device, ModelArgs, ReplicaArgs},
+    signals::Signals,
+    supervisor::{GroupSpec, Supervisor},
+};
+
+/// Nothing else can reach the shards' private sockets, so there is no router to outrank.
+const EPOCH: u64 = 1;
+
+#[derive(Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub replica: ReplicaArgs,
+    #[command(flatten)]
+    front: FrontArgs,
+}
+
+pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
+    let (source, hardware) = (args.model.source()?, model::this_machine(args.replica.device)?);
+    let kernels = model::kernels()?.name();
+    let mut signals = Signals::listen()?;
+    let front = Front::bind(&args.front).await?;
+    let Some(model) = signals.unless_stopped(model::prepare(&source, &args.replica, &hardware)).await? else {
+        return Ok(());
+    };
+    let why = if args.replica.device == Device::Auto { ", the only device that this release supports" } else { "" };
+    tracing::info!(kernels, "running on the cpu{why}");
+    tracing::info!("{}", model.plan);
+    warn_of_crowding(&model.plan);
+
+    let mut supervisor = Supervisor::start(GroupSpec {
+        size: model.plan.num_shard,
+        device: "cpu",
+        arguments: shard_arguments(&model, &args.replica, log),
+        step_timeout: args.front.step_timeout,
+    })?;
+    let outcome = async {
+        let served =
+            front.add_model(&source, (&model.checkpoint, &model.config), supervisor.addresses(), EPOCH).await?;
+        let handle = served.handle.clone();
+        front.run(served, signals, supervisor.keep_alive(|| handle.tokens_served())).await
+    };
+    let outcome = outcome.await;
+    supervisor.stop().await;
+    outcome
+}
+
+fn warn_of_crowding(plan: &Plan) {
+    let threads = plan.num_shard * plan.threads;
+    if let Hardware::Cpu { cores, .. } = plan.hardware
+        && threads > cores
+    {
+        tracing::warn!("{threads} threads share {cores} cores, which is slower: lower --num-shard or --threads");
+    }
+}
+
+/// Everything is spelt out, so that a restarted shard cannot decide differently.
+fn shard_arguments(model: &Model, replica: &ReplicaArgs, log: &LogArgs) -> Vec<OsString> {
+    let Plan { num_shard, threads, dtype, budgets, .. } = &model.plan;
+    let mut model_id = OsString::from("--model-id=");
+    model_id.push(&model.checkpoint.dir);
+    let flags = [
+        "--device=cpu".to_owned(),
+        format!("--dtype={dtype}"),
+        format!("--num-shard={num_shard}"),
+        format!("--threads={threads}"),
+        format!("--max-input-tokens={}", budgets.max_input_tokens),
+        format!("--max-total-tokens={}", budgets.max_total_tokens),
+        format!("--max-batch-prefill-tokens={}", budgets.max_batch_prefill_tokens),
+        format!("--max-batch-total-tokens={}", budgets.max_batch_total_tokens),
+        format!("--max-batch-size={}", budgets.max_batch_size),
+        format!("--rendezvous-timeout={}", replica.rendezvous_timeout.as_secs_f64()),
+        format!("--log-level={}", log.log_level),
+    ];
+    let flags = flags.into_iter().chain(log.json_output.then(|| "--json-output".to_owned()));
+    flags.map(OsString::from).chain([model_id]).collect()
+}

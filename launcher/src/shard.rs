@@ -1,0 +1,105 @@
+//! `shardfleet shard`: one rank of a replica, alone or as a child of `serve`.
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use shardfleet_checkpoint::plan::Hardware;
+use shardfleet_proto::transport::{Address, Listener};
+use shardfleet_shard::{Assignment, Failure, Phase, ShardOptions};
+use tokio::sync::Notify;
+
+use crate::{
+    lifeline::{self, Status},
+    model::{self, Model},
+    options::{GraceArgs, ModelArgs, ReplicaArgs, TokenArgs},
+    signals::{Signals, Stop},
+};
+
+#[derive(Args)]
+pub struct ShardArgs {
+    /// This shard's place in its group, from 0
+    #[arg(long, env = "SHARDFLEET_RANK", default_value = "0", value_name = "N")]
+    pub rank: usize,
+    /// Where routers and peers reach it: HOST:PORT or unix:PATH
+    #[arg(long, env = "SHARDFLEET_LISTEN", value_name = "ADDRESS")]
+    listen: Address,
+    /// The --listen address of rank 0; every other rank needs it
+    #[arg(long, env = "SHARDFLEET_MASTER_ADDR", value_name = "ADDRESS")]
+    master_addr: Option<Address>,
+    /// Report to a launcher on standard output, and exit when it does
+    #[arg(long, hide = true)]
+    supervised: bool,
+    #[command(flatten)]
+    grace: GraceArgs,
+    #[command(flatten)]
+    token: TokenArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    replica: ReplicaArgs,
+}
+
+pub async fn run(args: ShardArgs) -> Result<()> {
+    if args.supervised {
+        lifeline::hold(&args.listen)?;
+    }
+    let outcome = serve(&args).await;
+    if let (Err(error), true) = (&outcome, args.supervised) {
+        let failure = error.downcast_ref().cloned().unwrap_or_else(|| Failure::other(format_args!("{error:#}")));
+        lifeline::report(&Status::Failed(failure));
+    }
+    outcome
+}
+
+async fn serve(args: &ShardArgs) -> Result<()> {
+    let supervised = args.supervised;
+    let enter = move |phase: Phase| {
+        if supervised {
+            lifeline::report(&Status::Entered(phase));
+        }
+        tracing::info!(%phase, "phase");
+    };
+    enter(Phase::Starting);
+    let (rank, size) = (args.rank, args.replica.wishes().num_shard.unwrap_or(1));
+    ensure!(rank < size, "--rank {rank} needs a --num-shard above it, and that is {size}");
+    ensure!(rank == 0 || args.master_addr.is_some(), "rank {rank} needs --master-addr, the --listen address of rank 0");
+    let (source, isa, mut signals) = (args.model.source()?, model::kernels()?, Signals::listen()?);
+    let mut hardware = model::this_machine(args.replica.device)?;
+    if let (Hardware::Cpu { memory_bytes, .. }, true) = (&mut hardware, supervised) {
+        // The launcher has checked the fit. A second look would count the peers that have loaded twice.
+        *memory_bytes = u64::MAX;
+    }
+    let cluster_token = args.token.token()?;
+    let listener = Listener::bind(&args.listen, cluster_token.clone()).await?;
+    if !supervised {
+        tracing::info!(address = %listener.address(), "listening");
+    }
+
+    if !source.is_folder()? {
+        enter(Phase::Downloading);
+    }
+    let prepared = signals.unless_stopped(model::prepare(&source, &args.replica, &hardware)).await?;
+    let Some(Model { checkpoint, config, plan }) = prepared else { return Ok(()) };
+    if !supervised {
+        tracing::info!(kernels = isa.name(), "{plan}");
+    }
+    let options = ShardOptions {
+        assignment: Assignment { dir: checkpoint.dir, config, dtype: plan.dtype, rank, size, budgets: plan.budgets },
+        isa,
+        threads: plan.threads,
+        master: args.master_addr.clone(),
+        cluster_token,
+        rendezvous_timeout: args.replica.rendezvous_timeout,
+    };
+
+    let drain = Notify::new();
+    let out_of_time = async {
+        if signals.next().await == Stop::Drain {
+            drain.notify_one();
+            let _ = tokio::time::timeout(args.grace.graceful_termination_timeout, signals.next()).await;
+        }
+    };
+    tokio::select! {
+        ended = shardfleet_shard::run(options, listener, enter, drain.notified()) => Ok(ended?),
+        () = out_of_time => Ok(()),
+    }
+}

@@ -1,0 +1,169 @@
+//! One shard process: starting it, passing on its logs, and seeing how it ends.
+
+use std::{
+    collections::VecDeque,
+    io::Write,
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use shardfleet_proto::transport::Address;
+use shardfleet_shard::{Cause, Failure, Phase};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Split},
+    process::{ChildStderr, ChildStdout, Command},
+    time::{MissedTickBehavior, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::GroupSpec;
+use crate::{
+    lifeline::{HEARTBEAT, Status},
+    logging::{CHILD_OUTPUT, Role},
+};
+
+const KEPT_LINES: usize = 10;
+/// How long a killed child may take to go. One that is stuck in the kernel must not hang the launcher too.
+const REAP_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exit {
+    /// It ended by itself, or by a signal from elsewhere.
+    Status(ExitStatus),
+    /// Its heartbeat stopped for this long, and we killed it.
+    Silent(Duration),
+    /// It was running when we killed the group.
+    Dismissed,
+}
+
+#[derive(Clone, Debug)]
+pub struct Ending {
+    pub rank: usize,
+    pub phase: Phase,
+    pub exit: Exit,
+    /// What it said of its own failure.
+    pub failure: Option<Failure>,
+    pub last_lines: VecDeque<String>,
+}
+
+impl Ending {
+    /// The ranks whose absence ended this one.
+    pub fn blames(&self) -> &[usize] {
+        match &self.failure {
+            Some(Failure { cause: Cause::Peers(ranks), .. }) => ranks,
+            _ => &[],
+        }
+    }
+
+    fn note_status(&mut self, line: &[u8]) {
+        match serde_json::from_slice(line) {
+            Ok(Status::Alive) => {}
+            Ok(Status::Entered(phase)) => self.phase = phase,
+            Ok(Status::Failed(failure)) => self.failure = Some(failure),
+            Err(_) => self.note_log(line),
+        }
+    }
+
+    fn note_log(&mut self, line: &[u8]) {
+        let line = String::from_utf8_lossy(line).into_owned();
+        if Role::Shard(self.rank).wrote(&line) {
+            // Losing the log must not take the server down.
+            let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+        } else {
+            tracing::error!(target: CHILD_OUTPUT, rank = self.rank, "{line}");
+        }
+        if self.last_lines.len() == KEPT_LINES {
+            self.last_lines.pop_front();
+        }
+        self.last_lines.push_back(line);
+    }
+}
+
+pub struct Child {
+    process: tokio::process::Child,
+    statuses: Split<BufReader<ChildStdout>>,
+    logs: Split<BufReader<ChildStderr>>,
+    /// Counted in our own ticks, so that a pause of the whole machine is no evidence against a child.
+    allowed_silent_beats: u32,
+    ending: Ending,
+}
+
+impl Child {
+    pub fn spawn(spec: &GroupSpec, rank: usize, addresses: &[Address]) -> Result<Self> {
+        // This very binary, even if an upgrade has since replaced the file.
+        let mut process = Command::new("/proc/self/exe")
+            .arg0(std::env::args_os().next().unwrap_or_else(|| "shardfleet".into()))
+            .args(["shard", "--supervised", "--rank", &rank.to_string()])
+            .args(["--listen", &addresses[rank].to_string(), "--master-addr", &addresses[0].to_string()])
+            .args(&spec.arguments)
+            // A service manager may signal every process at once. The launcher alone decides when a drain is over.
+            .arg("--graceful-termination-timeout=1000000")
+            .env_remove("REVISION")
+            .env_remove("SHARDFLEET_CLUSTER_TOKEN")
+            // Its own process group keeps it clear of the terminal's signals.
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .with_context(|| format!("cannot start the shard of rank {rank}"))?;
+        tracing::info!(shard = rank, pid = process.id(), "started a shard");
+        Ok(Self {
+            statuses: BufReader::new(process.stdout.take().expect("piped above")).split(b'\n'),
+            logs: BufReader::new(process.stderr.take().expect("piped above")).split(b'\n'),
+            process,
+            // Half of a step's deadline, so that a frozen rank is named before its peers give up on it.
+            allowed_silent_beats: ((spec.step_timeout / 2).div_duration_f32(HEARTBEAT) as u32).max(3),
+            ending: Ending {
+                rank,
+                phase: Phase::Starting,
+                exit: Exit::Dismissed,
+                failure: None,
+                last_lines: VecDeque::new(),
+            },
+        })
+    }
+
+    /// Completes once the process is gone, which `kill` brings about.
+    pub async fn watch(mut self, kill: CancellationToken) -> Ending {
+        let mut ticks = tokio::time::interval(HEARTBEAT);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut silent_beats = 0;
+        self.ending.exit = loop {
+            tokio::select! {
+                biased;
+                Ok(status) = self.process.wait() => break Exit::Status(status),
+                () = kill.cancelled() => break Exit::Dismissed,
+                Ok(Some(line)) = self.statuses.next_segment() => {
+                    silent_beats = 0;
+                    self.ending.note_status(&line);
+                }
+                Ok(Some(line)) = self.logs.next_segment() => self.ending.note_log(&line),
+                _ = ticks.tick() => {
+                    silent_beats += 1;
+                    if silent_beats > self.allowed_silent_beats {
+                        break Exit::Silent(HEARTBEAT * self.allowed_silent_beats);
+                    }
+                }
+            }
+        };
+        if timeout(REAP_TIMEOUT, self.finish()).await.is_err() {
+            tracing::warn!(shard = self.ending.rank, "a killed shard has not gone: it is stuck in the kernel");
+        }
+        self.ending
+    }
+
+    /// Kills the process if need be, and reads its last words.
+    async fn finish(&mut self) {
+        // It fails only if the process has already been reaped.
+        let _ = self.process.kill().await;
+        while let Ok(Some(line)) = self.statuses.next_segment().await {
+            self.ending.note_status(&line);
+        }
+        while let Ok(Some(line)) = self.logs.next_segment().await {
+            self.ending.note_log(&line);
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Keeps a group of shard processes running.
+//!
+//! The group is the unit of failure: when one rank dies or freezes, all are killed and started again at the same
+//! addresses. The router only reconnects.
+
+mod child;
+mod report;
+
+use std::{ffi::OsString, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use shardfleet_checkpoint::host::oom_kill_count;
+use shardfleet_proto::transport::Address;
+use shardfleet_shard::Phase;
+use tempfile::TempDir;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+
+use self::{child::Ending, report::Report};
+
+/// Failures in a row, with no token served to a client, that make a crash loop. One request that kills every group it
+/// meets accounts for four.
+const CRASH_LOOP: u32 = 8;
+const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
+/// How long the ranks that only followed leave for the one that failed first to be noticed.
+const INQUEST: Duration = Duration::from_millis(500);
+
+pub struct GroupSpec {
+    pub size: usize,
+    pub device: &'static str,
+    /// The flags of `shardfleet shard` that every rank shares.
+    pub arguments: Vec<OsString>,
+    pub step_timeout: Duration,
+}
+
+pub struct Supervisor {
+    spec: GroupSpec,
+    /// Private to this instance, so servers cannot collide and other users cannot connect.
+    sockets: TempDir,
+    ranks: JoinSet<Ending>,
+    kill: CancellationToken,
+    oom_kills: Option<u64>,
+}
+
+impl Supervisor {
+    pub fn start(spec: GroupSpec) -> Result<Self> {
+        // A socket's path may have only 107 bytes.
+        let parent =
+            Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() < 64).unwrap_or(PathBuf::from("/tmp"));
+        let private = std::fs::Permissions::from_mode(0o700);
+        let sockets = tempfile::Builder::new().prefix("shardfleet-").permissions(private).tempdir_in(&parent);
+        let sockets = sockets.with_context(|| format!("cannot make sockets in {}: set TMPDIR", parent.display()))?;
+        let mut supervisor =
+            Self { spec, sockets, ranks: JoinSet::new(), kill: CancellationToken::new(), oom_kills: None };
+        supervisor.start_group()?;
+        Ok(supervisor)
+    }
+
+    pub fn addresses(&self) -> Vec<Address> {
+        (0..self.spec.size).map(|rank| Address::Unix(self.sockets.path().join(format!("{rank}.sock")))).collect()
+    }
+
+    /// Restarts the group after each failure. Returns the report of a failure at start, or of a crash loop.
+    pub async fn keep_alive(&mut self, tokens_served: impl Fn() -> u64) -> anyhow::Error {
+        let (mut has_served, mut failures, mut tokens) = (false, 0, 0);
+        loop {
+            let endings = self.failure().await;
+            has_served |= endings.iter().all(|ending| ending.phase == Phase::Serving);
+            let report = Report::new(endings, self.spec.device, oom_kill_count() > self.oom_kills);
+            if !has_served {
+                return anyhow!("{report}");
+            }
+            failures = if tokens_served() > tokens { 1 } else { failures + 1 };
+            tokens = tokens_served();
+            if failures == CRASH_LOOP {
+                return anyhow!(
+                    "{report}\ngiving up: a crash loop of {CRASH_LOOP} failures with no token served between them"
+                );
+            }
+            let back_off = FIRST_BACK_OFF * (1 << (failures - 1));
+            tracing::error!("{report}");
+            tracing::info!(failures, "restarting the group in {:.1} s", back_off.as_secs_f32());
+            tokio::time::sleep(back_off).await;
+            if let Err(error) = self.start_group() {
+                return error;
+            }
+        }
+    }
+
+    /// Kills the group, and waits until it is gone.
+    pub async fn stop(mut self) {
+        self.kill_group().await;
+    }
+
+    fn start_group(&mut self) -> Result<()> {
+        (self.kill, self.oom_kills) = (CancellationToken::new(), oom_kill_count());
+        let addresses = self.addresses();
+        for rank in 0..self.spec.size {
+            let child = child::Child::spawn(&self.spec, rank, &addresses)?;
+            self.ranks.spawn(child.watch(self.kill.clone()));
+        }
+        Ok(())
+    }
+
+    /// Waits until a rank fails, kills the rest, and gives how each ended, in that order.
+    async fn failure(&mut self) -> Vec<Ending> {
+        let mut endings = Vec::from_iter(self.next_ending().await);
+        let deadline = Instant::now() + INQUEST;
+        while endings.iter().all(|ending| !ending.blames().is_empty()) {
+            let Ok(Some(ending)) = timeout_at(deadline, self.next_ending()).await else { break };
+            endings.push(ending);
+        }
+        endings.extend(self.kill_group().await);
+        endings
+    }
+
+    async fn kill_group(&mut self) -> Vec<Ending> {
+        self.kill.cancel();
+        std::mem::take(&mut self.ranks).join_all().await
+    }
+
+    async fn next_ending(&mut self) -> Option<Ending> {
+        Some(self.ranks.join_next().await?.expect("watching a child does not panic"))
+    }
+}

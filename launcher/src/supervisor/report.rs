@@ -1,0 +1,161 @@
+//! The one report of a group's failure: which rank failed first, how, and probably why.
+
+use std::{fmt, os::unix::process::ExitStatusExt};
+
+use nix::sys::signal::Signal;
+use shardfleet_shard::{Cause, Failure, Phase};
+
+use super::child::{Ending, Exit};
+
+const LESS_MEMORY: &str =
+    "lower --max-batch-total-tokens or give it more memory; `shardfleet plan` shows what it needs";
+
+pub struct Report {
+    culprit: Ending,
+    /// What a peer said, where the culprit itself never failed.
+    accusation: Option<Failure>,
+    device: &'static str,
+    oom_killed: bool,
+}
+
+impl Report {
+    /// `endings` has every rank, in the order they ended. `oom_killed` is whether our cgroup lost a process meanwhile.
+    pub fn new(endings: Vec<Ending>, device: &'static str, oom_killed: bool) -> Self {
+        let not_followers = || endings.iter().filter(|ending| ending.blames().is_empty());
+        let accuser_of = |rank: usize| endings.iter().find(|ending| ending.blames().contains(&rank));
+        let culprit = not_followers()
+            .find(|ending| ending.exit != Exit::Dismissed)
+            .or_else(|| not_followers().find(|ending| accuser_of(ending.rank).is_some()))
+            .unwrap_or(&endings[0]);
+        let accuser = accuser_of(culprit.rank).filter(|_| culprit.exit == Exit::Dismissed);
+        Self { accusation: accuser.and_then(|peer| peer.failure.clone()), culprit: culprit.clone(), device, oom_killed }
+    }
+
+    fn signal(&self) -> Option<Signal> {
+        let Exit::Status(status) = self.culprit.exit else { return None };
+        Signal::try_from(status.signal()?).ok()
+    }
+
+    fn manner(&self) -> String {
+        match (self.culprit.exit, self.signal()) {
+            (_, Some(signal)) => format!("killed by {signal}"),
+            (Exit::Status(status), None) => match status.code() {
+                Some(code) => format!("exited with status {code}"),
+                None => format!("ended with {status}"),
+            },
+            (Exit::Silent(time), None) => format!("stopped responding for {} s", time.as_secs()),
+            (Exit::Dismissed, None) => "stopped responding to its peers".to_owned(),
+        }
+    }
+
+    fn likely_cause(&self) -> String {
+        let logged = |text: &str| self.culprit.last_lines.iter().any(|line| line.contains(text));
+        if let Some(Failure { cause, message }) = self.culprit.failure.as_ref().or(self.accusation.as_ref()) {
+            return match cause {
+                Cause::Peers(_) => format!("an absent peer: {message}"),
+                Cause::OutOfMemory => format!("{message}; {LESS_MEMORY}"),
+                Cause::Overdue => format!("{message}; if the machine is only overloaded, raise --step-timeout"),
+                Cause::Other => message.clone(),
+            };
+        }
+        if logged("error while loading shared libraries") || logged("cannot open shared object file") {
+            return "a missing library, named below; install it, or add its folder to LD_LIBRARY_PATH".to_owned();
+        }
+        if logged("memory allocation of") {
+            return format!("out of memory; {LESS_MEMORY}");
+        }
+        match (self.signal(), self.culprit.exit) {
+            (Some(Signal::SIGKILL), _) if self.oom_killed => {
+                format!("the kernel killed it when its cgroup, or the machine, ran out of memory; {LESS_MEMORY}")
+            }
+            (Some(Signal::SIGKILL), _) => {
+                "another process killed it; the cgroup counted no kill for being out of memory".to_owned()
+            }
+            (Some(Signal::SIGBUS), _) => "a weight file was cut short while it was read, or its disk failed".to_owned(),
+            (Some(Signal::SIGILL), _) => {
+                "the processor lacks an instruction that it advertises; set SHARDFLEET_CPU_KERNELS=portable".to_owned()
+            }
+            (Some(Signal::SIGSEGV | Signal::SIGABRT), _) => "a bug in shardfleet, or faulty memory".to_owned(),
+            (_, Exit::Silent(_)) => {
+                let frozen =
+                    "it was stopped, frozen or starved of CPU or memory; on a slow machine raise --step-timeout";
+                match self.culprit.phase {
+                    Phase::Serving => frozen.to_owned(),
+                    _ => format!("{frozen} (an absent peer that is still alive is given --rendezvous-timeout)"),
+                }
+            }
+            (None, Exit::Status(status)) if !status.success() => "see its last log lines".to_owned(),
+            _ => "a signal from another process ended it".to_owned(),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Ending { rank, phase, last_lines, .. } = &self.culprit;
+        writeln!(f, "rank {rank} on {} failed while {phase}: {}", self.device, self.manner())?;
+        write!(f, "likely cause: {}\nlast log lines:", self.likely_cause())?;
+        if last_lines.is_empty() {
+            f.write_str(" none")?;
+        }
+        last_lines.iter().try_for_each(|line| write!(f, "\n    {line}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::ExitStatus;
+
+    use super::*;
+
+    fn ended(rank: usize, exit: Exit, log: &str) -> Ending {
+        Ending { rank, phase: Phase::Loading, exit, failure: None, last_lines: [log.to_owned()].into() }
+    }
+
+    fn killed(signal: Signal) -> Exit {
+        Exit::Status(ExitStatus::from_raw(signal as i32))
+    }
+
+    fn exited(code: i32) -> Exit {
+        Exit::Status(ExitStatus::from_raw(code << 8))
+    }
+
+    fn follower(rank: usize, of: usize) -> Ending {
+        let failure = Failure { cause: Cause::Peers(vec![of]), message: format!("waited for rank {of}") };
+        Ending { failure: Some(failure), ..ended(rank, exited(1), "") }
+    }
+
+    #[test]
+    fn the_rank_that_failed_first_is_named_even_when_it_is_noticed_last() {
+        let endings = vec![follower(2, 0), follower(0, 1), ended(1, killed(Signal::SIGKILL), "last words")];
+        assert_eq!(
+            Report::new(endings, "cpu", false).to_string(),
+            "rank 1 on cpu failed while loading: killed by SIGKILL\n\
+             likely cause: another process killed it; the cgroup counted no kill for being out of memory\n\
+             last log lines:\n    last words"
+        );
+    }
+
+    #[test]
+    fn a_hung_rank_is_named_on_its_peers_word() {
+        let endings =
+            vec![follower(2, 0), follower(0, 3), ended(1, Exit::Dismissed, ""), ended(3, Exit::Dismissed, "")];
+        let report = Report::new(endings, "cpu", false).to_string();
+        assert!(report.starts_with("rank 3 on cpu failed while loading: stopped responding"), "{report}");
+        assert!(report.contains("likely cause: an absent peer: waited for rank 3"), "{report}");
+    }
+
+    #[test]
+    fn causes_follow_from_the_evidence() {
+        let library = "shardfleet: error while loading shared libraries: libgcc_s.so.1";
+        for (exit, log, oom_killed, cause) in [
+            (killed(Signal::SIGKILL), "", true, "its cgroup, or the machine, ran out of memory"),
+            (killed(Signal::SIGABRT), "memory allocation of 9 bytes failed", false, "likely cause: out of memory"),
+            (exited(127), library, false, "a missing library"),
+            (killed(Signal::SIGBUS), "", true, "cut short"),
+        ] {
+            let report = Report::new(vec![ended(0, exit, log)], "cpu", oom_killed).to_string();
+            assert!(report.contains(cause), "{report}");
+        }
+    }
+}
