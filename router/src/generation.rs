@@ -95,6 +95,8 @@ impl Generation {
             let update = match chunk.tokens.len() {
                 0 => Some(ticket.next().await),
                 MAX_CHUNK_TOKENS => None,
+                // Clients time the first token, so it leaves without waiting for others to be decoded.
+                _ if self.text.generated_tokens == 1 => None,
                 _ => ticket.try_next(),
             };
             match update {

@@ -92,7 +92,7 @@ impl TextGeneration for Service {
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>, Status> {
         let request = request.into_inner();
-        let (field, input) = match required("input", request.input)? {
+        let (field, input) = match request.input.ok_or_else(|| no_input("text or messages"))? {
             tokenize_request::Input::Text(given) => ("text", text(given)),
             tokenize_request::Input::Messages(given) => ("messages", chat(given)?),
         };
@@ -123,7 +123,7 @@ impl TextGeneration for Service {
 
 impl Service {
     async fn start(&self, request: GenerateRequest) -> Result<(Generation, Writer), Error> {
-        let (field, prompt) = match required("input", request.input)? {
+        let (field, prompt) = match request.input.ok_or_else(|| no_input("text, messages or token_ids"))? {
             generate_request::Input::Text(given) => ("text", Prompt::Encode(text(given))),
             generate_request::Input::Messages(given) => ("messages", Prompt::Encode(chat(given)?)),
             generate_request::Input::TokenIds(given) => ("token_ids", Prompt::Tokens(given.ids)),
@@ -153,6 +153,10 @@ impl Service {
     }
 }
 
+fn no_input(choices: &str) -> Error {
+    Error::invalid("input", format!("is required: give {choices}"))
+}
+
 fn text(text: String) -> Input {
     Input::Text { text, add_special_tokens: true }
 }
@@ -161,7 +165,10 @@ fn chat(given: v1::Messages) -> Result<Input, Error> {
     let messages = required("messages", Some(given.messages).filter(|messages| !messages.is_empty()))?;
     let messages = messages.into_iter().enumerate().map(|(index, v1::Message { role, content })| match role.as_str() {
         "system" | "user" | "assistant" => Ok(serde_json::json!({ "role": role, "content": content })),
-        _ => Err(Error::invalid(format!("messages[{index}].role"), "must be system, user or assistant")),
+        _ => Err(Error::invalid(
+            format!("messages[{index}].role"),
+            format!("is {role:.40}, but must be system, user or assistant"),
+        )),
     });
     Ok(Input::Chat(Chat::new(messages.collect::<Result<_, _>>()?)))
 }

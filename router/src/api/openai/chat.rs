@@ -35,6 +35,8 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("echo", &["false"]),
 ];
 
+const ROLES: &str = "system, developer, user, assistant or tool";
+
 #[derive(Deserialize)]
 struct ChatFields {
     messages: Option<Vec<Map<String, Value>>>,
@@ -84,7 +86,8 @@ fn normalise((index, mut message): (usize, Map<String, Value>)) -> Result<Value,
         Some("user") => "user",
         Some("assistant") => "assistant",
         Some("tool") => "tool",
-        _ => return Err(invalid("role", "must be system, developer, user, assistant or tool")),
+        Some(other) => return Err(invalid("role", &format!("is {other:.40}, but must be {ROLES}"))),
+        None => return Err(invalid("role", &format!("must be {ROLES}"))),
     };
     let content = match message.get_mut("content").map(Value::take) {
         Some(Value::String(text)) => text,
