@@ -1,6 +1,9 @@
 //! Decides what the facts mean. A failure would stop a start; a warning would slow or limit it.
 
-use std::io::ErrorKind;
+use std::{
+    io::{self, ErrorKind},
+    net::SocketAddr,
+};
 
 use shardfleet_checkpoint::{
     Size,
@@ -8,7 +11,7 @@ use shardfleet_checkpoint::{
     plan::{ROUTER_BYTES, SHARED_MEMORY_BYTES},
 };
 
-use super::probe::{Cache, Features, Hub, Model, Port, PortFault};
+use super::probe::{Cache, Features, Hub, Model};
 
 /// Below this, in memory or on disk, only the smallest models fit.
 const ROOM_BYTES: u64 = 1 << 30;
@@ -139,15 +142,12 @@ pub fn hub(hub: &Hub, model: &Model) -> Verdict {
     }
 }
 
-pub fn port(port: &Port) -> Verdict {
-    let (error, fix) = match &port.bound {
-        Ok(address) => return Verdict::Ok(format!("{address} is free")),
-        Err(PortFault::UnknownHost(error)) => (error, "give --hostname an IP address or a name that resolves"),
-        Err(PortFault::Bind(error)) => match error.kind() {
-            ErrorKind::AddrInUse => (error, "stop what uses it (`ss -ltnp` names it), or choose another --port"),
-            ErrorKind::PermissionDenied => (error, "choose a --port of 1024 or more, or grant CAP_NET_BIND_SERVICE"),
-            _ => (error, "give --hostname one of this machine's addresses, such as 127.0.0.1"),
-        },
+pub fn port(address: SocketAddr, bound: io::Result<()>) -> Verdict {
+    let Err(error) = bound else { return Verdict::Ok(format!("{address} is free")) };
+    let fix = match error.kind() {
+        ErrorKind::AddrInUse => "stop what uses it (`ss -ltnp` names it), or choose another --port",
+        ErrorKind::PermissionDenied => "choose a --port of 1024 or more, or grant CAP_NET_BIND_SERVICE",
+        _ => "give --hostname one of this machine's addresses, such as 127.0.0.1",
     };
-    Verdict::problem(true, format!("cannot listen on {}: {error}", port.address), fix)
+    Verdict::problem(true, format!("cannot listen on {address}: {error}"), fix)
 }

@@ -3,20 +3,14 @@
 mod judge;
 mod probe;
 
-use std::net::IpAddr;
-
 use judge::Verdict;
 use shardfleet_checkpoint::{HubOptions, Source, host};
 
+use crate::options::AddressArgs;
+
 /// The flags of `serve` that the checks depend on.
-#[derive(Debug, clap::Args)]
+#[derive(clap::Args)]
 pub struct DoctorArgs {
-    /// The address that the server would listen on [default: 127.0.0.1, or HOSTNAME if that is an IP address]
-    #[arg(long, alias = "host")]
-    hostname: Option<String>,
-    /// The port that it would listen on [default: 3000, or PORT]
-    #[arg(long, short)]
-    port: Option<u16>,
     /// How many shards it would start
     #[arg(long, env = "NUM_SHARD", alias = "tensor-parallel-size", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     num_shard: u16,
@@ -26,15 +20,15 @@ pub struct DoctorArgs {
     /// The model's branch, tag or commit
     #[arg(long, env = "REVISION")]
     revision: Option<String>,
+    #[command(flatten)]
+    address: AddressArgs,
 }
 
 /// Prints a line for each check. Any failure is an error; warnings are not.
 pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
-    let variable = |name| std::env::var(name).ok();
-    let hostname = args.hostname.or(variable("HOSTNAME").filter(|name| name.parse::<IpAddr>().is_ok()));
-    let hostname = hostname.unwrap_or_else(|| "127.0.0.1".to_owned());
-    let port = args.port.or(variable("PORT").and_then(|port| port.parse().ok())).unwrap_or(3000);
-    let source = args.model_id.map(|model_id| Source { model_id, revision: args.revision });
+    let address = args.address.socket_address()?;
+    let revision = args.revision.filter(|revision| !revision.is_empty());
+    let source = args.model_id.map(|model_id| Source { model_id, revision });
     let (hub, machine, shards) = (HubOptions::from_env(), host::Host::probe(), usize::from(args.num_shard));
     let model = probe::model(&hub, source.as_ref());
 
@@ -45,7 +39,7 @@ pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
         ("shared memory", judge::shared_memory(host::shared_memory_free(), shards)),
         ("cache", judge::cache(&probe::cache(hub.cache()), &model)),
         ("hub", judge::hub(&probe::hub(&hub, source.as_ref(), &model).await, &model)),
-        ("port", judge::port(&probe::port(&hostname, port).await)),
+        ("port", judge::port(address, probe::port(address))),
     ];
     for (name, verdict) in &checks {
         println!("{}", verdict.line(name));

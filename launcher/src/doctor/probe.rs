@@ -42,17 +42,6 @@ pub enum Hub {
     Fails { reason: String },
 }
 
-pub struct Port {
-    /// As it was asked for.
-    pub address: String,
-    pub bound: Result<SocketAddr, PortFault>,
-}
-
-pub enum PortFault {
-    UnknownHost(io::Error),
-    Bind(io::Error),
-}
-
 #[cfg(target_arch = "x86_64")]
 pub fn features() -> Features {
     Features {
@@ -98,13 +87,6 @@ pub async fn hub(hub: &HubOptions, source: Option<&Source>, model: &Model) -> Hu
     }
 }
 
-pub async fn port(hostname: &str, port: u16) -> Port {
-    let hostname = hostname.trim_start_matches('[').trim_end_matches(']');
-    let bind = async {
-        let candidates: Vec<_> =
-            tokio::net::lookup_host((hostname, port)).await.map_err(PortFault::UnknownHost)?.collect();
-        tokio::net::TcpListener::bind(&candidates[..]).await.and_then(|it| it.local_addr()).map_err(PortFault::Bind)
-    };
-    let address = if hostname.contains(':') { format!("[{hostname}]:{port}") } else { format!("{hostname}:{port}") };
-    Port { address, bound: bind.await }
+pub fn port(address: SocketAddr) -> io::Result<()> {
+    std::net::TcpListener::bind(address).map(drop)
 }

@@ -4,7 +4,7 @@ use shardfleet_checkpoint::host::Host;
 
 use super::{
     judge::{self, Verdict},
-    probe::{self, Cache, Features, Hub, Model, Port, PortFault},
+    probe::{self, Cache, Features, Hub, Model},
 };
 
 const MIB: u64 = 1 << 20;
@@ -82,21 +82,18 @@ fn an_absent_hub_fails_only_a_start_that_may_download() {
 
 #[test]
 fn each_reason_for_not_listening_has_its_own_fix() {
-    for (fault, fix) in [
-        (PortFault::Bind(ErrorKind::PermissionDenied.into()), "1024"),
-        (PortFault::Bind(ErrorKind::AddrNotAvailable.into()), "this machine's addresses"),
-        (PortFault::UnknownHost(ErrorKind::Other.into()), "resolves"),
-    ] {
-        expect(judge::port(&Port { address: "host:80".into(), bound: Err(fault) }), "FAIL", &["host:80", fix]);
+    for (fault, fix) in [(ErrorKind::PermissionDenied, "1024"), (ErrorKind::AddrNotAvailable, "--hostname")] {
+        expect(judge::port(([127, 0, 0, 1], 80).into(), Err(fault.into())), "FAIL", &["127.0.0.1:80", fix]);
     }
 }
 
-#[tokio::test]
-async fn a_port_in_use_is_found() {
-    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+#[test]
+fn a_port_in_use_is_found() {
+    let any = ([127, 0, 0, 1], 0).into();
+    expect(judge::port(any, probe::port(any)), "ok", &[]);
+    let taken = std::net::TcpListener::bind(any).unwrap();
     let address = taken.local_addr().unwrap();
-    expect(judge::port(&probe::port("127.0.0.1", address.port()).await), "FAIL", &[&address.to_string(), "--port"]);
-    expect(judge::port(&probe::port("127.0.0.1", 0).await), "ok", &[]);
+    expect(judge::port(address, probe::port(address)), "FAIL", &[&address.to_string(), "--port"]);
 }
 
 #[test]
