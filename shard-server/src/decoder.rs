@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use shardfleet_backend::{self as backend, AttentionShape, Backend, Batch, Graph, Limits};
+use shardfleet_backend::{self as backend, AttentionShape, Backend, Batch, Graph, Limits, Masks};
 use shardfleet_checkpoint::{ModelConfig, Slice};
 
 use crate::{Assignment, Failure, loader::Loader};
@@ -141,20 +141,30 @@ impl<B: Backend> Decoder<B> {
         })
     }
 
-    /// Queues one step.
-    pub fn step(&mut self, backend: &mut B, kv: &mut B::KvPool, batch: &Batch) -> backend::Result<()> {
+    /// Queues a step as far as its first logits.
+    pub fn begin(&mut self, backend: &mut B, kv: &mut B::KvPool, batch: &Batch) -> backend::Result<()> {
         backend.begin(batch)?;
         backend.run(Graph::Layers, |backend| self.forward(backend, kv))?;
-        let Buffers { normed, picked, logits, .. } = &mut self.buffers;
-        for first in (0..batch.picks.len()).step_by(backend.max_picks()) {
-            let picks = first..batch.picks.len().min(first + backend.max_picks());
-            backend.run(Graph::Logits(first), |backend| {
-                backend.gather(normed, picks.clone(), picked)?;
-                backend.linear(picked, self.lm_head.as_ref().unwrap_or(&self.embed_tokens), logits)
-            })?;
-            backend.sample(logits, picks)?;
+        runs(batch, backend.max_picks()).take(1).try_for_each(|picks| self.logits(backend, picks))
+    }
+
+    /// Queues the rest of the step.
+    pub fn finish(&mut self, backend: &mut B, batch: &Batch, masks: &Masks) -> backend::Result<()> {
+        for picks in runs(batch, backend.max_picks()) {
+            if picks.start > 0 {
+                self.logits(backend, picks.clone())?;
+            }
+            backend.sample(&self.buffers.logits, picks, masks)?;
         }
-        Ok(())
+        backend.finish()
+    }
+
+    fn logits(&mut self, backend: &mut B, picks: Range<usize>) -> backend::Result<()> {
+        let Buffers { normed, picked, logits, .. } = &mut self.buffers;
+        backend.run(Graph::Logits(picks.start), |backend| {
+            backend.gather(normed, picks, picked)?;
+            backend.linear(picked, self.lm_head.as_ref().unwrap_or(&self.embed_tokens), logits)
+        })
     }
 
     fn forward(&mut self, backend: &mut B, kv: &mut B::KvPool) -> backend::Result<()> {
@@ -179,4 +189,10 @@ impl<B: Backend> Decoder<B> {
         }
         backend.add_norm(residual, Some(delta), &self.norm, self.epsilon, normed)
     }
+}
+
+/// The batch's picks, at most `most` at a time.
+fn runs(batch: &Batch, most: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    let count = batch.picks.len();
+    (0..count).step_by(most).map(move |first| first..count.min(first + most))
 }

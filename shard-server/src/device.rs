@@ -49,7 +49,7 @@ pub fn run(
     let cost = warm_up(&mut runner, assignment, options.rendezvous_timeout)?;
     session.open(assignment.rank, group, cost);
     enter(Phase::Serving);
-    jobs.iter().try_for_each(|job| execute(&mut runner, session, job))
+    serve(&mut runner, session, &jobs)
 }
 
 fn describe(assignment: &Assignment, device: &str) -> Group {
@@ -71,16 +71,48 @@ fn describe(assignment: &Assignment, device: &str) -> Group {
     }
 }
 
-fn execute<B: Backend>(runner: &mut Runner<B>, session: &Session, job: Job) -> Result<(), Failure> {
-    let started = Instant::now();
-    session.begin_step(deadline(&job.step));
-    runner.submit(&job.step)?;
-    let sequences = runner.collect(&job.step)?;
-    session.end_step(runner.open_sequences());
-    let busy_micros = started.elapsed().as_micros().try_into().unwrap_or(u32::MAX);
-    let result = StepResult { id: job.step.id, sequences, busy_micros };
-    job.answer(result);
-    Ok(())
+/// Runs steps in order. Where the device queues work, the next forward pass is queued before a step is collected.
+fn serve<B: Backend>(runner: &mut Runner<B>, session: &Session, jobs: &Receiver<Job>) -> Result<(), Failure> {
+    let mut running: Option<(Job, Instant)> = None;
+    loop {
+        let next = match running {
+            Some(_) => next_while_busy(runner, jobs)?,
+            None => {
+                let Ok(job) = jobs.recv() else { return Ok(()) };
+                session.begin_step(deadline(&job.step));
+                Some(job)
+            }
+        };
+        let mut started = Instant::now();
+        if let Some(job) = &next {
+            runner.begin(&job.step)?;
+        }
+        if let Some((job, began)) = running.take() {
+            let sequences = runner.collect(&job.step)?;
+            session.end_step(runner.open_sequences());
+            let busy_micros = began.elapsed().as_micros().try_into().unwrap_or(u32::MAX);
+            let result = StepResult { id: job.step.id, sequences, busy_micros };
+            job.answer(result);
+            started = Instant::now();
+            session.begin_step(next.as_ref().and_then(|job| deadline(&job.step)));
+        }
+        if let Some(job) = next {
+            runner.finish()?;
+            running = Some((job, started));
+        }
+    }
+}
+
+/// The next job, if it comes while the device is still busy. The router sends it only on hearing of the step before
+/// the running one, so it is rarely there at once.
+fn next_while_busy<B: Backend>(runner: &mut Runner<B>, jobs: &Receiver<Job>) -> Result<Option<Job>, Failure> {
+    const POLL: Duration = Duration::from_micros(50);
+    while !runner.is_idle()? {
+        if let Ok(job) = jobs.recv_timeout(POLL) {
+            return Ok(Some(job));
+        }
+    }
+    Ok(None)
 }
 
 /// Runs every operation, and times a step of one token and a step of a block of them.
@@ -92,18 +124,17 @@ fn warm_up<B: Backend>(
     let Assignment { config, budgets, .. } = assignment;
     let mut time = |count: usize| -> Result<f64, Failure> {
         let count = count as u32;
-        let open = Some(Open { tokens: vec![0; count as usize], prompt_length: count, rules: None });
+        let open = Some(Open { tokens: vec![0; count as usize], prompt_length: count, ..Open::default() });
         let work = vec![Work { sequence: 0, open, new_blocks: vec![0], start: 0, count, sample: true, score: true }];
         let deadline_ms = patience.as_millis().try_into().unwrap_or(u32::MAX);
         let (step, started) = (Step { reset: true, work, deadline_ms, ..Step::default() }, Instant::now());
-        runner.submit(&step)?;
-        runner.collect(&step)?;
+        runner.run(&step)?;
         Ok(started.elapsed().as_secs_f64())
     };
     let tokens = BLOCK_SIZE.min(budgets.max_total_tokens - 1).min(budgets.max_batch_prefill_tokens);
     let token_seconds = time(tokens)? / tokens as f64;
     let base_seconds = time(1)?;
-    runner.submit(&Step { reset: true, ..Step::default() })?;
+    runner.run(&Step { reset: true, ..Step::default() })?;
 
     // Multiply-adds in a layer: for a token, and for a pair of positions. Attention's run slower, at worst by this much.
     const ATTENTION_SLOWDOWN: f64 = 4.0;

@@ -1,8 +1,13 @@
 //! Turns the protocol's steps into a back end's batches, and its choices into results.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Duration,
+};
 
-use shardfleet_backend::{BLOCK_SIZE, Backend, Batch, Choice, Limits, Logprobs, Pick, SamplingRules, Slot, Span};
+use shardfleet_backend::{
+    BLOCK_SIZE, Backend, Batch, Choice, Limits, Logprobs, Masks, Pick, SamplingRules, Slot, Span,
+};
 use shardfleet_checkpoint::Slice;
 use shardfleet_proto::shard::{self as wire, LogprobKind, ScoredToken, SequenceResult, Step, Work};
 
@@ -18,6 +23,13 @@ struct Sequence {
     length: usize,
     prompt_length: usize,
     blocks: usize,
+}
+
+/// What one sequence is owed of a step's choices. The sequence itself may be released before they are collected.
+struct Share {
+    sequence: u64,
+    scores: usize,
+    samples: usize,
 }
 
 /// A model on a device, before the group has agreed on the size of its KV pool.
@@ -41,6 +53,8 @@ impl<B: Backend> Loaded<B> {
             sequences: HashMap::with_capacity(2 * self.limits.sequences),
             free_slots: (0..self.limits.sequences).rev().map(Slot).collect(),
             batch: Batch::with_limits(&self.limits),
+            masks: Masks::with_limits(&self.limits),
+            shares: VecDeque::with_capacity(2 * self.limits.sequences),
             vocab_size: assignment.config.vocab_size,
             blocks,
             model: self,
@@ -56,6 +70,9 @@ pub struct Runner<B: Backend> {
     sequences: HashMap<u64, Sequence>,
     free_slots: Vec<Slot>,
     batch: Batch,
+    masks: Masks,
+    /// One for each work item of the steps not yet collected.
+    shares: VecDeque<Share>,
 }
 
 /// A step that breaks the protocol is a router's bug, and the ranks may no longer agree: the shard ends.
@@ -68,8 +85,20 @@ impl<B: Backend> Runner<B> {
         self.sequences.len()
     }
 
-    /// Queues `step` on the device. This allocates only to copy a new sequence's bias and end tokens.
-    pub fn submit(&mut self, step: &Step) -> Result<(), Failure> {
+    /// Whether it is time to collect, instead of waiting for a step to queue behind the running one.
+    pub fn is_idle(&mut self) -> Result<bool, Failure> {
+        Ok(self.model.backend.is_idle()?)
+    }
+
+    /// Runs `step` with no other in flight.
+    pub fn run(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
+        self.begin(step)?;
+        self.finish()?;
+        self.collect(step)
+    }
+
+    /// Queues the forward pass of `step`. This allocates only to copy a new sequence's bias and end tokens.
+    pub fn begin(&mut self, step: &Step) -> Result<(), Failure> {
         if step.reset {
             self.free_slots.extend(self.sequences.drain().map(|(_, sequence)| sequence.slot));
         }
@@ -88,22 +117,30 @@ impl<B: Backend> Runner<B> {
         }
         require(self.batch.rows() <= self.model.limits.step_tokens, "a step keeps within its token budget")?;
         if !step.work.is_empty() {
-            self.model.decoder.step(&mut self.model.backend, &mut self.kv, &self.batch)?;
+            self.model.decoder.begin(&mut self.model.backend, &mut self.kv, &self.batch)?;
         }
         Ok(())
     }
 
-    /// Waits for `step`, the last one submitted.
+    /// Queues the sampling of the step last begun. The step before it must have been collected.
+    pub fn finish(&mut self) -> Result<(), Failure> {
+        if !self.batch.spans.is_empty() {
+            self.model.decoder.finish(&mut self.model.backend, &self.batch, &self.masks)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for `step`, the oldest not yet collected.
     pub fn collect(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
         let mut choices = if step.work.is_empty() { &[] } else { self.model.backend.collect()? };
         let mut results = Vec::new();
-        for work in &step.work {
-            let scores = scored(work, self.sequences[&work.sequence].prompt_length).len();
-            if let Some(own) = choices.split_off(..scores + usize::from(work.sample)).filter(|own| !own.is_empty()) {
+        for Share { sequence, scores, samples } in self.shares.drain(..step.work.len()) {
+            if let Some(own) = choices.split_off(..scores + samples).filter(|own| !own.is_empty()) {
                 results.push(SequenceResult {
-                    sequence: work.sequence,
+                    sequence,
                     prompt_scores: own[..scores].iter().map(scored_token).collect(),
                     tokens: own[scores..].iter().map(scored_token).collect(),
+                    error: String::new(),
                 });
             }
         }
@@ -142,7 +179,9 @@ impl<B: Backend> Runner<B> {
 
         let outputs = if work.score { count } else { usize::from(work.sample) };
         self.batch.spans.push(Span { slot, start, count, outputs });
-        let positions = scored(work, sequence.prompt_length).chain(work.sample.then_some(end));
+        let scores = scored(work, sequence.prompt_length);
+        self.shares.push_back(Share { sequence: work.sequence, scores: scores.len(), samples: work.sample.into() });
+        let positions = scores.chain(work.sample.then_some(end));
         // The row at one position predicts the token at the next.
         let row_for = |position: usize| first_output + (position - 1) - (end - outputs);
         self.batch.picks.extend(positions.map(|position| Pick { row: row_for(position), slot, position }));

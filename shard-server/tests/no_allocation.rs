@@ -79,7 +79,8 @@ fn prompts_scores_and_every_sampling_rule_run_without_allocating() {
         });
         let step = Step { work: work.collect(), ..Step::default() };
         let region = Region::new(ALLOCATOR);
-        runner.submit(&step).unwrap();
+        runner.begin(&step).unwrap();
+        runner.finish().unwrap();
         let change = region.change();
         assert_eq!((change.allocations, change.reallocations), (0, 0), "step {round}");
 

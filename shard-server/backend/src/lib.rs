@@ -13,7 +13,7 @@ use std::ops::Range;
 
 pub use batch::{Batch, Pick, Slot, Span};
 pub use collective::Collective;
-pub use sampling::{Choice, Logprobs, MAX_ALTERNATIVES, SamplingRules, gumbel, random_bits, random_key};
+pub use sampling::{Choice, Logprobs, MAX_ALTERNATIVES, Masks, SamplingRules, gumbel, random_bits, random_key};
 pub use weights::{HostMatrix, Precision};
 
 /// Tokens in a KV block.
@@ -80,8 +80,9 @@ pub enum Graph {
 
 /// A device, and one rank's share of a replica on it.
 ///
-/// A step is `begin`, the model's graphs, `sample` for each run of picks, and `collect`. Only `collect` must wait
-/// for the device; the rest may just queue work, and the next step may begin before this one is collected.
+/// A step is `begin`, the model's graphs, `sample` for each run of picks, `finish` and `collect`. Only `collect`
+/// must wait for the device; the rest may just queue work. Where they do, a step's first graphs are queued before the
+/// step before it is collected, and its `sample` after, so that masks can follow from the newest tokens.
 pub trait Backend: Sized {
     /// A weight `[outputs, inputs]`, in whatever packing and precision suits the device.
     type Matrix;
@@ -137,7 +138,11 @@ pub trait Backend: Sized {
 
     /// Samples or scores these picks on rank 0, from every rank's `logits`, and appends the sampled tokens to their
     /// sequences on every rank. It stands outside the graphs so that token masks can be made while they run.
-    fn sample(&mut self, logits: &Self::Buffer, picks: Range<usize>) -> Result<()>;
+    fn sample(&mut self, logits: &Self::Buffer, picks: Range<usize>, masks: &Masks) -> Result<()>;
+    /// Ends the step's operations, and starts its choices on their way to the host.
+    fn finish(&mut self) -> Result<()>;
+    /// Whether every finished step has run. Until then another may begin; a back end that always says yes never overlaps.
+    fn is_idle(&mut self) -> Result<bool>;
     /// Waits for the oldest step not yet collected. Rank 0 gets a choice for each pick, and other ranks none.
     fn collect(&mut self) -> Result<&[Choice]>;
 }

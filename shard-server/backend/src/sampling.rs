@@ -59,6 +59,42 @@ impl Default for SamplingRules {
     }
 }
 
+/// The tokens that some of a step's picks may choose from, a bit each. A mask applies just before temperature.
+#[derive(Debug)]
+pub struct Masks {
+    /// 32-bit words in a mask; token `t` is bit `t % 32` of word `t / 32`.
+    pub words: usize,
+    /// The masked picks, in rising order. Only rank 0 has any.
+    pub picks: Vec<usize>,
+    /// `[masked pick, words]`.
+    pub bits: Vec<u32>,
+}
+
+impl Masks {
+    /// No masks, and room for one a sequence.
+    pub fn with_limits(limits: &crate::Limits) -> Self {
+        let words = limits.vocab.last().map_or(0, |part| part.end).div_ceil(32);
+        Self { words, picks: Vec::with_capacity(limits.sequences), bits: Vec::with_capacity(limits.sequences * words) }
+    }
+
+    pub fn clear(&mut self) {
+        self.picks.clear();
+        self.bits.clear();
+    }
+
+    /// Adds a mask that allows nothing, for the caller to fill.
+    pub fn add(&mut self, pick: usize) -> &mut [u32] {
+        let start = self.bits.len();
+        self.picks.push(pick);
+        self.bits.resize(start + self.words, 0);
+        &mut self.bits[start..]
+    }
+
+    pub fn get(&self, pick: usize) -> Option<&[u32]> {
+        self.picks.binary_search(&pick).ok().map(|index| &self.bits[index * self.words..][..self.words])
+    }
+}
+
 /// A sampled or scored token.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Choice {

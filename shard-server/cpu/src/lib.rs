@@ -14,8 +14,8 @@ use std::{ops::Range, sync::Mutex};
 
 pub use kernels::simd::Isa;
 use shardfleet_backend::{
-    AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, HostMatrix, Limits, Result, SamplingRules,
-    Slot,
+    AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, HostMatrix, Limits, Masks, Result,
+    SamplingRules, Slot,
 };
 pub use shared_memory::{Segment, SharedMemory};
 
@@ -88,7 +88,7 @@ impl Cpu {
     }
 
     /// On rank 0, makes the choice of each pick from `logits`, `[rank, pick, stride]`.
-    fn choose(&mut self, own_logits: &Buffer, picks: Range<usize>) {
+    fn choose(&mut self, own_logits: &Buffer, picks: Range<usize>, masks: &Masks) {
         let logits = if self.peers.is_some() { &self.all_logits } else { own_logits.values() };
         let (first, count) = (picks.start, picks.len());
         self.pool.run_each(&mut self.choices[picks], |index, choice, thread| {
@@ -98,7 +98,7 @@ impl Cpu {
                 sampler.logits()[part.clone()].copy_from_slice(&row[..part.len()]);
             }
             let pick = self.batch.picks[first + index];
-            *choice = sampler.choose(&self.sequences[pick.slot.0], pick.position);
+            *choice = sampler.choose(&self.sequences[pick.slot.0], pick.position, masks.get(first + index));
         });
     }
 }
@@ -244,14 +244,14 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn sample(&mut self, logits: &Buffer, picks: Range<usize>) -> Result<()> {
+    fn sample(&mut self, logits: &Buffer, picks: Range<usize>, masks: &Masks) -> Result<()> {
         if let Some(peers) = &mut self.peers {
             peers.all_gather(logits.values(), (self.rank == 0).then_some(&mut self.all_logits))?;
         }
         let mut tokens = [0f32; MAX_PICKS];
         let tokens = &mut tokens[..picks.len()];
         if self.rank == 0 {
-            self.choose(logits, picks.clone());
+            self.choose(logits, picks.clone(), masks);
             for (token, choice) in tokens.iter_mut().zip(&self.choices[picks.clone()]) {
                 *token = f32::from_bits(choice.token);
             }
@@ -266,6 +266,14 @@ impl Backend for Cpu {
             }
         }
         Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_idle(&mut self) -> Result<bool> {
+        Ok(true)
     }
 
     fn collect(&mut self) -> Result<&[Choice]> {

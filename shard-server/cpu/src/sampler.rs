@@ -51,13 +51,19 @@ impl Sampler {
     }
 
     /// Scores the token at `position` if the prompt has one, and otherwise samples it.
-    pub fn choose(&mut self, sequence: &Sequence, position: usize) -> Choice {
+    pub fn choose(&mut self, sequence: &Sequence, position: usize, mask: Option<&[u32]>) -> Choice {
         let rules = &sequence.rules;
         if position < sequence.prompt_length {
             return describe(self.isa, &self.raw, sequence.tokens[position], rules.alternatives, &mut self.weights);
         }
         self.processed.copy_from_slice(&self.raw);
         self.adjust(rules, &sequence.tokens[..position], sequence.prompt_length);
+        for (logits, &allowed) in self.processed.as_chunks_mut::<32>().0.iter_mut().zip(mask.unwrap_or_default()) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                // A mask outranks every other rule, even where they leave none of its tokens.
+                *logit = if allowed >> bit & 1 == 1 { logit.max(-LARGEST_LOGIT) } else { EXCLUDED };
+            }
+        }
         let (mut token, largest) = arg_max(self.isa, &self.processed);
         if rules.temperature > 0.0 && largest.is_finite() {
             self.processed.iter_mut().for_each(|logit| *logit = (*logit - largest) / rules.temperature);

@@ -66,7 +66,7 @@ fn sequence(tokens: Vec<u32>, prompt_length: usize, rules: SamplingRules) -> Seq
 fn choose(isa: Isa, logits: &[f32], sequence: &Sequence, position: usize) -> Choice {
     let mut sampler = Sampler::new(isa, logits.len());
     sampler.logits().copy_from_slice(logits);
-    sampler.choose(sequence, position)
+    sampler.choose(sequence, position, None)
 }
 
 fn random_rules(rng: &mut StdRng) -> SamplingRules {
@@ -118,6 +118,19 @@ fn every_mix_of_rules_agrees_with_the_plain_twin() {
         for &(token, logprob) in choice.alternatives().iter().chain([&(choice.token, choice.logprob)]) {
             assert!((f64::from(logprob) - expected[token as usize]).abs() < 1e-3, "case {case}: {rules:?}");
         }
+    }
+}
+
+#[test]
+fn a_mask_outranks_every_other_rule() {
+    let mut rng = StdRng::seed_from_u64(3);
+    for allowed in (0..70).cycle().take(500) {
+        let mut sampler = Sampler::new(Isa::available()[0], 70);
+        sampler.logits().fill_with(|| rng.random_range(-8.0..8.0));
+        let mut mask = [0; 3];
+        mask[allowed as usize / 32] = 1 << (allowed % 32);
+        let choice = sampler.choose(&sequence(vec![1, 2, 3], 2, random_rules(&mut rng)), 3, Some(&mask));
+        assert_eq!((choice.token, choice.logprob), (allowed, 0.0));
     }
 }
 
