@@ -1,0 +1,4 @@
+//! The CUDA back end.
+
+pub mod devices;
+pub mod libraries;
