@@ -35,9 +35,14 @@ impl HttpClient {
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
-        // A proxy would be measured along with the server.
-        let client =
-            reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).default_headers(headers).build()?;
+        // A proxy would be measured along with the server. No connection is reused, because llama.cpp closes one
+        // after a stream without saying so, which fails the request that comes next.
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .pool_max_idle_per_host(0)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .default_headers(headers)
+            .build()?;
         let model = match &args.model {
             Some(model) => Some(model.clone()),
             None => first_model(&client, base).await?,
