@@ -23,7 +23,7 @@ def reports(result):
 
 
 def test_chat_remembers_the_conversation(server):
-    questions, system = ["My name is Ada. What is the capital of France?", "What is my name?"], "Be brief."
+    questions, system = ["What is the capital of France?", "Which river flows through that city?"], "Be brief."
     flags = ("--url", server.url, "--system", system, "--temperature", 0, "--max-tokens", 30)
     result = run("chat", *flags, stdin="".join(f"{question}\n" for question in questions))
     assert result.returncode == 0, result.stderr

@@ -15,7 +15,7 @@ GREEDY = {"temperature": 0}
 
 def test_a_streamed_conversation(server, rpc):
     messages = []
-    for question in ("My name is Ada. What is the capital of France?", "What is my name?"):
+    for question in ("What is the capital of France?", "Which river flows through that city?"):
         messages.append({"role": "user", "content": question})
         request = {"messages": {"messages": messages}, "sampling": GREEDY, "stopping": {"max_tokens": 40}}
         *earlier, last = pieces = list(rpc.stream("GenerateStream", request))
@@ -29,7 +29,7 @@ def test_a_streamed_conversation(server, rpc):
         assert whole["text"] == over_http["choices"][0]["message"]["content"]
         messages.append({"role": "assistant", "content": whole["text"]})
     assert "Paris" in messages[1]["content"]
-    assert "Ada" in messages[3]["content"]
+    assert "Seine" in messages[3]["content"]
 
 
 def test_text_and_token_ids_are_the_same_request(rpc, tokenizer):

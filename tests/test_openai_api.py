@@ -28,7 +28,7 @@ def error_of(reply, status=400):
 def test_the_official_client_holds_a_streamed_conversation(official):
     (model,) = official.models.list()
     messages, usages = [], []
-    for question in ("My name is Ada. What is the capital of France?", "What is my name?"):
+    for question in ("What is the capital of France?", "Which river flows through that city?"):
         messages.append({"role": "user", "content": question})
         request = {"model": model.id, "messages": messages, "temperature": 0, "max_tokens": 40}
         *chunks, last = official.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
@@ -40,7 +40,7 @@ def test_the_official_client_holds_a_streamed_conversation(official):
         messages.append({"role": "assistant", "content": answer})
         usages.append(last.usage)
     assert "Paris" in messages[1]["content"]
-    assert "Ada" in messages[3]["content"]
+    assert "Seine" in messages[3]["content"]
     assert usages[1].prompt_tokens_details.cached_tokens >= usages[0].prompt_tokens // 16 * 16
 
 

@@ -133,7 +133,7 @@ def test_a_client_that_does_not_read_delays_nobody(services, tiny):
         client.wait_for_replica(running=1)
         assert len(client.complete("Hello", ENDLESS).ids) == ENDLESS
         reply = read_reply(stalled)
-    assert len(reply.text) > 8 << 20
+    assert len(reply.text) > 6 << 20, "Linux buffers up to 4 MiB for a sender"
     assert (
         sum(len((event["choices"][0]["logprobs"] or {"content": []})["content"]) for event in reply.events()) == ENDLESS
     )

@@ -110,7 +110,7 @@ def test_a_model_that_cannot_be_served_is_refused(services, tiny, tmp_path, chan
         ("--max-input-tokens 600 --max-total-tokens 500", ["--max-input-tokens", "600", "--max-total-tokens", "500"]),
         ("--max-total-tokens 4096 --max-batch-total-tokens 1024", ["--max-total-tokens", "--max-batch-total-tokens"]),
         ("--max-total-tokens 9000", ["9000", "8192"]),
-        ("--max-batch-total-tokens 4000000000", ["weights", "KV", "--max-batch-total-tokens"]),
+        ("--max-batch-total-tokens 1000000000", ["weights", "KV", "--max-batch-total-tokens"]),
         ("--num-shard 10", ["10", "9"]),
         ("--no-such-flag", ["--no-such-flag"]),
     ],

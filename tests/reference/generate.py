@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from . import DATA, templates
 from .models import SMOL_135M, SMOL_360M, Model
@@ -20,6 +20,11 @@ QUESTIONS = ["Why is the sky blue?", "Write a short poem about a lighthouse."]
 
 def load_model(folder: Path) -> Any:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """tokenizer.json as published. AutoTokenizer would rebuild it as GPT-2's, and lose its rule for digits."""
+    return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def scored(model: Any, ids: list[int]) -> dict[str, Any]:
@@ -50,7 +55,7 @@ def chat_ids(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> 
 
 
 def published(source: Model) -> dict[str, Any]:
-    model, tokenizer = load_model(source.folder()), AutoTokenizer.from_pretrained(source.folder())
+    model, tokenizer = load_model(source.folder()), load_tokenizer(source.folder())
     prose = tokenizer.encode((Path(__file__).parent / "prose.txt").read_text())
     assert len(prose) >= PROSE_TOKENS, f"prose.txt has only {len(prose)} tokens"
     conversations = [[{"role": "user", "content": question}] for question in QUESTIONS]
@@ -77,7 +82,7 @@ def random_checkpoint(checkpoint: RandomLlama, folder: Path) -> dict[str, Any]:
 
 
 def renderings(variant: templates.Variant, folder: Path) -> list[dict[str, Any]]:
-    tokenizer: Any = AutoTokenizer.from_pretrained(variant.write(SMOL_135M.folder(), folder))
+    tokenizer = load_tokenizer(variant.write(SMOL_135M.folder(), folder))
     tools = templates.TOOLS if variant.tools else None
     return [
         {
