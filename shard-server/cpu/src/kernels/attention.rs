@@ -122,7 +122,7 @@ impl Head<'_> {
     #[inline(always)]
     fn attend<S: Simd>(&self, simd: S, rows: &mut [Row<'_>], scores: &mut [f32]) {
         let visible = rows[rows.len() - 1].visible;
-        with_rows!(S, rows.len(), |ROWS| {
+        with_rows!(simd: S, rows.len(), |ROWS| {
             self.score::<S, ROWS>(simd, rows, visible, scores);
             let mut sums = [0.0; ROWS];
             for row in 0..ROWS {

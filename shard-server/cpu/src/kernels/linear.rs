@@ -119,7 +119,8 @@ impl Product<'_> {
                 n => Prefetch { offset: panel_bytes + panel_bytes * index / n, step: line_bytes.div_ceil(n) },
             };
             let rows = share(self.input.rows(), self.tiles, tile);
-            with_rows!(S, rows.len(), |ROWS| {
+            with_rows!(simd: S, rows.len(), |ROWS| {
+                self.prefetch_outputs(simd, rows.clone(), panel);
                 let sums = match &self.matrix.panels {
                     Panels::Fixed { weights, scales } => {
                         self.fixed_tile::<S, ROWS>(simd, rows.start, weights, scales, panel, prefetch)
@@ -207,9 +208,25 @@ impl Product<'_> {
         sums
     }
 
+    /// The outputs of a long prompt do not fit the cache, and their stores would otherwise wait for each line.
+    #[inline(always)]
+    fn prefetch_outputs<S: Simd>(&self, simd: S, rows: Range<usize>, panel: usize) {
+        let width = self.panel_outputs::<S>();
+        for row in rows {
+            for column in (0..width).step_by(16) {
+                simd.prefetch(self.out.address(row * self.out_stride + panel * width + column));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn panel_outputs<S: Simd>(&self) -> usize {
+        if self.matrix.gated { S::LANES } else { 2 * S::LANES }
+    }
+
     #[inline(always)]
     fn store<S: Simd, const ROWS: usize>(&self, simd: S, sums: &Tile<S, ROWS>, first_row: usize, panel: usize) {
-        let width = if self.matrix.gated { S::LANES } else { 2 * S::LANES };
+        let width = self.panel_outputs::<S>();
         for (row, &[low, high]) in sums.iter().enumerate() {
             // SAFETY: each tile of each panel belongs to one task, and the rows' padding holds a last partial panel.
             let out = unsafe { self.out.part((first_row + row) * self.out_stride + panel * width, width) };

@@ -199,6 +199,10 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    pub fn address(&self, index: usize) -> *const u8 {
+        self.start.wrapping_add(index).cast()
+    }
+
     /// # Safety
     /// No other part that is still in use may overlap this one.
     #[inline(always)]

@@ -23,15 +23,21 @@ pub fn accumulate<S: Simd, const ROWS: usize>(
 }
 
 /// Evaluates `$body` with the constant `$name` equal to `$rows`, so that the tile's loops unroll into registers.
+///
+/// Each count gets a function of its own: inlined into one, they take minutes to compile.
 macro_rules! with_rows {
-    ($simd:ty, $rows:expr, |$name:ident| $body:expr) => {
-        with_rows!(@each $simd, $rows, $name, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    ($simd:ident: $kind:ty, $rows:expr, |$name:ident| $body:expr) => {
+        with_rows!(@each $simd, $kind, $rows, $name, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
     };
-    (@each $simd:ty, $rows:expr, $name:ident, $body:expr, $($count:literal)*) => {
+    (@each $simd:ident, $kind:ty, $rows:expr, $name:ident, $body:expr, $($count:literal)*) => {
         match $rows {
-            $($count if const { $count <= <$simd>::TILE_ROWS } => {
+            $($count => {
                 const $name: usize = $count;
-                $body
+                if const { $count <= <$kind>::TILE_ROWS } {
+                    $simd.enable(#[inline(always)] || $body)
+                } else {
+                    unreachable!("a tile of {} rows", $count)
+                }
             })*
             rows => unreachable!("a tile of {rows} rows"),
         }

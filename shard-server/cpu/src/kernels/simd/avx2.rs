@@ -13,17 +13,6 @@ impl Avx2 {
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
     }
-
-    /// Runs `body`, compiled with these instructions.
-    #[inline(always)]
-    pub fn enable<T>(self, body: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<T>(body: impl FnOnce() -> T) -> T {
-            body()
-        }
-        // SAFETY: `detect` found each of these features.
-        unsafe { enabled(body) }
-    }
 }
 
 impl Simd for Avx2 {
@@ -31,6 +20,17 @@ impl Simd for Avx2 {
     const TILE_ROWS: usize = 6;
     type Floats = __m256;
     type Ints = __m256i;
+
+    #[inline(always)]
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        // SAFETY: `detect` found each of these features.
+        unsafe { enabled(body) }
+    }
 
     reads! {
         fn read(from: *const f32) -> __m256 = _mm256_loadu_ps(from);

@@ -19,17 +19,6 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vnni");
         present.then_some(Self(()))
     }
-
-    /// Runs `body`, compiled with these instructions.
-    #[inline(always)]
-    pub fn enable<T>(self, body: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512cd,avx512vnni")]
-        fn enabled<T>(body: impl FnOnce() -> T) -> T {
-            body()
-        }
-        // SAFETY: `detect` found each of these features.
-        unsafe { enabled(body) }
-    }
 }
 
 /// LLVM splits the intrinsic into a multiply and an add, which costs a tile its spare registers.
@@ -49,6 +38,17 @@ impl Simd for Avx512 {
     const TILE_ROWS: usize = 12;
     type Floats = __m512;
     type Ints = __m512i;
+
+    #[inline(always)]
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512cd,avx512vnni")]
+        fn enabled<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        // SAFETY: `detect` found each of these features.
+        unsafe { enabled(body) }
+    }
 
     reads! {
         fn read(from: *const f32) -> __m512 = _mm512_loadu_ps(from);

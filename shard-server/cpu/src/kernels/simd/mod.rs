@@ -23,6 +23,9 @@ pub trait Simd: Copy {
     /// A lane holds one `i32` or a pair of `i16`.
     type Ints: Copy;
 
+    /// Runs `body` as a function of its own, compiled with these instructions.
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T;
+
     /// # Safety
     /// `LANES` values must be readable.
     unsafe fn read(self, from: *const f32) -> Self::Floats;
@@ -114,12 +117,14 @@ macro_rules! vectorised {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            $crate::kernels::simd::Isa::Avx512($simd) => $simd.enable(
+            $crate::kernels::simd::Isa::Avx512($simd) => $crate::kernels::simd::Simd::enable(
+                $simd,
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::kernels::simd::Isa::Avx2($simd) => $simd.enable(
+            $crate::kernels::simd::Isa::Avx2($simd) => $crate::kernels::simd::Simd::enable(
+                $simd,
                 #[inline(always)]
                 || $body,
             ),

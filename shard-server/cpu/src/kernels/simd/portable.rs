@@ -27,9 +27,14 @@ fn nearest(x: f32) -> f32 {
 
 impl Simd for Portable {
     const LANES: usize = LANES;
-    const TILE_ROWS: usize = 3;
+    const TILE_ROWS: usize = 2;
     type Floats = Floats;
     type Ints = Ints;
+
+    #[inline(never)]
+    fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+        body()
+    }
 
     #[inline(always)]
     unsafe fn read(self, from: *const f32) -> Floats {
@@ -141,11 +146,10 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn dot_pairs(self, sum: Ints, a: Ints, b: Ints) -> Ints {
-        from_fn(|lane| {
-            let low = i32::from(a[lane] as i16).wrapping_mul(i32::from(b[lane] as i16));
-            let high = (a[lane] >> 16).wrapping_mul(b[lane] >> 16);
-            sum[lane].wrapping_add(low.wrapping_add(high))
-        })
+        // SAFETY: both types are plain integers, and of one size.
+        let [a, b] = unsafe { std::mem::transmute::<[Ints; 2], [[i16; 2 * LANES]; 2]>([a, b]) };
+        let products: [i32; 2 * LANES] = from_fn(|index| i32::from(a[index]) * i32::from(b[index]));
+        from_fn(|lane| sum[lane].wrapping_add(products[2 * lane].wrapping_add(products[2 * lane + 1])))
     }
 
     #[inline(always)]
