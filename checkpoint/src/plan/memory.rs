@@ -9,10 +9,10 @@ pub const ROUTER_BYTES: u64 = 100 << 20;
 /// What each rank of a CPU group of several maps for its collectives.
 pub const SHARED_MEMORY_BYTES: u64 = 1 << 20;
 /// Code, stacks and gRPC buffers of a CPU shard.
-const PROCESS_BYTES: u128 = 12 * MIB;
+const PROCESS_BYTES: u128 = 10 * MIB;
 /// The driver's context, libraries and graphs.
 const GPU_RESERVE_BYTES: u128 = 1024 * MIB;
-/// Prompts are scored this many rows at a time, however few sequences there are.
+/// The rows of logits that exist at once: on the CPU always, and on a GPU at least.
 const MIN_LOGIT_ROWS: usize = 32;
 
 /// One rank of a group. Sizes are worked out in `u128`, which no config or flag can overflow.
@@ -68,12 +68,16 @@ impl Shard<'_> {
         let rows = wide(budgets.max_batch_prefill_tokens) + sequences;
         let activations = rows * (3 * hidden + self.attention_width() + wide(slice.mlp.len()));
         let gathered = if in_group && self.rank == 0 { vocab } else { 0 };
-        let logits = sequences.max(wide(MIN_LOGIT_ROWS)) * (hidden + wide(slice.vocab.len()) + gathered);
+        let logit_rows =
+            if self.hardware.is_cpu() { wide(MIN_LOGIT_ROWS) } else { sequences.max(wide(MIN_LOGIT_ROWS)) };
+        let logits = logit_rows * (hidden + wide(slice.vocab.len()) + gathered);
         let rope_and_token_ids = context * wide(config.head_dim) + sequences * context;
         if !self.hardware.is_cpu() {
             return 2 * activations + 4 * (logits + rope_and_token_ids) + GPU_RESERVE_BYTES;
         }
-        let scratch = wide(self.threads) * (12 * context + 3 * vocab);
+        let sampling = if self.rank == 0 { 7 * vocab } else { 0 };
+        let fixed_point_input = rows * hidden.max(wide(slice.mlp.len())) / 2;
+        let scratch = wide(self.threads) * (12 * context + sampling) + fixed_point_input;
         let shared = if in_group { SHARED_MEMORY_BYTES.into() } else { 0 };
         4 * (activations + logits + rope_and_token_ids + scratch) + shared + PROCESS_BYTES
     }
