@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use shardfleet_backend::{self as backend, AttentionShape, Backend, Batch, Graph, Limits, Masks};
+use shardfleet_backend::{self as backend, AttentionShape, Backend, Batch, Graph, Holds, Limits, Masks};
 use shardfleet_checkpoint::{ModelConfig, Slice};
 
 use crate::{Assignment, Failure, loader::Loader};
@@ -109,14 +109,18 @@ impl<B: Backend> Buffers<B> {
     fn new(backend: &mut B, config: &ModelConfig, slice: &Slice, limits: &Limits) -> backend::Result<Self> {
         let (rows, picks, hidden) = (limits.step_tokens, backend.max_picks(), config.hidden_size);
         Ok(Self {
-            residual: backend.buffer(rows, hidden)?,
-            normed: backend.buffer(rows, hidden)?,
-            delta: backend.buffer(rows, hidden)?,
-            qkv: backend.buffer(rows, (slice.heads.len() + 2 * slice.kv_heads.len()) * config.head_dim)?,
-            attended: backend.buffer(rows, slice.heads.len() * config.head_dim)?,
-            gated: backend.buffer(rows, slice.mlp.len())?,
-            picked: backend.buffer(picks, hidden)?,
-            logits: backend.buffer(picks, limits.vocab.iter().map(Range::len).max().unwrap_or(0))?,
+            residual: backend.buffer(rows, hidden, Holds::Sums)?,
+            normed: backend.buffer(rows, hidden, Holds::Operands)?,
+            delta: backend.buffer(rows, hidden, Holds::Sums)?,
+            qkv: backend.buffer(
+                rows,
+                (slice.heads.len() + 2 * slice.kv_heads.len()) * config.head_dim,
+                Holds::Operands,
+            )?,
+            attended: backend.buffer(rows, slice.heads.len() * config.head_dim, Holds::Operands)?,
+            gated: backend.buffer(rows, slice.mlp.len(), Holds::Operands)?,
+            picked: backend.buffer(picks, hidden, Holds::Operands)?,
+            logits: backend.buffer(picks, limits.vocab.iter().map(Range::len).max().unwrap_or(0), Holds::Sums)?,
         })
     }
 }

@@ -5,16 +5,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardfleet_backend::{BLOCK_SIZE, Backend, MAX_ALTERNATIVES};
-use shardfleet_checkpoint::plan;
+use shardfleet_backend::{BLOCK_SIZE, Backend, MAX_ALTERNATIVES, Precision};
+use shardfleet_checkpoint::{DType, Slice, plan};
 use shardfleet_cpu::{Cpu, Segment, SharedMemory};
-use shardfleet_proto::shard::{Group, Open, Step, StepCost, StepResult, Work};
+use shardfleet_cuda::{Cuda, NCCL_ADVICE};
+use shardfleet_proto::shard::{Gpu, Group, StepResult};
 
 use crate::{
-    Assignment, Failure, Phase, ShardOptions,
+    Assignment, Device, Failure, Isa, Phase, ShardOptions,
+    loader::precision,
     rendezvous::Rendezvous,
     runner::{Loaded, Runner, deadline, limits},
     session::{Job, Session},
+    warm_up::WarmUp,
 };
 
 const _: () = assert!(BLOCK_SIZE == plan::BLOCK_SIZE && MAX_ALTERNATIVES == plan::MAX_ALTERNATIVES);
@@ -26,11 +29,41 @@ pub fn run(
     jobs: Receiver<Job>,
     enter: impl Fn(Phase),
 ) -> Result<(), Failure> {
-    let assignment = &options.assignment;
     enter(Phase::Loading);
-    let cpu = Cpu::new(options.isa, options.threads, assignment.rank, limits(assignment)?)?;
-    let mut loaded = Loaded::new(cpu, assignment)?;
+    let (assignment, patience) = (&options.assignment, options.rendezvous_timeout);
+    let warm_up = WarmUp { assignment, session, patience };
+    match &options.device {
+        Device::Cpu { isa, threads } => {
+            let (loaded, group) = start_cpu(options, *isa, *threads, rendezvous, &enter)?;
+            enter(Phase::WarmingUp);
+            let mut runner = loaded.with_pool(assignment, group.num_blocks as usize)?;
+            session.open(assignment.rank, group, warm_up.measure(&mut runner)?);
+            enter(Phase::Serving);
+            serve(&mut runner, session, &jobs)
+        }
+        Device::Cuda(cuda) => {
+            let (loaded, group) = start_cuda(options, cuda, rendezvous, &enter)?;
+            enter(Phase::WarmingUp);
+            let (blocks, buckets) = (group.num_blocks as usize, loaded.backend.graph_buckets());
+            let mut runner = loaded.with_pool(assignment, blocks)?;
+            warm_up.rehearse(&mut runner, blocks, &buckets)?;
+            tracing::info!(graphs = buckets.len(), "the KV pool holds {} tokens", blocks * BLOCK_SIZE);
+            session.open(assignment.rank, group, warm_up.measure(&mut runner)?);
+            enter(Phase::Serving);
+            serve(&mut runner, session, &jobs)
+        }
+    }
+}
 
+fn start_cpu(
+    options: &ShardOptions,
+    isa: Isa,
+    threads: usize,
+    rendezvous: Rendezvous,
+    enter: impl Fn(Phase),
+) -> Result<(Loaded<Cpu>, Group), Failure> {
+    let assignment = &options.assignment;
+    let mut loaded = Loaded::new(Cpu::new(isa, threads, assignment.rank, limits(assignment)?)?, assignment)?;
     let mut group = describe(assignment, "cpu");
     if assignment.size > 1 {
         enter(Phase::MeetingPeers);
@@ -43,13 +76,41 @@ pub fn run(
         let _segment = segment.unwrap_or_else(|| Segment::adopt(&name));
         loaded.backend.join(SharedMemory::join(&name, assignment.rank, assignment.size, options.rendezvous_timeout)?);
     }
+    Ok((loaded, group))
+}
 
-    enter(Phase::WarmingUp);
-    let mut runner = loaded.with_pool(assignment, group.num_blocks as usize)?;
-    let cost = warm_up(&mut runner, assignment, options.rendezvous_timeout)?;
-    session.open(assignment.rank, group, cost);
-    enter(Phase::Serving);
-    serve(&mut runner, session, &jobs)
+fn start_cuda(
+    options: &ShardOptions,
+    cuda: &shardfleet_cuda::Options,
+    rendezvous: Rendezvous,
+    enter: impl Fn(Phase),
+) -> Result<(Loaded<Cuda>, Group), Failure> {
+    let mut assignment = options.assignment.clone();
+    let (config, rank, size) = (&options.assignment.config, assignment.rank, assignment.size);
+    shardfleet_cuda::check_head_size(config.head_dim)?;
+    let backend = Cuda::new(cuda, precision(assignment.dtype), rank, limits(&assignment)?)?;
+    if backend.precision() == Precision::F16 {
+        assignment.dtype = DType::F16;
+    }
+    let gpu = backend.gpu().clone();
+    tracing::info!("rank {rank} opened {gpu}, compute capability {}, for {}", gpu.capability, assignment.dtype);
+    let mut loaded = Loaded::new(backend, &assignment)?;
+
+    let mut group = describe(&assignment, "cuda");
+    let (planned, kv_heads) = (group.num_blocks as usize, Slice::of(config, rank, size)?.kv_heads.len());
+    group.num_blocks = loaded.backend.pool_blocks(planned, config.num_layers, kv_heads, config.head_dim)? as u32;
+    if size > 1 {
+        enter(Phase::MeetingPeers);
+        let advise = |error: shardfleet_backend::Error| {
+            let Failure { cause, message } = error.into();
+            Failure { cause, message: format!("the ranks could not connect through NCCL: {message}. {NCCL_ADVICE}") }
+        };
+        let rendezvous = rendezvous.on_gpu(Gpu { uuid: gpu.uuid, shared: cuda.share_gpu, graphs: cuda.graphs });
+        let invitation;
+        (group, invitation) = rendezvous.meet(group, |_| shardfleet_cuda::invitation().map_err(advise))?;
+        loaded.backend.join(&invitation, options.rendezvous_timeout).map_err(advise)?;
+    }
+    Ok((loaded, group))
 }
 
 fn describe(assignment: &Assignment, device: &str) -> Group {
@@ -113,34 +174,4 @@ fn next_while_busy<B: Backend>(runner: &mut Runner<B>, jobs: &Receiver<Job>) -> 
         }
     }
     Ok(None)
-}
-
-/// Runs every operation, and times a step of one token and a step of a block of them.
-fn warm_up<B: Backend>(
-    runner: &mut Runner<B>,
-    assignment: &Assignment,
-    patience: Duration,
-) -> Result<StepCost, Failure> {
-    let Assignment { config, budgets, .. } = assignment;
-    let mut time = |count: usize| -> Result<f64, Failure> {
-        let count = count as u32;
-        let open = Some(Open { tokens: vec![0; count as usize], prompt_length: count, ..Open::default() });
-        let work = vec![Work { sequence: 0, open, new_blocks: vec![0], start: 0, count, sample: true, score: true }];
-        let deadline_ms = patience.as_millis().try_into().unwrap_or(u32::MAX);
-        let (step, started) = (Step { reset: true, work, deadline_ms, ..Step::default() }, Instant::now());
-        runner.run(&step)?;
-        Ok(started.elapsed().as_secs_f64())
-    };
-    let tokens = BLOCK_SIZE.min(budgets.max_total_tokens - 1).min(budgets.max_batch_prefill_tokens);
-    let token_seconds = time(tokens)? / tokens as f64;
-    let base_seconds = time(1)?;
-    runner.run(&Step { reset: true, ..Step::default() })?;
-
-    // Multiply-adds in a layer: for a token, and for a pair of positions. Attention's run slower, at worst by this much.
-    const ATTENTION_SLOWDOWN: f64 = 4.0;
-    let attention_width = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim;
-    let for_token = config.hidden_size * (attention_width + 3 * config.intermediate_size);
-    let for_pair = 2 * config.num_heads * config.head_dim;
-    let attention_seconds = ATTENTION_SLOWDOWN * token_seconds * for_pair as f64 / for_token as f64;
-    Ok(StepCost { base_seconds, token_seconds, attention_seconds })
 }

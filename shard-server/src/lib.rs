@@ -11,6 +11,7 @@ pub mod runner;
 mod service;
 mod session;
 mod status;
+mod warm_up;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -33,10 +34,15 @@ pub struct Assignment {
     pub budgets: Budgets,
 }
 
+/// What a rank runs on.
+pub enum Device {
+    Cpu { isa: Isa, threads: usize },
+    Cuda(shardfleet_cuda::Options),
+}
+
 pub struct ShardOptions {
     pub assignment: Assignment,
-    pub isa: Isa,
-    pub threads: usize,
+    pub device: Device,
     /// Rank 0's address; every other rank needs it.
     pub master: Option<Address>,
     pub cluster_token: Option<ClusterToken>,
@@ -60,7 +66,8 @@ pub async fn run(
     let (ended, device) = oneshot::channel();
     let device_session = Arc::clone(&session);
     let work = move || _ = ended.send(device::run(&options, rendezvous, &device_session, jobs, enter));
-    std::thread::Builder::new().name("device".into()).spawn(work).map_err(Failure::other)?;
+    // NVIDIA's compiler and libraries expect the stack of a C thread.
+    std::thread::Builder::new().name("device".into()).stack_size(16 << 20).spawn(work).map_err(Failure::other)?;
 
     let mut stopping = false;
     let drained = async {

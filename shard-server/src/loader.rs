@@ -62,7 +62,7 @@ impl Part {
     }
 }
 
-fn precision(dtype: DType) -> Precision {
+pub fn precision(dtype: DType) -> Precision {
     match dtype {
         DType::Bf16 => Precision::Bf16,
         DType::F16 => Precision::F16,

@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use shardfleet_proto::{
-    shard::{Group, JoinRequest, PROTOCOL_VERSION, Welcome, shard_client::ShardClient},
+    shard::{Gpu, Group, JoinRequest, PROTOCOL_VERSION, Welcome, shard_client::ShardClient},
     transport::{Address, ClusterToken},
 };
 use tokio::{
@@ -33,6 +33,7 @@ pub struct Rendezvous {
     master: Option<Address>,
     token: Option<ClusterToken>,
     timeout: Duration,
+    gpu: Option<Gpu>,
     joiners: mpsc::Receiver<Joiner>,
     lost: mpsc::Sender<Failure>,
 }
@@ -44,8 +45,13 @@ impl Rendezvous {
         let (calls, joiners) = mpsc::channel(size);
         let (master, token, timeout) =
             (options.master.clone(), options.cluster_token.clone(), options.rendezvous_timeout);
-        let rendezvous = Self { runtime: Handle::current(), rank, master, token, timeout, joiners, lost };
+        let rendezvous = Self { runtime: Handle::current(), rank, master, token, timeout, gpu: None, joiners, lost };
         (rendezvous, (rank == 0 && size > 1).then_some(calls))
+    }
+
+    /// Tells the other ranks which GPU this one has opened.
+    pub fn on_gpu(self, gpu: Gpu) -> Self {
+        Self { gpu: Some(gpu), ..self }
     }
 
     /// Blocks until the group is whole. Returns the group as all ranks see it, and what `offer` made on rank 0.
@@ -86,6 +92,13 @@ impl Rendezvous {
                 None => _ = present.insert(rank, joiner),
             }
         }
+        let gpus = present.iter().map(|(rank, joiner)| (*rank, &joiner.request.gpu));
+        let gpus: Vec<_> =
+            [(0, &self.gpu)].into_iter().chain(gpus).flat_map(|(rank, gpu)| Some((rank, gpu.as_ref()?))).collect();
+        if let Some(reason) = gpu_conflict(&gpus) {
+            present.values().for_each(|joiner| _ = joiner.link.try_send(Err(Status::failed_precondition(&reason))));
+            return Err(Failure::other(reason));
+        }
         let pools = present.values().filter_map(|joiner| Some(joiner.request.group.as_ref()?.num_blocks));
         group.num_blocks = pools.fold(group.num_blocks, u32::min);
         let welcome = Welcome { collective: offer(&group)?, group: Some(group) };
@@ -98,7 +111,12 @@ impl Rendezvous {
 
     async fn follow(&self, own: Group) -> Result<Welcome, Failure> {
         let master = self.master.as_ref().ok_or_else(|| Failure::other("every rank but 0 needs --master-addr"))?;
-        let request = JoinRequest { protocol_version: PROTOCOL_VERSION, rank: self.rank as u32, group: Some(own) };
+        let request = JoinRequest {
+            protocol_version: PROTOCOL_VERSION,
+            rank: self.rank as u32,
+            group: Some(own),
+            gpu: self.gpu.clone(),
+        };
         let deadline = Instant::now() + self.timeout + FOLLOWER_MARGIN;
         let mut last_error = String::new();
         while let Ok(attempt) = timeout_at(deadline, self.call(master, request.clone())).await {
@@ -175,4 +193,34 @@ fn disagreement(group: &Group, request: &JoinRequest) -> Option<String> {
         return Some(format!("{flag} is {theirs} on rank {rank} and {ours} on rank 0: give every rank the same"));
     }
     (!(1..group.size).contains(&rank)).then(|| format!("--rank {rank} is not one of 1 to {}", group.size - 1))
+}
+
+/// Why these ranks' GPUs cannot form a group, if they cannot.
+fn gpu_conflict(gpus: &[(usize, &Gpu)]) -> Option<String> {
+    let mut pairs = gpus.iter().enumerate().flat_map(|(index, a)| gpus[index + 1..].iter().map(move |b| (a, b)));
+    pairs.find_map(|((first, a), (second, b))| {
+        if a.uuid == b.uuid && !(a.shared && b.shared) {
+            return Some(format!(
+                "ranks {first} and {second} both opened {}: give each its own with --gpus, or pass --share-gpus",
+                a.uuid
+            ));
+        }
+        (a.graphs != b.graphs)
+            .then(|| format!("only one of ranks {first} and {second} has --no-cuda-graphs: give every rank the same"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_share_a_gpu_only_if_both_ask_to() {
+        let gpu = |uuid: &str, shared| Gpu { uuid: uuid.into(), shared, graphs: true };
+        let conflict = |gpus: &[Gpu]| gpu_conflict(&gpus.iter().enumerate().collect::<Vec<_>>()).unwrap_or_default();
+        assert_eq!(conflict(&[gpu("GPU-a", false), gpu("GPU-b", true), gpu("GPU-b", true)]), "");
+        let clash = conflict(&[gpu("GPU-a", false), gpu("GPU-b", true), gpu("GPU-b", false)]);
+        assert!(clash.starts_with("ranks 1 and 2 both opened GPU-b"), "{clash}");
+        assert!(conflict(&[gpu("GPU-a", false), Gpu::default()]).contains("--no-cuda-graphs"));
+    }
 }

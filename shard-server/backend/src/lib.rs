@@ -69,6 +69,15 @@ impl AttentionShape {
     }
 }
 
+/// What a buffer is for, from which a back end chooses its precision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holds {
+    /// Values that are added up or compared: the residual stream, what is added to it, and logits.
+    Sums,
+    /// The inputs of matrix products and of attention, which may be as narrow as the weights.
+    Operands,
+}
+
 /// A list of operations that depends only on the shape of the batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Graph {
@@ -99,7 +108,7 @@ pub trait Backend: Sized {
     fn gated_matrix(&mut self, gate: &HostMatrix<'_>, up: &HostMatrix<'_>) -> Result<Self::Matrix>;
     /// Loads the one row of `values`.
     fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Self::Vector>;
-    fn buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer>;
+    fn buffer(&mut self, rows: usize, width: usize, holds: Holds) -> Result<Self::Buffer>;
     fn kv_pool(&mut self, shape: AttentionShape) -> Result<Self::KvPool>;
     /// The most picks whose logits exist at once.
     fn max_picks(&self) -> usize;

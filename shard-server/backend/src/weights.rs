@@ -51,6 +51,32 @@ impl HostMatrix<'_> {
             Precision::F32 => {}
         }
     }
+
+    /// Writes the rectangle's row `row` to `out` as little-endian `load_as`, and then zeros.
+    pub fn copy_row(&self, row: usize, out: &mut [u8]) {
+        const RUN: usize = 256;
+        let (out, rest) = out.split_at_mut(self.columns.len() * self.load_as.bytes());
+        rest.fill(0);
+        if self.stored_as == self.load_as {
+            let first = (self.rows.start + row) * self.stride + self.columns.start;
+            return out.copy_from_slice(&self.bytes[first * self.stored_as.bytes()..][..out.len()]);
+        }
+        let mut values = [0.0; RUN];
+        for (out, first) in out.chunks_mut(RUN * self.load_as.bytes()).zip(self.columns.clone().step_by(RUN)) {
+            Self { columns: first..self.columns.end.min(first + RUN), ..self.clone() }.read_row(row, &mut values);
+            match self.load_as {
+                Precision::Bf16 => narrow(&values, out, |x| bf16::from_f32(x).to_le_bytes()),
+                Precision::F16 => narrow(&values, out, |x| f16::from_f32(x).to_le_bytes()),
+                Precision::F32 => narrow(&values, out, f32::to_le_bytes),
+            }
+        }
+    }
+}
+
+fn narrow<const N: usize>(values: &[f32], out: &mut [u8], bytes: impl Fn(f32) -> [u8; N]) {
+    for (element, value) in out.as_chunks_mut().0.iter_mut().zip(values) {
+        *element = bytes(*value);
+    }
 }
 
 #[inline(always)]

@@ -14,7 +14,7 @@ use std::{ops::Range, sync::Mutex};
 
 pub use kernels::simd::Isa;
 use shardfleet_backend::{
-    AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, HostMatrix, Limits, Masks, Result,
+    AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, Holds, HostMatrix, Limits, Masks, Result,
     SamplingRules, Slot,
 };
 pub use shared_memory::{Segment, SharedMemory};
@@ -123,7 +123,7 @@ impl Backend for Cpu {
         Ok(vector)
     }
 
-    fn buffer(&mut self, rows: usize, width: usize) -> Result<Buffer> {
+    fn buffer(&mut self, rows: usize, width: usize, _: Holds) -> Result<Buffer> {
         Buffer::new(&mut self.arena, rows, width)
     }
 

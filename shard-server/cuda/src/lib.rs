@@ -1,4 +1,65 @@
-//! The CUDA back end.
+//! The CUDA back end: one GPU as one rank of a replica.
+//!
+//! Every operation only queues work on one stream. Tokens, block tables and sampling rules live on the device, so a
+//! plain step is one upload of changes, one graph, the output layer, the sampler and one download, and the next step is
+//! queued before this one's tokens reach the host. NVIDIA's libraries are found, and the kernels compiled, at run time.
 
+mod attention;
+mod backend;
+mod compiler;
 pub mod devices;
+mod ffi;
+mod graphs;
 pub mod libraries;
+mod params;
+mod pool_size;
+mod sampler;
+pub mod selftest;
+mod step;
+mod tensors;
+mod tiling;
+mod upload;
+
+pub use attention::{HEAD_SIZES, check_head_size};
+pub use backend::Cuda;
+pub use ffi::nccl::invitation;
+use shardfleet_backend::{Error, Precision, Result};
+
+use crate::devices::Gpu;
+
+/// What to try when ranks that have met cannot reach one another through NCCL.
+pub const NCCL_ADVICE: &str = "NCCL_DEBUG=INFO shows where it stops. Within a host, try NCCL_P2P_DISABLE=1, then \
+    NCCL_CUMEM_HOST_ENABLE=0, and give a container --shm-size=1g --ulimit memlock=-1. Across hosts, name the network \
+    with NCCL_SOCKET_IFNAME, and try NCCL_IB_DISABLE=1";
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The GPU's index among the visible ones.
+    pub ordinal: usize,
+    /// The share of the GPU's total memory that this shard may take.
+    pub memory_fraction: f64,
+    /// Whether the user chose the size of the KV pool, so that it may not shrink to fit.
+    pub pool_given: bool,
+    /// Whether decoding steps replay CUDA graphs.
+    pub graphs: bool,
+    /// Whether a step is queued while the one before it runs.
+    pub overlap: bool,
+    /// Whether a long context is divided among blocks when decoding.
+    pub split_kv: bool,
+    /// Whether another rank of the group may be on the same GPU.
+    pub share_gpu: bool,
+}
+
+/// The precision in which `gpu` runs weights that are asked for in `asked`.
+pub fn precision_on(gpu: &Gpu, asked: Precision) -> Result<Precision> {
+    match asked {
+        Precision::F32 => Err(Error::Device(
+            "the CUDA kernels have no float32: pass --dtype bfloat16 or --dtype float16, or use --device cpu".into(),
+        )),
+        Precision::Bf16 if !gpu.has_bf16() => {
+            tracing::warn!("{gpu} has no bfloat16, so the weights load as float16");
+            Ok(Precision::F16)
+        }
+        same => Ok(same),
+    }
+}

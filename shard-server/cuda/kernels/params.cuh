@@ -1,0 +1,214 @@
+// What the host and the kernels share: constants, the rows of tables, and each kernel's arguments.
+//
+// A launch checks no types, so build.rs makes the Rust side from this file. It reads one constant or one field a line.
+// A stride counts elements and is a multiple of 8. Whatever lies between a row's width and its stride is zero.
+#pragma once
+#include "primitives.cuh"
+
+constexpr u32 NONE = 4294967295;
+// Tokens in a block of the KV pool, called a page here to keep it apart from a block of threads.
+constexpr u32 PAGE_TOKENS = 16;
+constexpr u32 ROW_THREADS = 256;
+constexpr u32 ATTENTION_THREADS = 128;
+constexpr u32 SAMPLE_THREADS = 1024;
+// Keys that attention holds in shared memory at once, and the padding of each.
+constexpr u32 TILE_KEYS = 64;
+constexpr u32 KEY_PADDING = 8;
+// Queries, counted as (token, head) pairs, of a warp and of a prefill block.
+constexpr u32 WARP_QUERIES = 16;
+constexpr u32 PREFILL_QUERIES = 64;
+constexpr u32 ALTERNATIVES = 20;
+constexpr u32 SAMPLE_SHARED_BYTES = 17408;
+constexpr u32 LOGPROBS_NONE = 0;
+constexpr u32 LOGPROBS_RAW = 1;
+constexpr u32 LOGPROBS_PROCESSED = 2;
+
+// Consecutive words of an upload, and the address that they belong at.
+struct Patch {
+    u64 address;
+    u32 first;
+    u32 count;
+};
+
+// A token of the step. A row that pads a graph's batch has the slot NONE.
+struct Row {
+    u32 slot;
+    u32 position;
+};
+
+// Query heads that read one KV head, at most WARP_QUERIES of them.
+struct HeadGroup {
+    u32 kv_head;
+    u32 first_head;
+    u32 heads;
+};
+
+// A block's share of attention: consecutive tokens of a sequence against some of its keys. Padding has no tokens.
+struct Tile {
+    u32 slot;
+    u32 row;
+    u32 tokens;
+    u32 position;
+    u32 key_start;  // A multiple of TILE_KEYS.
+    u32 key_end;
+    u32 partial;  // Where the result waits for `merge_splits`, or NONE if these are all of the keys.
+};
+
+// A row whose keys were split among tiles. Padding has no partials.
+struct Split {
+    u32 row;
+    u32 first_partial;
+    u32 partials;
+};
+
+// Part of a softmax: the largest score, in base 2, and the sum of the weights relative to it.
+struct Mass {
+    float largest;
+    float total;
+};
+
+// A row whose logits choose or score the token at `position`.
+struct Pick {
+    u32 slot;
+    u32 position;
+};
+
+// A sequence's sampling rules. Its bias and end tokens are in tables of their own.
+struct Rules {
+    u64 seed;
+    u32 prompt_length;
+    u32 has_bias;
+    float repetition_penalty;
+    float frequency_penalty;
+    u32 frequency_by_share;
+    float presence_penalty;
+    u32 min_tokens;
+    float temperature;
+    u32 top_k;
+    float top_p;
+    float min_p;
+    float typical_p;
+    u32 logprobs;
+    u32 alternatives;
+};
+
+struct Choice {
+    u32 token;
+    float logprob;
+    u32 alternative_count;
+    u32 alternative_tokens[20];
+    float alternative_logprobs[20];
+};
+
+struct PatchParams {
+    const Patch* patches;
+    const u32* words;
+};
+
+struct GatherParams {
+    const u32* rows;
+    const u8* input;
+    u8* out;
+    u32 row_bytes;
+};
+
+struct AppendParams {
+    const Pick* picks;
+    const u32* chosen;
+    u32* tokens;  // [slot, sequence_tokens]
+    u32 sequence_tokens;
+    u32 count;
+};
+
+struct EmbedParams {
+    const Row* rows;
+    const u32* tokens;
+    const half_t* table;  // [token - first_token, stride]
+    float* out;
+    u32 sequence_tokens;
+    u32 first_token;
+    u32 token_count;
+    u32 stride;
+};
+
+struct NormParams {
+    float* residual;
+    const float* delta;  // May be null.
+    const float* weight;
+    half_t* out;
+    u32 width;
+    u32 stride;
+    float epsilon;
+};
+
+struct GateParams {
+    const half_t* gate_up;  // [row, 2, stride]
+    half_t* out;
+    u32 stride;
+};
+
+struct RotateParams {
+    const Row* rows;
+    const u32* page_tables;  // [slot, sequence_pages]
+    const float* inverse_frequencies;
+    half_t* qkv;    // [row, heads + 2 * kv_heads, head_dim]
+    half_t* pages;  // [page, kv_head, keys then values, PAGE_TOKENS, head_dim]
+    u32 sequence_pages;
+    u32 heads;
+    u32 kv_heads;
+    u32 head_dim;
+};
+
+struct AttentionParams {
+    const Tile* tiles;
+    const HeadGroup* groups;
+    const u32* page_tables;
+    const half_t* qkv;
+    const half_t* pages;
+    half_t* out;          // [row, head, head_dim]
+    float* partial_sums;  // [partial, head, head_dim]
+    Mass* partial_masses;
+    u32 sequence_pages;
+    u32 heads;
+    u32 kv_heads;
+    u32 group_count;
+    float scale;  // log2(e) / sqrt(head_dim)
+};
+
+struct MergeParams {
+    const Split* splits;
+    const float* partial_sums;
+    const Mass* partial_masses;
+    half_t* out;
+    u32 heads;
+    u32 head_dim;
+};
+
+struct SampleParams {
+    const Pick* picks;
+    const float* logits;     // [rank, pick, logit_stride]
+    const u32* rank_starts;  // The first token of each rank, and then the size of the vocabulary.
+    const Rules* rules;      // [slot]
+    const u32* tokens;
+    const float* biases;    // [slot, vocab]
+    const u32* end_tokens;  // [slot, mask_words], a bit for each token.
+    const u32* mask_of;     // [pick]: a row of `masks`, or NONE. Null if no pick has a mask.
+    const u32* masks;
+    float* joined;     // [block, vocab], as are the next two. Null with one rank.
+    float* processed;
+    u32* counts;  // All zero between picks.
+    Choice* choices;
+    u32* chosen;
+    u32 count;
+    u32 ranks;
+    u32 logit_stride;
+    u32 vocab;
+    u32 mask_words;
+    u32 sequence_tokens;
+};
+
+struct ProbeParams {
+    const half_t* matrix;  // [16, 16]
+    const float* numbers;  // [lane]
+    u32* out;              // [probe, lane, 4]
+};

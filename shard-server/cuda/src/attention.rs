@@ -1,0 +1,193 @@
+//! The KV pool, and the launches that write and read it.
+
+use std::{f32::consts::LOG2_E, sync::Arc};
+
+use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, Limits, Result, Span};
+
+use crate::{
+    ffi::{
+        driver::{Attribute, Context, Kernel, Module},
+        memory::Array,
+    },
+    params::{
+        ATTENTION_THREADS, AttentionParams, Half, HeadGroup, KEY_PADDING, Mass, MergeParams, ROW_THREADS, RotateParams,
+        Split, TILE_KEYS, Tile,
+    },
+    step::Step,
+    tensors::Buffer,
+    tiling::{Room, Tiler, Tiling, head_groups},
+    upload::Uploader,
+};
+
+/// The head sizes that attention.cu has kernels for.
+pub const HEAD_SIZES: [usize; 3] = [64, 96, 128];
+
+pub fn check_head_size(head_dim: usize) -> Result<()> {
+    if HEAD_SIZES.contains(&head_dim) {
+        return Ok(());
+    }
+    Err(Error::Device(format!(
+        "this model's head size is {head_dim}, and the CUDA kernels have only {HEAD_SIZES:?}: use --device cpu"
+    )))
+}
+
+/// Each layer's `[block, kv_head, keys then values, BLOCK_SIZE, head_dim]`. Nothing reads what it has not written.
+pub struct KvPool {
+    layers: Vec<Array<Half>>,
+}
+
+impl KvPool {
+    /// The bytes of one block of one layer.
+    pub(crate) fn block_bytes(kv_heads: usize, head_dim: usize) -> usize {
+        kv_heads * 2 * BLOCK_SIZE * head_dim * size_of::<Half>()
+    }
+
+    pub(crate) fn new(context: &Arc<Context>, shape: &AttentionShape) -> Result<Self> {
+        let elements = shape.blocks * Self::block_bytes(shape.kv_heads(), shape.head_dim) / size_of::<Half>();
+        Ok(Self { layers: (0..shape.layers).map(|_| Array::unset(context, elements)).collect::<Result<_>>()? })
+    }
+}
+
+/// A tiling, and its copy on the device.
+struct Plan {
+    tiling: Tiling,
+    prefill: Array<Tile>,
+    decode: Array<Tile>,
+    splits: Array<Split>,
+}
+
+impl Plan {
+    fn new(context: &Arc<Context>, room: &Room) -> Result<Self> {
+        Ok(Self {
+            tiling: Tiling {
+                prefill: Vec::with_capacity(room.prefill),
+                decode: Vec::with_capacity(room.decode),
+                splits: Vec::with_capacity(room.splits),
+            },
+            prefill: Array::unset(context, room.prefill)?,
+            decode: Array::unset(context, room.decode)?,
+            splits: Array::unset(context, room.splits)?,
+        })
+    }
+
+    fn write(&self, uploader: &mut Uploader) {
+        uploader.write(&self.prefill, 0, &self.tiling.prefill);
+        uploader.write(&self.decode, 0, &self.tiling.decode);
+        uploader.write(&self.splits, 0, &self.tiling.splits);
+    }
+}
+
+pub struct Attention {
+    shape: AttentionShape,
+    tiler: Tiler,
+    groups: Array<HeadGroup>,
+    group_count: usize,
+    inverse_frequencies: Array<f32>,
+    /// For every row, and for the rows that the last layer keeps.
+    whole: Plan,
+    kept: Plan,
+    partial_sums: Array<f32>,
+    partial_masses: Array<Mass>,
+    rotate: Kernel<RotateParams>,
+    prefill: Kernel<AttentionParams>,
+    decode: Kernel<AttentionParams>,
+    merge: Kernel<MergeParams>,
+}
+
+impl Attention {
+    pub fn new(
+        context: &Arc<Context>,
+        module: &Module,
+        uploader: &mut Uploader,
+        shape: AttentionShape,
+        limits: &Limits,
+        split_kv: bool,
+    ) -> Result<Self> {
+        let (head_dim, heads, groups) = (shape.head_dim, shape.query_heads(), head_groups(&shape.groups));
+        check_head_size(head_dim)?;
+        let multiprocessors = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let tiler = Tiler::new(&groups, multiprocessors, split_kv);
+        let room = tiler.room(limits.sequences, limits.step_tokens);
+        let staged_bytes = 2 * TILE_KEYS * (head_dim as u32 + KEY_PADDING) * size_of::<Half>() as u32;
+        let this = Self {
+            groups: Array::unset(context, groups.len())?,
+            group_count: groups.len(),
+            inverse_frequencies: Array::unset(context, head_dim / 2)?,
+            whole: Plan::new(context, &room)?,
+            kept: Plan::new(context, &room)?,
+            partial_sums: Array::unset(context, room.partials * heads * head_dim)?,
+            partial_masses: Array::unset(context, room.partials * heads)?,
+            rotate: module.kernel("rotate_and_store", ROW_THREADS, 4 * head_dim as u32)?,
+            prefill: module.kernel(&format!("prefill_attention_{head_dim}"), ATTENTION_THREADS, staged_bytes)?,
+            decode: module.kernel(&format!("decode_attention_{head_dim}"), ATTENTION_THREADS, staged_bytes)?,
+            merge: module.kernel("merge_splits", ATTENTION_THREADS, 0)?,
+            tiler,
+            shape,
+        };
+        uploader.write(&this.groups, 0, &groups);
+        uploader.write(&this.inverse_frequencies, 0, &this.shape.inverse_frequencies);
+        uploader.flush()?;
+        Ok(this)
+    }
+
+    pub fn plan(&mut self, uploader: &mut Uploader, spans: &[Span], step: &Step) {
+        self.tiler.tile(spans.iter().copied(), &mut self.whole.tiling);
+        if let Some(rows) = step.bucket {
+            self.tiler.pad(rows, &mut self.whole.tiling);
+        }
+        self.whole.write(uploader);
+        if step.kept.is_some() {
+            let outputs =
+                |span: &Span| Span { start: span.start + span.count - span.outputs, count: span.outputs, ..*span };
+            self.tiler.tile(spans.iter().map(outputs), &mut self.kept.tiling);
+            self.kept.write(uploader);
+        }
+    }
+
+    pub fn rotate_and_store(&self, step: &Step, qkv: &Buffer, pool: &KvPool, layer: usize) -> Result<()> {
+        let params = RotateParams {
+            rows: step.row_table.ptr(),
+            page_tables: step.page_tables.ptr(),
+            inverse_frequencies: self.inverse_frequencies.ptr(),
+            qkv: qkv.halves(step.rows),
+            pages: pool.layers[layer].ptr(),
+            sequence_pages: step.sequence_pages as u32,
+            heads: self.shape.query_heads() as u32,
+            kv_heads: self.shape.kv_heads() as u32,
+            head_dim: self.shape.head_dim as u32,
+        };
+        self.rotate.launch([step.rows, 1], params)
+    }
+
+    pub fn attend(&self, step: &Step, qkv: &Buffer, pool: &KvPool, layer: usize, out: &Buffer) -> Result<()> {
+        let plan = if step.has_dropped_rows { &self.kept } else { &self.whole };
+        let (heads, head_dim) = (self.shape.query_heads(), self.shape.head_dim);
+        let params = AttentionParams {
+            tiles: plan.prefill.ptr(),
+            groups: self.groups.ptr(),
+            page_tables: step.page_tables.ptr(),
+            qkv: qkv.halves(step.rows),
+            pages: pool.layers[layer].ptr(),
+            out: out.halves(step.rows),
+            partial_sums: self.partial_sums.ptr(),
+            partial_masses: self.partial_masses.ptr(),
+            sequence_pages: step.sequence_pages as u32,
+            heads: heads as u32,
+            kv_heads: self.shape.kv_heads() as u32,
+            group_count: self.group_count as u32,
+            scale: LOG2_E / (head_dim as f32).sqrt(),
+        };
+        self.prefill.launch([plan.tiling.prefill.len() * self.group_count, 1], params)?;
+        let decode = AttentionParams { tiles: plan.decode.ptr(), ..params };
+        self.decode.launch([plan.tiling.decode.len() * self.group_count, 1], decode)?;
+        let merge = MergeParams {
+            splits: plan.splits.ptr(),
+            partial_sums: params.partial_sums,
+            partial_masses: params.partial_masses,
+            out: params.out,
+            heads: params.heads,
+            head_dim: head_dim as u32,
+        };
+        self.merge.launch([plan.tiling.splits.len(), heads], merge)
+    }
+}

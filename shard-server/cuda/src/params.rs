@@ -1,0 +1,20 @@
+//! The constants and structs of kernels/params.cuh, which documents them.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::ffi::memory::Ptr;
+
+/// The bits of a bfloat16 or a float16, whichever the kernels were compiled for.
+#[repr(transparent)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Half(pub u16);
+
+include!(concat!(env!("OUT_DIR"), "/params.rs"));
+
+const _: () = assert!(PAGE_TOKENS as usize == shardfleet_backend::BLOCK_SIZE);
+const _: () = assert!(ALTERNATIVES as usize == shardfleet_backend::MAX_ALTERNATIVES);
+
+/// The stride of rows of this width. Kernels move eight elements at a time, and cuBLAS is fastest on the same terms.
+pub fn padded(width: usize) -> usize {
+    width.next_multiple_of(8)
+}

@@ -1,0 +1,93 @@
+//! How many KV blocks a GPU has room for.
+//!
+//! The share is taken of the card's total, less what this process holds, so another instance that is starting on the
+//! same card cannot change the answer. Free memory matters only when the share is not really there.
+
+use shardfleet_backend::{BLOCK_SIZE, Error, Result};
+
+/// Taken from the share for what we cannot count: the context, cuBLAS's kernels, NCCL's buffers and the graphs.
+const RESERVE_BYTES: usize = 768 << 20;
+/// The part of that which is not yet taken when the pool is sized.
+const STILL_TO_COME_BYTES: usize = 256 << 20;
+
+/// A GPU's memory, in bytes, once the weights and buffers are on it.
+#[derive(Clone, Copy)]
+pub struct Memory {
+    pub total: usize,
+    pub free: usize,
+    pub ours: usize,
+}
+
+/// A pool, in blocks.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub planned: usize,
+    /// Enough for the longest sequence.
+    pub least: usize,
+    /// Of a block, over all layers.
+    pub block_bytes: usize,
+}
+
+/// `fraction` is absent where the user gave the size of the pool, which is then met or refused.
+pub fn blocks(memory: Memory, wanted: Wanted, fraction: Option<f64>) -> Result<usize> {
+    let Wanted { planned, least, block_bytes } = wanted;
+    let in_free = memory.free.saturating_sub(STILL_TO_COME_BYTES) / block_bytes;
+    let refuse = |blocks: usize, fix: &str| {
+        let (tokens, [free, total, ours]) =
+            (blocks * BLOCK_SIZE, [memory.free, memory.total, memory.ours].map(|b| b >> 20));
+        let cause = format!(
+            "a KV pool of {tokens} tokens, on a GPU with {free} of {total} MiB free after {ours} MiB of weights and \
+             buffers. {fix}"
+        );
+        Err(Error::OutOfMemory { bytes: blocks * block_bytes, cause })
+    };
+    let Some(fraction) = fraction else {
+        return if planned <= in_free { Ok(planned) } else { refuse(planned, "Lower --max-batch-total-tokens") };
+    };
+    let share = (memory.total as f64 * fraction) as usize;
+    let in_share = planned.min(share.saturating_sub(memory.ours + RESERVE_BYTES) / block_bytes);
+    if in_share < least {
+        return refuse(least, "Raise --cuda-memory-fraction or --num-shard, or lower --max-total-tokens");
+    }
+    if in_free < least {
+        return refuse(least, "Stop what else uses the GPU (`nvidia-smi` lists that), or lower --max-total-tokens");
+    }
+    if in_free < in_share {
+        tracing::warn!(
+            "only {} MiB of the GPU is free, so the KV pool holds {} tokens and not {}: stop what else uses the GPU, or \
+             lower --cuda-memory-fraction",
+            memory.free >> 20,
+            in_free * BLOCK_SIZE,
+            in_share * BLOCK_SIZE,
+        );
+    }
+    Ok(in_share.min(in_free))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn sized(free: usize, planned: usize, fraction: Option<f64>) -> std::result::Result<usize, String> {
+        let memory = Memory { total: 16_000 * MIB, free: free * MIB, ours: 2000 * MIB };
+        blocks(memory, Wanted { planned, least: 100, block_bytes: MIB }, fraction).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_neighbour_does_not_change_a_share_that_is_there() {
+        assert_eq!(sized(13_500, 9000, Some(0.25)), Ok(4000 - 2000 - 768));
+        assert_eq!(sized(9000, 9000, Some(0.25)), Ok(4000 - 2000 - 768));
+        assert_eq!(sized(9000, 500, Some(0.25)), Ok(500));
+    }
+
+    #[test]
+    fn a_pool_shrinks_to_what_is_free_unless_it_was_given() {
+        assert_eq!(sized(1256, 9000, Some(0.9)), Ok(1000));
+        assert_eq!(sized(1256, 1000, None), Ok(1000));
+        assert!(sized(1256, 1001, None).unwrap_err().contains("Lower --max-batch-total-tokens"));
+        assert!(sized(300, 9000, Some(0.9)).unwrap_err().contains("Stop what else"));
+        assert!(sized(13_500, 9000, Some(0.17)).unwrap_err().contains("Raise --cuda-memory-fraction"));
+    }
+}

@@ -1,0 +1,150 @@
+//! Each operation on the GPU against the same operation on the CPU, at shapes that are awkward on purpose.
+
+use shardfleet_backend::{BLOCK_SIZE, Batch, Holds, Limits, Result, SamplingRules, Slot};
+
+use super::{
+    Check, Outcome, Setup,
+    bench::{self, Device, PATIENCE, Weight, attention_shape, compare, groups, numbers, rounding, span, tokens},
+    sampling,
+};
+use crate::attention::KvPool;
+
+type Rows = Result<Vec<Vec<f32>>>;
+
+/// Runs `$operation` on both devices, and allows so many roundings to 16 bits between them.
+macro_rules! against_cpu {
+    ($roundings:expr, $operation:ident $(, $argument:expr)*) => {
+        |setup| {
+            let mut gpu = bench::gpu(setup, false, 0, &limits())?;
+            let found = $operation(&mut gpu $(, $argument)*)?;
+            let expected = $operation(&mut bench::cpu(&limits())? $(, $argument)*)?;
+            compare(&found, &expected, $roundings * rounding(gpu.precision))
+        }
+    };
+}
+
+pub const CHECKS: &[Check] = &[
+    Check { name: "embedding", run: against_cpu!(0.0, embed) },
+    Check { name: "add and RMSNorm", run: against_cpu!(1.1, add_norm) },
+    Check { name: "matrix products", run: against_cpu!(1.5, linear) },
+    Check { name: "SiLU-multiply", run: against_cpu!(6.0, gated) },
+    Check { name: "RoPE", run: against_cpu!(1.1, rotate) },
+    Check { name: "attention, head size 64", run: against_cpu!(8.0, attend, 64, &[1, 3], 0) },
+    Check { name: "attention, head size 96", run: against_cpu!(8.0, attend, 96, &[18], 0) },
+    Check { name: "attention, head size 128", run: against_cpu!(8.0, attend, 128, &[4, 4], 0) },
+    Check { name: "attention, 64-bit offsets", run: far_blocks },
+    Check { name: "sampling", run: sampling::check },
+];
+
+/// More than a block of threads takes at once, and no multiple of eight.
+const WIDE: usize = 2100;
+const ROWS: usize = 5;
+const VOCAB: usize = 43;
+/// A position whose angles are beyond the fast path of the GPU's sine.
+const FAR: usize = 110_000;
+
+fn limits() -> Limits {
+    bench::limits(4, FAR + ROWS, 400, WIDE, VOCAB)
+}
+
+fn embed(device: &mut impl Device) -> Rows {
+    let table = device.matrix(&[Weight::new(0, VOCAB, WIDE, 1.0).whole()])?;
+    let mut out = device.buffer(ROWS, WIDE, Holds::Sums)?;
+    device.begin_rows(&[7, 0, 42, 7, 13])?;
+    device.embed(&table, &mut out)?;
+    device.read(&out, ROWS)
+}
+
+fn add_norm(device: &mut impl Device) -> Rows {
+    let weight = device.vector(&Weight::new(0, 1, WIDE, 1.0).whole())?;
+    let (mut residual, delta) =
+        (device.filled(1, ROWS, WIDE, Holds::Sums)?, device.filled(2, ROWS, WIDE, Holds::Sums)?);
+    let (mut out, mut rows) = (device.buffer(ROWS, WIDE, Holds::Operands)?, Vec::new());
+    device.begin_rows(&[0; ROWS])?;
+    for delta in [None, Some(&delta)] {
+        device.add_norm(&mut residual, delta, &weight, 0.25, &mut out)?;
+        rows.extend([device.read(&out, ROWS)?, device.read(&residual, ROWS)?].concat());
+    }
+    Ok(rows)
+}
+
+/// Stacks two parts of a tensor, for outputs of both kinds.
+fn linear(device: &mut impl Device) -> Rows {
+    let tensor = Weight::new(0, 120, 210, 1.0);
+    let weight = device.matrix(&[tensor.part(3..67, 5..204), tensor.part(70..107, 5..204)])?;
+    let (input, mut rows) = (device.filled(1, ROWS, 199, Holds::Operands)?, Vec::new());
+    device.begin_rows(&[0; ROWS])?;
+    for holds in [Holds::Sums, Holds::Operands] {
+        let mut out = device.buffer(ROWS, 101, holds)?;
+        device.linear(&input, &weight, &mut out)?;
+        rows.extend(device.read(&out, ROWS)?);
+    }
+    Ok(rows)
+}
+
+fn gated(device: &mut impl Device) -> Rows {
+    let weight = device.gated_matrix(&Weight::new(0, WIDE, 20, 0.5).whole(), &Weight::new(1, WIDE, 20, 0.5).whole())?;
+    let (input, mut out) = (device.filled(2, ROWS, 20, Holds::Operands)?, device.buffer(ROWS, WIDE, Holds::Operands)?);
+    device.begin_rows(&[0; ROWS])?;
+    device.linear(&input, &weight, &mut out)?;
+    device.read(&out, ROWS)
+}
+
+/// Gives the rotated queries. The keys and values show only through attention.
+fn rotate(device: &mut impl Device) -> Rows {
+    let (heads, head_dim) = (40, 128);
+    let mut pool = device.kv_pool(attention_shape(1, head_dim, &groups(&[20, 20])))?;
+    let mut qkv = device.filled(0, 2 * ROWS, (heads + 4) * head_dim, Holds::Operands)?;
+    device.open_in_one_block(0, &vec![0; FAR + ROWS], 1, SamplingRules::default());
+    device.open_in_one_block(1, &[0; BLOCK_SIZE], 1, SamplingRules::default());
+    let spans = vec![span(0, FAR, ROWS, ROWS), span(1, 6, ROWS, ROWS)];
+    device.begin(&Batch { spans, picks: vec![], patience: PATIENCE })?;
+    device.rotate_and_store(&mut qkv, &mut pool, 0)?;
+    Ok(device.read(&qkv, 2 * ROWS)?.into_iter().map(|row| row[..heads * head_dim].to_vec()).collect())
+}
+
+/// Blocks that each sequence of `attend` has.
+const PAGES: usize = 20;
+
+/// Prompts; then a mixed step with a context long enough to split; then a step that keeps only some of its rows.
+fn attend(device: &mut impl Device, head_dim: usize, sizes: &[usize], first_block: usize) -> Rows {
+    let shape = attention_shape(first_block + 4 * PAGES, head_dim, &groups(sizes));
+    let (width, out_width) = ((shape.query_heads() + 2 * shape.kv_heads()) * head_dim, shape.query_heads() * head_dim);
+    let mut pool = device.kv_pool(shape)?;
+    for slot in 0..4 {
+        let blocks: Vec<_> = (0..PAGES).rev().map(|page| (first_block + 4 * page + slot) as u32).collect();
+        device.open(Slot(slot), &tokens(slot, PAGES * BLOCK_SIZE, VOCAB), 1, SamplingRules::default());
+        device.add_blocks(Slot(slot), &blocks);
+    }
+    let steps = [
+        vec![span(0, 0, 271, 271), span(1, 0, 17, 17), span(2, 0, 63, 63), span(3, 0, 1, 1)],
+        vec![span(2, 63, 1, 1), span(1, 17, 50, 50), span(0, 271, 1, 1), span(3, 1, 1, 1)],
+        vec![span(3, 2, 15, 0), span(0, 272, 9, 1), span(1, 67, 20, 3), span(2, 64, 1, 1)],
+    ];
+    let mut rows = Vec::new();
+    for (seed, spans) in steps.into_iter().enumerate() {
+        let batch = Batch { spans, picks: vec![], patience: PATIENCE };
+        let (count, kept) = (batch.rows(), batch.spans.iter().map(|span| span.outputs).sum());
+        let (mut qkv, mut residual) =
+            (device.buffer(count, width, Holds::Operands)?, device.filled(9, count, 12, Holds::Sums)?);
+        let mut out = device.buffer(count, out_width, Holds::Operands)?;
+        device.write(&mut qkv, &numbers(seed, count * width))?;
+        device.begin(&batch)?;
+        device.rotate_and_store(&mut qkv, &mut pool, 0)?;
+        device.keep_outputs([&mut qkv, &mut residual])?;
+        device.attend(&qkv, &pool, 0, &mut out)?;
+        rows.extend([device.read(&out, kept)?, device.read(&residual, kept)?].concat());
+    }
+    Ok(rows)
+}
+
+/// Attention in blocks that lie more than 2^32 elements into a layer's pool.
+fn far_blocks(setup: Setup) -> Outcome {
+    const POOL_BYTES: usize = 8 << 30;
+    let mut gpu = bench::gpu(setup, false, 0, &limits())?;
+    if setup.small || gpu.context.memory()?.0 < POOL_BYTES + (1 << 30) {
+        return Err(super::Skipped("it needs 9 GiB of free GPU memory, and no --small").into());
+    }
+    let found = attend(&mut gpu, 64, &[2], POOL_BYTES / KvPool::block_bytes(1, 64))?;
+    compare(&found, &attend(&mut bench::cpu(&limits())?, 64, &[2], 0)?, 8.0 * rounding(gpu.precision))
+}

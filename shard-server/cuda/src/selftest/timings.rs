@@ -1,0 +1,200 @@
+//! Times each kernel at the shapes of an 8B model, beside the limit that binds it.
+//!
+//! Memory's limit is the rated one. The driver gives no rate for the tensor cores, so cuBLAS on a large product stands
+//! for theirs.
+
+use shardfleet_backend::{BLOCK_SIZE, Backend, Holds, HostMatrix, Masks, Result, SamplingRules, Slot};
+
+use super::{
+    Check, Outcome, Setup,
+    bench::{self, Device, PATIENCE, Weight, attention_shape, groups, numbers, sampling_batch, span, tokens},
+};
+use crate::{
+    Cuda,
+    attention::KvPool,
+    ffi::driver::{Attribute, Event},
+    tensors::{Buffer, Matrix},
+};
+
+pub const CHECKS: &[Check] = &[
+    Check { name: "embedding", run: |setup| Rig::new(setup)?.embed() },
+    Check { name: "add and RMSNorm", run: |setup| Rig::new(setup)?.add_norm() },
+    Check { name: "SiLU-multiply", run: |setup| Rig::new(setup)?.silu_multiply() },
+    Check { name: "RoPE and KV write", run: |setup| Rig::new(setup)?.rotate() },
+    Check { name: "matrix product, one row", run: |setup| Rig::new(setup)?.thin_product() },
+    Check { name: "matrix product, a prompt", run: |setup| Rig::new(setup)?.large_product() },
+    Check { name: "attention, a prompt", run: |setup| Rig::new(setup)?.prefill() },
+    Check { name: "attention, a batch decoding", run: |setup| Rig::new(setup)?.decode(false) },
+    Check { name: "attention, one long context", run: |setup| Rig::new(setup)?.decode(true) },
+    Check { name: "sampling, greedy", run: |setup| Rig::new(setup)?.sample(0.0, 1.0) },
+    Check { name: "sampling, top-p", run: |setup| Rig::new(setup)?.sample(1.0, 0.9) },
+];
+
+const HEAD_DIM: usize = 128;
+const GROUP: usize = 4;
+
+#[derive(Clone, Copy)]
+struct Shape {
+    kv_heads: usize,
+    mlp: usize,
+    vocab: usize,
+    rows: usize,
+    batch: usize,
+    /// Of all decoding sequences together. At full size their KV is far larger than any GPU's cache.
+    context: usize,
+    repeats: usize,
+}
+
+const FULL: Shape =
+    Shape { kv_heads: 8, mlp: 14_336, vocab: 128_256, rows: 4096, batch: 64, context: 131_072, repeats: 20 };
+const SMALL: Shape = Shape { kv_heads: 1, mlp: 256, vocab: 1000, rows: 32, batch: 4, context: 256, repeats: 1 };
+
+struct Rig {
+    gpu: Cuda,
+    shape: Shape,
+    hidden: usize,
+}
+
+impl Rig {
+    fn new(setup: Setup) -> Result<Self> {
+        let shape = if setup.small { SMALL } else { FULL };
+        let hidden = shape.kv_heads * GROUP * HEAD_DIM;
+        let limits = bench::limits(shape.batch, shape.context + 1, shape.rows, hidden.max(shape.mlp), shape.vocab);
+        let mut gpu = bench::gpu(setup, false, 0, &limits)?;
+        gpu.begin_rows(&tokens(0, shape.rows, shape.vocab))?;
+        Ok(Self { gpu, shape, hidden })
+    }
+
+    /// Seconds for one run of `work`, after one that is not counted.
+    fn time(&mut self, mut work: impl FnMut(&mut Cuda) -> Result<()>) -> Result<f64> {
+        let (start, end) = (Event::timed(&self.gpu.context)?, Event::timed(&self.gpu.context)?);
+        work(&mut self.gpu)?;
+        start.record()?;
+        (0..self.shape.repeats).try_for_each(|_| work(&mut self.gpu))?;
+        end.record()?;
+        end.wait(PATIENCE, || Ok(()))?;
+        Ok(end.seconds_since(&start)? / self.shape.repeats as f64)
+    }
+
+    fn against_memory(&self, seconds: f64, bytes: usize) -> Outcome {
+        let kilohertz = self.gpu.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let bits = self.gpu.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+        // Memory moves data on both edges of its clock.
+        let (limit, rate) = (2e3 * kilohertz as f64 * bits as f64 / 8.0, bytes as f64 / seconds);
+        let (micros, share) = (seconds * 1e6, 100.0 * rate / limit);
+        Ok(format!("{micros:.1} us, {:.1} GB/s, {share:.0}% of memory's {:.0} GB/s", rate / 1e9, limit / 1e9))
+    }
+
+    /// Zeros would draw less power, and so run at a higher clock. Making up every row would take longer than the timing.
+    fn buffer(&mut self, width: usize, holds: Holds) -> Result<Buffer> {
+        let mut buffer = self.gpu.buffer(self.shape.rows, width, holds)?;
+        self.gpu.write(&mut buffer, &numbers(0, 8 * width).repeat(self.shape.rows / 8))?;
+        Ok(buffer)
+    }
+
+    /// Each row is the one before it, moved along by one.
+    fn matrix(&mut self, outputs: usize) -> Result<Matrix> {
+        let weight = Weight::new(0, 1, outputs + self.hidden, 0.015625);
+        self.gpu.matrix(&[HostMatrix { stride: 1, ..weight.part(0..outputs, 0..self.hidden) }])
+    }
+
+    fn embed(mut self) -> Outcome {
+        let (table, mut out) = (self.matrix(self.shape.vocab)?, self.buffer(self.hidden, Holds::Sums)?);
+        let seconds = self.time(|gpu| gpu.embed(&table, &mut out))?;
+        self.against_memory(seconds, self.shape.rows * self.hidden * (2 + 4))
+    }
+
+    fn add_norm(mut self) -> Outcome {
+        let weight = self.gpu.vector(&Weight::new(0, 1, self.hidden, 1.0).whole())?;
+        let (mut residual, delta) = (self.buffer(self.hidden, Holds::Sums)?, self.buffer(self.hidden, Holds::Sums)?);
+        let mut out = self.buffer(self.hidden, Holds::Operands)?;
+        let seconds = self.time(|gpu| gpu.add_norm(&mut residual, Some(&delta), &weight, 1e-5, &mut out))?;
+        self.against_memory(seconds, self.shape.rows * self.hidden * (3 * 4 + 2))
+    }
+
+    fn silu_multiply(mut self) -> Outcome {
+        let weight = Matrix { gated: true, ..self.matrix(2 * self.shape.mlp)? };
+        let (input, mut out) =
+            (self.buffer(self.hidden, Holds::Operands)?, self.buffer(self.shape.mlp, Holds::Operands)?);
+        self.gpu.linear(&input, &weight, &mut out)?;
+        let seconds = self.time(|gpu| gpu.silu_multiply(&out))?;
+        self.against_memory(seconds, self.shape.rows * self.shape.mlp * 3 * 2)
+    }
+
+    /// Seconds and operations of the gate and up projections of so many rows.
+    fn product(&mut self, rows: usize) -> Result<(f64, f64)> {
+        let outputs = 2 * self.shape.mlp;
+        let (weight, input) = (self.matrix(outputs)?, self.buffer(self.hidden, Holds::Operands)?);
+        let mut out = self.gpu.buffer(rows, outputs, Holds::Operands)?;
+        self.gpu.begin_rows(&vec![0; rows])?;
+        Ok((self.time(|gpu| gpu.linear(&input, &weight, &mut out))?, (2 * rows * outputs * self.hidden) as f64))
+    }
+
+    fn thin_product(mut self) -> Outcome {
+        let (seconds, _) = self.product(1)?;
+        self.against_memory(seconds, 2 * self.shape.mlp * self.hidden * 2)
+    }
+
+    fn large_product(mut self) -> Outcome {
+        let (seconds, operations) = self.product(self.shape.rows)?;
+        Ok(format!("{:.1} us, {:.1} TFLOP/s", seconds * 1e6, operations / seconds / 1e12))
+    }
+
+    /// A pool that holds `length` tokens of each of `sequences`. The step is left on the last run of them.
+    fn filled_pool(&mut self, sequences: usize, length: usize) -> Result<(KvPool, Buffer)> {
+        let (Shape { kv_heads, rows, .. }, pages) = (self.shape, length / BLOCK_SIZE);
+        let mut pool =
+            self.gpu.kv_pool(attention_shape(sequences * pages, HEAD_DIM, &groups(&vec![GROUP; kv_heads])))?;
+        let mut qkv = self.buffer(kv_heads * (GROUP + 2) * HEAD_DIM, Holds::Operands)?;
+        for slot in 0..sequences {
+            self.gpu.open(Slot(slot), &vec![0; length], length, SamplingRules::default());
+            self.gpu
+                .add_blocks(Slot(slot), &(0..pages).map(|page| (page * sequences + slot) as u32).collect::<Vec<_>>());
+            for (start, count) in (0..length).step_by(rows).map(|start| (start, rows.min(length - start))) {
+                self.gpu.begin(&sampling_batch(vec![span(slot, start, count, count)]))?;
+                self.gpu.rotate_and_store(&mut qkv, &mut pool, 0)?;
+            }
+        }
+        Ok((pool, qkv))
+    }
+
+    fn rotate(mut self) -> Outcome {
+        let (mut pool, mut qkv) = self.filled_pool(1, self.shape.rows)?;
+        let seconds = self.time(|gpu| gpu.rotate_and_store(&mut qkv, &mut pool, 0))?;
+        self.against_memory(seconds, 2 * self.shape.rows * qkv.row_bytes())
+    }
+
+    fn prefill(mut self) -> Outcome {
+        let rows = self.shape.rows;
+        let (product_seconds, product_operations) = self.product(rows)?;
+        let ((pool, qkv), mut out) = (self.filled_pool(1, rows)?, self.buffer(self.hidden, Holds::Operands)?);
+        let seconds = self.time(|gpu| gpu.attend(&qkv, &pool, 0, &mut out))?;
+        let rate = (2 * rows * (rows + 1) * self.hidden) as f64 / seconds;
+        let share = 100.0 * rate * product_seconds / product_operations;
+        Ok(format!("{:.1} us, {:.1} TFLOP/s, {share:.0}% of cuBLAS's rate", seconds * 1e6, rate / 1e12))
+    }
+
+    fn decode(mut self, alone: bool) -> Outcome {
+        let sequences = if alone { 1 } else { self.shape.batch };
+        let length = self.shape.context / sequences;
+        let ((pool, qkv), mut out) = (self.filled_pool(sequences, length)?, self.buffer(self.hidden, Holds::Operands)?);
+        self.gpu.begin(&sampling_batch((0..sequences).map(|slot| span(slot, length - 1, 1, 1)).collect()))?;
+        let seconds = self.time(|gpu| gpu.attend(&qkv, &pool, 0, &mut out))?;
+        self.against_memory(
+            seconds,
+            self.shape.context / BLOCK_SIZE * KvPool::block_bytes(self.shape.kv_heads, HEAD_DIM),
+        )
+    }
+
+    fn sample(mut self, temperature: f32, top_p: f32) -> Outcome {
+        let Shape { batch, vocab, .. } = self.shape;
+        let logits = self.gpu.filled(0, batch, vocab, Holds::Sums)?;
+        for slot in 0..batch {
+            self.gpu.open_in_one_block(slot, &[0], 1, SamplingRules { temperature, top_p, ..SamplingRules::default() });
+        }
+        self.gpu.begin(&sampling_batch((0..batch).map(|slot| span(slot, 0, 1, 1)).collect()))?;
+        let masks = Masks::with_limits(&bench::limits(0, 0, 0, 0, vocab));
+        let seconds = self.time(|gpu| gpu.sample(&logits, 0..batch, &masks))?;
+        self.against_memory(seconds, batch * vocab * 4)
+    }
+}

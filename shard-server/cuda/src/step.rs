@@ -1,0 +1,111 @@
+//! The tables that tell kernels what to work on: each sequence's tokens and blocks, and the step's rows and picks.
+//!
+//! They never move, so a graph that was recorded for one step serves any other of as many rows.
+
+use std::sync::Arc;
+
+use shardfleet_backend::{BLOCK_SIZE, Batch, Limits, Result, Slot};
+
+use crate::{
+    ffi::{driver::Context, memory::Array},
+    params::{NONE, Pick, Row},
+    upload::Uploader,
+};
+
+pub struct Step {
+    /// `[slot, sequence_tokens]`. Sampled tokens are appended on the device.
+    pub tokens: Array<u32>,
+    pub sequence_tokens: usize,
+    /// `[slot, sequence_pages]`.
+    pub page_tables: Array<u32>,
+    pub sequence_pages: usize,
+    page_counts: Vec<usize>,
+
+    pub row_table: Array<Row>,
+    pub kept_rows: Array<u32>,
+    pub picks: Array<Pick>,
+    pub pick_rows: Array<u32>,
+    /// Room in which to make each of those.
+    words: Vec<u32>,
+
+    /// How many rows the next operation works on.
+    pub rows: usize,
+    /// The padded count of rows, if a graph can run this step.
+    pub bucket: Option<usize>,
+    /// How many rows the last layer keeps, unless it keeps all.
+    pub kept: Option<usize>,
+    pub has_dropped_rows: bool,
+    pub pick_count: usize,
+}
+
+impl Step {
+    pub fn new(context: &Arc<Context>, limits: &Limits) -> Result<Self> {
+        let Limits { sequences, sequence_tokens, step_tokens, .. } = *limits;
+        let sequence_pages = sequence_tokens.div_ceil(BLOCK_SIZE);
+        Ok(Self {
+            tokens: Array::unset(context, sequences * sequence_tokens)?,
+            sequence_tokens,
+            page_tables: Array::unset(context, sequences * sequence_pages)?,
+            sequence_pages,
+            page_counts: vec![0; sequences],
+            row_table: Array::unset(context, step_tokens)?,
+            kept_rows: Array::unset(context, step_tokens)?,
+            picks: Array::unset(context, step_tokens)?,
+            pick_rows: Array::unset(context, step_tokens)?,
+            words: Vec::with_capacity(2 * step_tokens),
+            rows: 0,
+            bucket: None,
+            kept: None,
+            has_dropped_rows: false,
+            pick_count: 0,
+        })
+    }
+
+    pub fn open(&mut self, uploader: &mut Uploader, slot: Slot, tokens: &[u32]) {
+        uploader.write(&self.tokens, slot.0 * self.sequence_tokens, tokens);
+        self.page_counts[slot.0] = 0;
+    }
+
+    pub fn add_blocks(&mut self, uploader: &mut Uploader, slot: Slot, blocks: &[u32]) {
+        let count = &mut self.page_counts[slot.0];
+        // No position can reach a block beyond these, and writing one would spill into the next slot.
+        let blocks = &blocks[..blocks.len().min(self.sequence_pages - *count)];
+        uploader.write(&self.page_tables, slot.0 * self.sequence_pages + *count, blocks);
+        *count += blocks.len();
+    }
+
+    pub fn begin(&mut self, uploader: &mut Uploader, batch: &Batch, bucket: Option<usize>) {
+        let (rows, outputs) = (batch.rows(), batch.spans.iter().map(|span| span.outputs).sum());
+        (self.rows, self.bucket, self.pick_count) = (bucket.unwrap_or(rows), bucket, batch.picks.len());
+        (self.kept, self.has_dropped_rows) = ((outputs < rows).then_some(outputs), false);
+
+        let real = batch.spans.iter().flat_map(|span| {
+            (span.start..span.start + span.count).map(|at| Row { slot: span.slot.0 as u32, position: at as u32 })
+        });
+        let padding = std::iter::repeat_n(Row { slot: NONE, position: 0 }, self.rows - rows);
+        write_all(uploader, &mut self.words, &self.row_table, real.chain(padding));
+
+        let picks = batch.picks.iter().map(|pick| Pick { slot: pick.slot.0 as u32, position: pick.position as u32 });
+        write_all(uploader, &mut self.words, &self.picks, picks);
+        write_all(uploader, &mut self.words, &self.pick_rows, batch.picks.iter().map(|pick| pick.row as u32));
+        if self.kept.is_some() {
+            let mut end = 0;
+            let kept = batch.spans.iter().flat_map(|span| {
+                end += span.count as u32;
+                end - span.outputs as u32..end
+            });
+            write_all(uploader, &mut self.words, &self.kept_rows, kept);
+        }
+    }
+}
+
+fn write_all<T: bytemuck::Pod>(
+    uploader: &mut Uploader,
+    words: &mut Vec<u32>,
+    table: &Array<T>,
+    values: impl Iterator<Item = T>,
+) {
+    words.clear();
+    values.for_each(|value| words.extend_from_slice(bytemuck::cast_slice(&[value])));
+    uploader.write(table, 0, bytemuck::cast_slice(words));
+}

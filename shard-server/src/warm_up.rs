@@ -1,0 +1,80 @@
+//! The steps that a shard runs before it takes any from a router. Every rank of a group runs the same ones.
+
+use std::time::{Duration, Instant};
+
+use shardfleet_backend::{BLOCK_SIZE, Backend};
+use shardfleet_proto::shard::{Open, Step, StepCost, Work};
+
+use crate::{Assignment, Failure, runner::Runner, session::Session};
+
+pub struct WarmUp<'a> {
+    pub assignment: &'a Assignment,
+    pub session: &'a Session,
+    /// How long a step may wait for the other ranks.
+    pub patience: Duration,
+}
+
+impl WarmUp<'_> {
+    /// Runs the largest step that the budgets allow, and a decoding step of each of `batch_sizes` twice.
+    ///
+    /// A GPU's libraries load kernels, connect ranks and take memory when they first meet a shape, and a back end
+    /// records a graph the second time.
+    pub fn rehearse<B: Backend>(
+        &self,
+        runner: &mut Runner<B>,
+        blocks: usize,
+        batch_sizes: &[usize],
+    ) -> Result<(), Failure> {
+        let budgets = &self.assignment.budgets;
+        let (sequences, longest) = (budgets.max_batch_size, budgets.max_total_tokens - 1);
+        let mut spare = budgets.max_batch_prefill_tokens;
+        let worst = (0..sequences).map(|_| {
+            let extra = spare.min(longest - 1);
+            spare -= extra;
+            1 + extra
+        });
+        let decoding = batch_sizes.iter().rev().flat_map(|&size| [vec![1; size], vec![1; size]]);
+        for lengths in [worst.collect()].into_iter().chain(decoding) {
+            // A library may also block in a call, where only the watchdog can end the wait.
+            self.session.begin_step(Some(self.patience));
+            runner.run(&self.step(&lengths, blocks, false))?;
+            self.session.end_step(0);
+        }
+        Ok(())
+    }
+
+    /// Runs every operation, and times a step of one token and a step of a block of them.
+    pub fn measure<B: Backend>(&self, runner: &mut Runner<B>) -> Result<StepCost, Failure> {
+        let Assignment { config, budgets, .. } = self.assignment;
+        let mut time = |count: usize| -> Result<f64, Failure> {
+            let (step, started) = (self.step(&[count], 1, true), Instant::now());
+            runner.run(&step)?;
+            Ok(started.elapsed().as_secs_f64())
+        };
+        let tokens = BLOCK_SIZE.min(budgets.max_total_tokens - 1).min(budgets.max_batch_prefill_tokens);
+        let token_seconds = time(tokens)? / tokens as f64;
+        let base_seconds = time(1)?;
+        runner.run(&Step { reset: true, ..Step::default() })?;
+
+        // Multiply-adds in a layer: for a token, and for a pair of positions. Attention's run slower, at worst by this much.
+        const ATTENTION_SLOWDOWN: f64 = 4.0;
+        let attention_width = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim;
+        let for_token = config.hidden_size * (attention_width + 3 * config.intermediate_size);
+        let for_pair = 2 * config.num_heads * config.head_dim;
+        let attention_seconds = ATTENTION_SLOWDOWN * token_seconds * for_pair as f64 / for_token as f64;
+        Ok(StepCost { base_seconds, token_seconds, attention_seconds })
+    }
+
+    /// Opens and computes prompts of these lengths. Their results are of no use, so they may share the `blocks`.
+    fn step(&self, lengths: &[usize], blocks: usize, score: bool) -> Step {
+        let mut ids = (0..blocks as u32).cycle();
+        let work = lengths.iter().zip(0..).map(|(&length, sequence)| {
+            let count = length as u32;
+            let open = Some(Open { tokens: vec![0; length], prompt_length: count, ..Open::default() });
+            let new_blocks = ids.by_ref().take(length.div_ceil(BLOCK_SIZE)).collect();
+            Work { sequence, open, new_blocks, start: 0, count, sample: true, score }
+        });
+        let deadline_ms = self.patience.as_millis().try_into().unwrap_or(u32::MAX);
+        Step { reset: true, work: work.collect(), deadline_ms, ..Step::default() }
+    }
+}
