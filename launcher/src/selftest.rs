@@ -216,14 +216,14 @@ impl Parent {
         let mut follower = start(1, second)?;
         // If it has died, its finding says so.
         let _ = writeln!(follower.child.stdin.as_ref().context("no pipe to a child")?, "{}", invitation.detail);
-        let mut finding = follower.next();
-        if finding.status == Status::Failed {
-            finding.detail.insert_str(0, "rank 1: ");
-            let _ = leader.child.kill();
-        } else {
-            finding = leader.next();
+        let followed = follower.next();
+        if followed.status != Status::Failed {
+            return Ok((name, leader.next()));
         }
-        Ok((name, finding))
+        // Rank 0 may have failed first and said why. If not, it would wait out its deadline.
+        let _ = leader.child.kill();
+        let detail = format!("rank 1: {}; rank 0: {}", followed.detail, leader.next().detail);
+        Ok((name, Finding { status: Status::Failed, detail }))
     }
 
     fn command(&self, stage: Stage, gpu: &Gpu, number: usize) -> anyhow::Result<Command> {
@@ -249,10 +249,16 @@ impl Worker {
 
     fn next(&mut self) -> Finding {
         for line in self.lines.by_ref().map_while(Result::ok) {
-            match line.strip_prefix(MARK).and_then(|text| serde_json::from_str(text).ok()) {
-                Some(finding) => return finding,
-                None => eprintln!("{line}"),
+            let Some(finding) = line.strip_prefix(MARK).and_then(|text| serde_json::from_str::<Finding>(text).ok())
+            else {
+                eprintln!("{line}");
+                continue;
+            };
+            if finding.status == Status::Failed {
+                // NVIDIA's libraries can hang as they unload from a GPU that is stuck.
+                let _ = self.child.kill();
             }
+            return finding;
         }
         let ended = self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
         Finding { status: Status::Failed, detail: format!("its process ended ({ended})") }

@@ -5,8 +5,8 @@
 use std::time::{Duration, Instant};
 
 use shardfleet_backend::{
-    AttentionShape, BLOCK_SIZE, Backend, Batch, Collective, HostMatrix, Limits, Precision, Result, SamplingRules, Slot,
-    Span,
+    AttentionShape, BLOCK_SIZE, Backend, Batch, Collective, Holds, HostMatrix, Limits, Precision, Result,
+    SamplingRules, Slot, Span,
 };
 use shardfleet_cpu::{Cpu, Isa, Segment, SharedMemory};
 
@@ -41,7 +41,8 @@ fn products(isa: Isa) -> Result<()> {
             [HostMatrix { bytes: &bytes, stored_as, load_as, stride: inputs, rows: 0..outputs, columns: 0..inputs }];
         let matrices = (0..COPIES).map(|_| cpu.matrix(&host)).collect::<Result<Vec<_>>>()?;
         for rows in [1, 16, 128, 512] {
-            let (mut input, mut out) = (cpu.buffer(rows, inputs)?, cpu.buffer(rows, outputs)?);
+            let (mut input, mut out) =
+                (cpu.buffer(rows, inputs, Holds::Operands)?, cpu.buffer(rows, outputs, Holds::Operands)?);
             input.values_mut().fill(1.0);
             let all = || matrices.iter().try_for_each(|matrix| cpu.linear(&input, matrix, &mut out));
             let rate = (2 * COPIES * HIDDEN * MLP) as f64 / best_seconds(5, all)? / 1e9;
@@ -66,7 +67,8 @@ fn attention(isa: Isa) -> Result<()> {
         let mut batch = Batch::with_limits(&limits());
         batch.spans.push(Span { slot: Slot(0), start, count, outputs: 0 });
         cpu.begin(&batch)?;
-        let (mut qkv, mut out) = (cpu.buffer(count, 15 * HEAD_DIM)?, cpu.buffer(count, HIDDEN)?);
+        let (mut qkv, mut out) =
+            (cpu.buffer(count, 15 * HEAD_DIM, Holds::Operands)?, cpu.buffer(count, HIDDEN, Holds::Operands)?);
         cpu.rotate_and_store(&mut qkv, &mut pool, 0)?;
         let seconds = best_seconds(30, || cpu.attend(&qkv, &pool, 0, &mut out))?;
         let operations = 4 * HIDDEN * (start + 1..=start + count).sum::<usize>();

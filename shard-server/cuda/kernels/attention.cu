@@ -256,20 +256,20 @@ template <int D> DEVICE void decode(const AttentionParams& p, const Tile& tile, 
 }
 
 // Grid: (tile * groups + group), so that the host's order of tiles, longest first, is the order in which they start.
-// Shared memory: a `Staged<D>`.
-#define ATTENTION_KERNEL(kind, D)                                        \
-    KERNEL(kind##_attention_##D, ATTENTION_THREADS, AttentionParams) {   \
-        const Tile tile = p.tiles[blockIdx.x / p.group_count];           \
-        const HeadGroup group = p.groups[blockIdx.x % p.group_count];    \
-        if (tile.tokens > 0) kind<D>(p, tile, group);                    \
+// Shared memory: a `Staged<D>`. Told nothing of how many blocks should be resident, ptxas spills to fit one more.
+#define ATTENTION_KERNEL(kind, D, resident)                                               \
+    KERNEL_RESIDENT(kind##_attention_##D, ATTENTION_THREADS, resident, AttentionParams) { \
+        const Tile tile = p.tiles[blockIdx.x / p.group_count];                            \
+        const HeadGroup group = p.groups[blockIdx.x % p.group_count];                     \
+        if (tile.tokens > 0) kind<D>(p, tile, group);                                     \
     }
 
-ATTENTION_KERNEL(prefill, 64)
-ATTENTION_KERNEL(prefill, 96)
-ATTENTION_KERNEL(prefill, 128)
-ATTENTION_KERNEL(decode, 64)
-ATTENTION_KERNEL(decode, 96)
-ATTENTION_KERNEL(decode, 128)
+ATTENTION_KERNEL(prefill, 64, 3)
+ATTENTION_KERNEL(prefill, 96, 2)
+ATTENTION_KERNEL(prefill, 128, 2)
+ATTENTION_KERNEL(decode, 64, 4)
+ATTENTION_KERNEL(decode, 96, 3)
+ATTENTION_KERNEL(decode, 128, 3)
 
 // Grid: (split row, head), with a thread for each column.
 KERNEL(merge_splits, ATTENTION_THREADS, MergeParams) {

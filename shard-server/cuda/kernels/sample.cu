@@ -305,7 +305,7 @@ DEVICE Sampled sample_token(const SampleParams& p, const float* raw, u32 index) 
 }
 
 // Grid: at most as many blocks as the workspaces have rows. Shared memory: a `SampleShared`.
-KERNEL(sample, SAMPLE_THREADS, SampleParams) {
+KERNEL_RESIDENT(sample, SAMPLE_THREADS, 1, SampleParams) {
     for (u32 index = blockIdx.x; index < p.count; index += gridDim.x) {
         const Pick pick = p.picks[index];
         const Rules& rules = p.rules[pick.slot];

@@ -45,8 +45,8 @@ pub struct Tiling {
 impl Tiler {
     pub fn new(groups: &[HeadGroup], multiprocessors: usize, split_kv: bool) -> Self {
         let widest = groups.iter().map(|group| group.heads).max().unwrap_or(1);
-        // About four blocks fit on a multiprocessor, and the merge reads a row's partials one after another.
-        let shares = if split_kv { (4 * multiprocessors / groups.len()).clamp(4, 128) } else { 0 };
+        // Three decoding blocks fit on a multiprocessor, and the merge reads a row's partials one after another.
+        let shares = if split_kv { (3 * multiprocessors / groups.len()).clamp(4, 128) } else { 0 };
         Self { tokens: (PREFILL_QUERIES / widest) as usize, shares }
     }
 

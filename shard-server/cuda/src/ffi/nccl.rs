@@ -114,7 +114,6 @@ impl Nccl {
         let (value, mut host) = (Array::<f32>::unset(context, 1)?, Pinned::new(context, 4)?);
         host.contents(patience, || Ok(()))?.copy_from_slice(&(rank as f32 + 1.0).to_ne_bytes());
         host.send(value.ptr().cast(), 4)?;
-        context.drain(patience)?;
 
         let (shared, mut trial) = (context.clone(), Floats { start: value.ptr(), count: 1 });
         let connected = within(patience, move || {

@@ -142,8 +142,8 @@ fn attend(device: &mut impl Device, head_dim: usize, sizes: &[usize], first_bloc
 fn far_blocks(setup: Setup) -> Outcome {
     const POOL_BYTES: usize = 8 << 30;
     let mut gpu = bench::gpu(setup, false, 0, &limits())?;
-    if setup.small || gpu.context.memory()?.0 < POOL_BYTES + (1 << 30) {
-        return Err(super::Skipped("it needs 9 GiB of free GPU memory, and no --small").into());
+    if gpu.context.memory()?.0 < POOL_BYTES + (1 << 30) {
+        return Err(super::Skipped("it needs 9 GiB of free GPU memory").into());
     }
     let found = attend(&mut gpu, 64, &[2], POOL_BYTES / KvPool::block_bytes(1, 64))?;
     compare(&found, &attend(&mut bench::cpu(&limits())?, 64, &[2], 0)?, 8.0 * rounding(gpu.precision))
