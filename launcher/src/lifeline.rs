@@ -51,7 +51,7 @@ pub fn hold(socket: &Address) -> io::Result<()> {
             sockets.filter(|path| path.extension() == Some("sock".as_ref())).for_each(|path| _ = fs::remove_file(path));
             let _ = fs::remove_dir(folder);
         }
-        std::process::exit(1);
+        shardfleet_cuda::libraries::exit_at_once(1);
     })?;
     Ok(())
 }

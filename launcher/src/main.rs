@@ -5,10 +5,12 @@ mod doctor;
 mod front;
 mod lifeline;
 mod logging;
+mod machine;
 mod model;
 mod options;
 mod plan;
 mod router;
+mod selftest;
 mod serve;
 mod shard;
 mod signals;
@@ -38,6 +40,8 @@ enum Command {
     Plan(plan::PlanArgs),
     /// Check this machine, and say how to fix what is wrong
     Doctor(doctor::DoctorArgs),
+    /// Check each GPU kernel against the CPU, then time it
+    Selftest(selftest::Args),
     /// Chat with a running server
     Chat(chat::ChatArgs),
     /// Put a server under load, and report throughput and latency
@@ -48,6 +52,9 @@ enum Command {
     Shard(shard::ShardArgs),
     /// Run the tokenizer service alone
     Tokenizer(tokenizer::TokenizerArgs),
+    /// Describe the first visible GPU to a launcher
+    #[command(hide = true)]
+    FirstGpu,
 }
 
 impl Command {
@@ -58,7 +65,9 @@ impl Command {
             Self::Router(_) => Some(Role::Router),
             Self::Shard(args) => Some(Role::Shard(args.rank)),
             Self::Tokenizer(_) => Some(Role::Tokenizer),
-            Self::Plan(_) | Self::Doctor(_) | Self::Chat(_) | Self::Bench(_) => None,
+            Self::Plan(_) | Self::Doctor(_) | Self::Selftest(_) | Self::Chat(_) | Self::Bench(_) | Self::FirstGpu => {
+                None
+            }
         }
     }
 
@@ -78,6 +87,8 @@ impl Command {
             Self::Serve(args) => serve::run(args, log).await,
             Self::Plan(args) => plan::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,
+            Self::Selftest(args) => selftest::run(args),
+            Self::FirstGpu => machine::find::print_first_gpu(),
             Self::Chat(args) => chat::run(args).await,
             Self::Bench(args) => shardfleet_loadtest::run(args).await,
             Self::Router(args) => router::run(args).await,
@@ -97,12 +108,16 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    match role {
-        Some(_) => tracing::error!("{error:#}"),
-        None => eprintln!("error: {error:#}"),
+    match (&outcome, role) {
+        (Ok(()), _) => {}
+        (Err(error), Some(_)) => tracing::error!("{error:#}"),
+        (Err(error), None) => eprintln!("error: {error:#}"),
     }
-    ExitCode::FAILURE
+    let status = u8::from(outcome.is_err());
+    if matches!(role, Some(Role::Shard(_))) {
+        shardfleet_cuda::libraries::exit_at_once(status);
+    }
+    status.into()
 }
 
 #[cfg(test)]

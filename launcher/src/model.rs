@@ -1,14 +1,10 @@
 //! From a model's name and the flags to its files and a plan that fits this machine.
 
 use anyhow::{Result, bail};
-use shardfleet_checkpoint::{
-    Checkpoint, Files, HubOptions, ModelConfig, Source, fetch,
-    host::Host,
-    plan::{Hardware, Plan, plan},
-};
+use shardfleet_checkpoint::{Checkpoint, Files, HubOptions, ModelConfig, Source, fetch, plan::Plan};
 use shardfleet_shard::Isa;
 
-use crate::options::{Device, ReplicaArgs};
+use crate::{machine::Machine, options::ReplicaArgs};
 
 /// Chooses slower kernels than the processor allows, to test or compare them.
 const KERNELS_VARIABLE: &str = "SHARDFLEET_CPU_KERNELS";
@@ -16,15 +12,8 @@ const KERNELS_VARIABLE: &str = "SHARDFLEET_CPU_KERNELS";
 pub struct Model {
     pub checkpoint: Checkpoint,
     pub config: ModelConfig,
+    pub machine: Machine,
     pub plan: Plan,
-}
-
-pub fn this_machine(device: Device) -> Result<Hardware> {
-    if device == Device::Cuda {
-        bail!("--device cuda: this release has no CUDA back end; use --device cpu");
-    }
-    let host = Host::probe();
-    Ok(Hardware::Cpu { memory_bytes: host.memory_bytes, cores: host.cores })
 }
 
 pub fn kernels() -> Result<Isa> {
@@ -42,16 +31,17 @@ pub fn kernels() -> Result<Isa> {
 }
 
 /// Plans before it fetches the weights, so that a model that cannot run costs no download.
-pub async fn prepare(source: &Source, args: &ReplicaArgs, hardware: &Hardware) -> Result<Model> {
+pub async fn prepare(source: &Source, args: &ReplicaArgs, machine: Machine) -> Result<Model> {
     let hub = HubOptions::from_env();
     let metadata = fetch(source, Files::Metadata, &hub).await?;
     let config = ModelConfig::load(&metadata.dir)?;
     args.wishes().check(&config)?;
+    let machine = machine.for_model(&config, args)?;
     let planned = |checkpoint: &Checkpoint| -> Result<Plan> {
-        Ok(plan(&config, config.weight_dtype(&checkpoint.dir, args.dtype)?, hardware, &args.wishes())?)
+        machine.plan(&config, config.weight_dtype(&checkpoint.dir, args.dtype)?, args)
     };
-    planned(&metadata)?;
+    machine.check_group(planned(&metadata)?.num_shard)?;
     let checkpoint = fetch(&Source { revision: metadata.commit, ..source.clone() }, Files::All, &hub).await?;
     // The tensors' own precision, unknown until now, outranks the config's.
-    Ok(Model { plan: planned(&checkpoint)?, checkpoint, config })
+    Ok(Model { plan: planned(&checkpoint)?, checkpoint, config, machine })
 }

@@ -78,6 +78,8 @@ pub struct ReplicaArgs {
     /// How long a loaded shard waits for its peers
     #[arg(long, env = "SHARDFLEET_RENDEZVOUS_TIMEOUT", default_value = "300", value_parser = timeout, value_name = "SECONDS")]
     pub rendezvous_timeout: Duration,
+    #[command(flatten)]
+    pub gpu: crate::machine::GpuArgs,
 }
 
 impl ReplicaArgs {

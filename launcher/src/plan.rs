@@ -2,15 +2,19 @@
 
 use std::io::Write;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use shardfleet_checkpoint::{
-    Files, HubOptions, ModelConfig, fetch,
+    DType, Files, HubOptions, ModelConfig, fetch,
     host::Host,
-    plan::{Hardware, plan},
+    plan::{Hardware, Plan, plan},
 };
 
-use crate::{model::this_machine, options::Device, serve::ServeArgs};
+use crate::{
+    machine::{self, Machine, placement},
+    options::Device,
+    serve::ServeArgs,
+};
 
 #[derive(Args)]
 pub struct PlanArgs {
@@ -26,36 +30,54 @@ pub struct PlanArgs {
     /// How many such GPUs there are [default: 1]
     #[arg(long, requires = "gpu_memory", value_parser = crate::options::positive, value_name = "N")]
     gpu_count: Option<usize>,
-    /// The share of each such GPU to use [default: 1]
-    #[arg(long, requires = "gpu_memory", value_parser = fraction, value_name = "FRACTION")]
-    cuda_memory_fraction: Option<f64>,
     #[command(flatten)]
     serve: ServeArgs,
 }
 
 impl PlanArgs {
-    fn hardware(&self) -> Result<Hardware> {
-        Ok(match (self.gpu_memory, self.memory, self.serve.replica.device) {
+    /// The hardware that the flags describe, if they describe any.
+    fn described(&self) -> Result<Option<Hardware>> {
+        let replica = &self.serve.replica;
+        Ok(match (self.gpu_memory, self.memory, machine::wanted_device(replica.device, &replica.gpu.choice)?) {
             (Some(_), _, Device::Cpu) => bail!("--gpu-memory describes GPUs, but --device is cpu: drop one of them"),
-            (None, _, Device::Cuda) => {
-                bail!("--device cuda: describe the GPUs, such as --gpu-count 2 --gpu-memory 24GiB")
+            (_, Some(_), Device::Cuda) => bail!("--memory describes a CPU host: for GPUs, give --gpu-memory"),
+            (Some(_), ..) if !replica.gpu.choice.gpus.is_empty() || replica.gpu.choice.share_gpus => {
+                bail!("--gpus and --share-gpus are for this machine's GPUs, and --gpu-memory describes others")
             }
-            (Some(memory_bytes), ..) => Hardware::Gpus {
-                count: self.gpu_count.unwrap_or(1),
-                memory_bytes,
-                fraction: self.cuda_memory_fraction.unwrap_or(1.0),
-            },
-            (None, Some(memory_bytes), _) => Hardware::Cpu { memory_bytes, cores: Host::probe().cores },
-            (None, None, device) => this_machine(device)?,
+            (Some(memory_bytes), ..) => {
+                let (count, fraction) = (self.gpu_count.unwrap_or(1), replica.gpu.fraction());
+                Some(Hardware::Gpus { count, memory_bytes, fraction })
+            }
+            (None, Some(memory_bytes), _) => Some(Hardware::Cpu { memory_bytes, cores: Host::probe().cores }),
+            (None, None, _) => None,
         })
+    }
+
+    fn plan_here(&self, config: &ModelConfig, dtype: DType) -> Result<Plan> {
+        let replica = &self.serve.replica;
+        let machine = Machine::find(replica).map_err(|error| {
+            anyhow!("{error}\nto plan for other GPUs, describe them, such as --gpu-count 2 --gpu-memory 24GiB")
+        })?;
+        let machine = machine.for_model(config, replica)?;
+        let mut plan = machine.plan(config, dtype, replica)?;
+        plan.notes.push(format!("it would run on {}", machine.describe(plan.num_shard)));
+        Ok(plan)
     }
 }
 
 pub async fn run(args: PlanArgs) -> Result<()> {
-    let (hardware, replica) = (args.hardware()?, &args.serve.replica);
+    let (described, replica) = (args.described()?, &args.serve.replica);
     let checkpoint = fetch(&args.serve.model.source()?, Files::Config, &HubOptions::from_env()).await?;
     let config = ModelConfig::load_for_planning(&checkpoint.dir)?;
-    let plan = plan(&config, config.weight_dtype(&checkpoint.dir, replica.dtype)?, &hardware, &replica.wishes())?;
+    let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;
+    let plan = match described {
+        None => args.plan_here(&config, dtype)?,
+        Some(cpu @ Hardware::Cpu { .. }) => plan(&config, dtype, &cpu, &replica.wishes())?,
+        Some(gpus) => {
+            machine::check_model(&config)?;
+            placement::plan_for(&gpus, None, &config, dtype, replica)??
+        }
+    };
     let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
     Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?)
 }
@@ -71,10 +93,6 @@ fn bytes(text: &str) -> Result<u64, &'static str> {
     };
     let size = number.trim().parse::<f64>().ok().zip(shift).map(|(number, shift)| number * 2f64.powi(shift));
     size.filter(|size| *size >= 1.0).map(|size| size as u64).ok_or("give a size with its unit, such as 512MiB or 24GiB")
-}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("give a number above 0 and up to 1")
 }
 
 #[cfg(test)]

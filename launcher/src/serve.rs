@@ -9,10 +9,11 @@ use shardfleet_checkpoint::plan::{Hardware, Plan};
 use crate::{
     front::{Front, FrontArgs},
     logging::LogArgs,
+    machine::{Machine, placement},
     model::{self, Model},
-    options::{Device, ModelArgs, ReplicaArgs},
+    options::{ModelArgs, ReplicaArgs},
     signals::Signals,
-    supervisor::{GroupSpec, Supervisor},
+    supervisor::{GroupSpec, RankSpec, Supervisor},
 };
 
 /// Nothing else can reach the shards' private sockets, so there is no router to outrank.
@@ -29,21 +30,22 @@ pub struct ServeArgs {
 }
 
 pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
-    let (source, hardware) = (args.model.source()?, model::this_machine(args.replica.device)?);
+    let (source, machine) = (args.model.source()?, Machine::find(&args.replica)?);
     let kernels = model::kernels()?.name();
     let mut signals = Signals::listen()?;
     let front = Front::bind(&args.front).await?;
-    let Some(model) = signals.unless_stopped(model::prepare(&source, &args.replica, &hardware)).await? else {
+    let Some(model) = signals.unless_stopped(model::prepare(&source, &args.replica, machine)).await? else {
         return Ok(());
     };
-    let why = if args.replica.device == Device::Auto { ", the only device that this release supports" } else { "" };
-    tracing::info!(kernels, "running on the cpu{why}");
+    model.machine.announce(model.plan.num_shard, kernels);
     tracing::info!("{}", model.plan);
     warn_of_crowding(&model.plan);
 
     let mut supervisor = Supervisor::start(GroupSpec {
-        size: model.plan.num_shard,
-        device: "cpu",
+        ranks: match &model.machine {
+            Machine::Gpus(gpus) => placement::rank_specs(gpus, &model.plan, &args.replica.gpu),
+            _ => vec![RankSpec::on_cpu(); model.plan.num_shard],
+        },
         arguments: shard_arguments(&model, &args.replica, log),
         step_timeout: args.front.step_timeout,
     })?;
@@ -69,11 +71,11 @@ fn warn_of_crowding(plan: &Plan) {
 
 /// Everything is spelt out, so that a restarted shard cannot decide differently.
 fn shard_arguments(model: &Model, replica: &ReplicaArgs, log: &LogArgs) -> Vec<OsString> {
-    let Plan { num_shard, threads, dtype, budgets, .. } = &model.plan;
+    let Plan { hardware, num_shard, threads, dtype, budgets, .. } = &model.plan;
     let mut model_id = OsString::from("--model-id=");
     model_id.push(&model.checkpoint.dir);
     let flags = [
-        "--device=cpu".to_owned(),
+        format!("--device={}", if hardware.is_cpu() { "cpu" } else { "cuda" }),
         format!("--dtype={dtype}"),
         format!("--num-shard={num_shard}"),
         format!("--threads={threads}"),
@@ -86,5 +88,6 @@ fn shard_arguments(model: &Model, replica: &ReplicaArgs, log: &LogArgs) -> Vec<O
         format!("--log-level={}", log.log_level),
     ];
     let flags = flags.into_iter().chain(log.json_output.then(|| "--json-output".to_owned()));
+    let flags = flags.chain(replica.wishes().max_batch_total_tokens.is_none().then(|| "--pool-is-derived".to_owned()));
     flags.map(OsString::from).chain([model_id]).collect()
 }

@@ -4,11 +4,12 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use shardfleet_checkpoint::plan::Hardware;
 use shardfleet_proto::transport::{Address, Listener};
-use shardfleet_shard::{Assignment, Failure, Phase, ShardOptions};
+use shardfleet_shard::{Assignment, Device, Failure, Phase, ShardOptions};
 use tokio::sync::Notify;
 
 use crate::{
     lifeline::{self, Status},
+    machine::Machine,
     model::{self, Model},
     options::{GraceArgs, ModelArgs, ReplicaArgs, TokenArgs},
     signals::{Signals, Stop},
@@ -28,6 +29,9 @@ pub struct ShardArgs {
     /// Report to a launcher on standard output, and exit when it does
     #[arg(long, hide = true)]
     supervised: bool,
+    /// The launcher chose --max-batch-total-tokens, so a GPU with less room may take less
+    #[arg(long, hide = true)]
+    pool_is_derived: bool,
     #[command(flatten)]
     grace: GraceArgs,
     #[command(flatten)]
@@ -63,8 +67,8 @@ async fn serve(args: &ShardArgs) -> Result<()> {
     ensure!(rank < size, "--rank {rank} needs a --num-shard above it, and that is {size}");
     ensure!(rank == 0 || args.master_addr.is_some(), "rank {rank} needs --master-addr, the --listen address of rank 0");
     let (source, isa, mut signals) = (args.model.source()?, model::kernels()?, Signals::listen()?);
-    let mut hardware = model::this_machine(args.replica.device)?;
-    if let (Hardware::Cpu { memory_bytes, .. }, true) = (&mut hardware, supervised) {
+    let mut machine = Machine::find_for_rank(&args.replica, rank)?;
+    if let (Machine::Cpu { hardware: Hardware::Cpu { memory_bytes, .. }, .. }, true) = (&mut machine, supervised) {
         // The launcher has checked the fit. A second look would count the peers that have loaded twice.
         *memory_bytes = u64::MAX;
     }
@@ -77,15 +81,20 @@ async fn serve(args: &ShardArgs) -> Result<()> {
     if !source.is_folder()? {
         enter(Phase::Downloading);
     }
-    let prepared = signals.unless_stopped(model::prepare(&source, &args.replica, &hardware)).await?;
-    let Some(Model { checkpoint, config, plan }) = prepared else { return Ok(()) };
+    let prepared = signals.unless_stopped(model::prepare(&source, &args.replica, machine)).await?;
+    let Some(Model { checkpoint, config, machine, plan }) = prepared else { return Ok(()) };
     if !supervised {
-        tracing::info!(kernels = isa.name(), "{plan}");
+        machine.announce(size, isa.name());
+        tracing::info!("{plan}");
     }
+    let pool_given = args.replica.wishes().max_batch_total_tokens.is_some() && !args.pool_is_derived;
+    let device = match machine {
+        Machine::OneRank(gpu) => Device::Cuda(args.replica.gpu.backend_options(gpu.ordinal, pool_given)),
+        _ => Device::Cpu { isa, threads: plan.threads },
+    };
     let options = ShardOptions {
         assignment: Assignment { dir: checkpoint.dir, config, dtype: plan.dtype, rank, size, budgets: plan.budgets },
-        isa,
-        threads: plan.threads,
+        device,
         master: args.master_addr.clone(),
         cluster_token,
         rendezvous_timeout: args.replica.rendezvous_timeout,

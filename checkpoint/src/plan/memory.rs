@@ -13,7 +13,10 @@ const PROCESS_BYTES: u128 = 10 * MIB;
 /// The driver's context, libraries and graphs.
 const GPU_RESERVE_BYTES: u128 = 1024 * MIB;
 /// The rows of logits that exist at once: on the CPU always, and on a GPU at least.
-const MIN_LOGIT_ROWS: usize = 32;
+const MIN_LOGIT_ROWS: u128 = 32;
+const MOST_GPU_LOGIT_ROWS: u128 = 256;
+/// The rows that a GPU samples at once.
+const MOST_SAMPLED_ROWS: u128 = 128;
 
 /// One rank of a group. Sizes are worked out in `u128`, which no config or flag can overflow.
 pub(super) struct Shard<'a> {
@@ -33,7 +36,11 @@ impl Shard<'_> {
             rank: self.rank,
             slice: self.slice.clone(),
             weights_bytes: narrow(self.weights()),
-            workspace_bytes: narrow(self.workspace(budgets)),
+            workspace_bytes: narrow(if self.hardware.is_cpu() {
+                self.cpu_workspace(budgets)
+            } else {
+                self.gpu_workspace(budgets)
+            }),
             kv_bytes: narrow(self.kv_per_token() * wide(budgets.max_batch_total_tokens)),
             kv_bytes_per_token: narrow(self.kv_per_token()),
         }
@@ -58,8 +65,28 @@ impl Shard<'_> {
         wide(self.config.num_layers) * wide(self.slice.kv_heads.len()) * 2 * wide(head) * 2
     }
 
-    /// Everything else, for the worst step that the budgets allow.
-    fn workspace(&self, budgets: &Budgets) -> u128 {
+    /// Everything else on a GPU, for the worst step that the budgets allow.
+    fn gpu_workspace(&self, budgets: &Budgets) -> u128 {
+        let Self { config, slice, .. } = self;
+        let (hidden, vocab, mlp) = (wide(config.hidden_size), wide(config.vocab_size), wide(slice.mlp.len()));
+        let (sequences, context) = (wide(budgets.max_batch_size), wide(budgets.max_total_tokens));
+        let (ranks, in_group) = (wide(self.group_size), self.group_size > 1);
+
+        // The residual and what is added to it are f32, and the rest 16 bits.
+        let scratch = (4 * mlp).max(4 * hidden).max(2 * self.attention_width());
+        let row = 10 * hidden + 2 * self.attention_width() + 2 * mlp + scratch;
+        let activations = (wide(budgets.max_batch_prefill_tokens) + sequences) * row;
+        let picks = sequences.clamp(MIN_LOGIT_ROWS, MOST_GPU_LOGIT_ROWS);
+        let vocab_parts = if in_group { 1 + ranks } else { 1 };
+        let logits = picks * (2 * hidden + 4 * wide(slice.vocab.len()) * vocab_parts + vocab / 8);
+        let sampler_rows = picks.min(MOST_SAMPLED_ROWS) * if in_group { 3 } else { 2 } + sequences;
+        let sampling = if self.rank == 0 { 4 * vocab * sampler_rows } else { 0 };
+        let tokens_and_block_tables = sequences * (4 * context + context / 4);
+        activations + logits + sampling + tokens_and_block_tables + GPU_RESERVE_BYTES
+    }
+
+    /// The same on the CPU.
+    fn cpu_workspace(&self, budgets: &Budgets) -> u128 {
         let Self { config, slice, .. } = self;
         let (hidden, vocab) = (wide(config.hidden_size), wide(config.vocab_size));
         let (sequences, context) = (wide(budgets.max_batch_size), wide(budgets.max_total_tokens));
@@ -68,13 +95,8 @@ impl Shard<'_> {
         let rows = wide(budgets.max_batch_prefill_tokens) + sequences;
         let activations = rows * (3 * hidden + self.attention_width() + wide(slice.mlp.len()));
         let gathered = if in_group && self.rank == 0 { vocab } else { 0 };
-        let logit_rows =
-            if self.hardware.is_cpu() { wide(MIN_LOGIT_ROWS) } else { sequences.max(wide(MIN_LOGIT_ROWS)) };
-        let logits = logit_rows * (hidden + wide(slice.vocab.len()) + gathered);
+        let logits = MIN_LOGIT_ROWS * (hidden + wide(slice.vocab.len()) + gathered);
         let rope_and_token_ids = context * wide(config.head_dim) + sequences * context;
-        if !self.hardware.is_cpu() {
-            return 2 * activations + 4 * (logits + rope_and_token_ids) + GPU_RESERVE_BYTES;
-        }
         let sampling = if self.rank == 0 { 7 * vocab } else { 0 };
         let fixed_point_input = rows * hidden.max(wide(slice.mlp.len())) / 2;
         let scratch = wide(self.threads) * (12 * context + sampling) + fixed_point_input;

@@ -5,11 +5,7 @@ use std::{
     net::SocketAddr,
 };
 
-use shardfleet_checkpoint::{
-    Size,
-    host::Host,
-    plan::{ROUTER_BYTES, SHARED_MEMORY_BYTES},
-};
+use shardfleet_checkpoint::{Size, host::Host, plan::ROUTER_BYTES};
 
 use super::probe::{Cache, Features, Hub, Model};
 
@@ -25,7 +21,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    fn problem(stops_a_start: bool, found: String, fix: impl Into<String>) -> Self {
+    pub fn problem(stops_a_start: bool, found: String, fix: impl Into<String>) -> Self {
         let fix = fix.into();
         if stops_a_start { Self::Fail { found, fix } } else { Self::Warn { found, fix } }
     }
@@ -88,17 +84,16 @@ pub fn memory(host: &Host) -> Verdict {
     Verdict::problem(hopeless, found, format!("{fix}; `shardfleet plan` shows what a model needs"))
 }
 
-pub fn shared_memory(free_bytes: Option<u64>, shards: usize) -> Verdict {
+pub fn shared_memory(free_bytes: Option<u64>, shards: usize, rank_bytes: u64) -> Verdict {
     // One shard needs none, but it is worth knowing that two would not start.
     let counted = shards.max(2);
-    let needed = Size(counted as u64 * SHARED_MEMORY_BYTES);
+    let needed = Size(counted as u64 * rank_bytes);
     let found = free_bytes.map_or("there is no /dev/shm".into(), |free| format!("{} free in /dev/shm", Size(free)));
     let found = format!("{found}, and {counted} shards need {needed}");
-    if free_bytes.is_some_and(|free| free >= needed.0) {
+    if free_bytes.unwrap_or(0) >= needed.0 {
         return Verdict::Ok(found);
     }
-    let fix = "mount a larger /dev/shm (Docker: --shm-size 1g; Kubernetes: an emptyDir with medium: Memory)";
-    Verdict::problem(shards > 1, found, fix)
+    Verdict::problem(shards > 1, found, crate::machine::shared_memory::FIX)
 }
 
 pub fn cache(cache: &Cache, model: &Model) -> Verdict {

@@ -1,12 +1,16 @@
 //! `shardfleet doctor`: checks what a start depends on, and says how to fix each problem.
 
+mod gpus;
 mod judge;
 mod probe;
 
 use judge::Verdict;
-use shardfleet_checkpoint::{HubOptions, Source, host};
+use shardfleet_checkpoint::{HubOptions, Source, host, plan::SHARED_MEMORY_BYTES};
 
-use crate::options::AddressArgs;
+use crate::{
+    machine::{self, GpuChoice, shared_memory},
+    options::{AddressArgs, Device},
+};
 
 /// The flags of `serve` that the checks depend on.
 #[derive(clap::Args)]
@@ -20,6 +24,11 @@ pub struct DoctorArgs {
     /// The model's branch, tag or commit
     #[arg(long, env = "REVISION")]
     revision: Option<String>,
+    /// Where it would run; with cuda, whatever keeps it off the GPUs is a failure
+    #[arg(long, env = "SHARDFLEET_DEVICE", default_value = "auto")]
+    device: Device,
+    #[command(flatten)]
+    choice: GpuChoice,
     #[command(flatten)]
     address: AddressArgs,
 }
@@ -31,16 +40,19 @@ pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
     let source = args.model_id.map(|model_id| Source { model_id, revision });
     let (hub, machine, shards) = (HubOptions::from_env(), host::Host::probe(), usize::from(args.num_shard));
     let model = probe::model(&hub, source.as_ref());
+    let gpus = gpus::check(machine::wanted_device(args.device, &args.choice)?, &args.choice, shards);
+    let rank_bytes = if gpus.chosen { shared_memory::rank_bytes() } else { SHARED_MEMORY_BYTES };
 
-    let checks = [
+    let mut checks = vec![
         ("processor", judge::processor(probe::features())),
         ("cores", judge::cores(&machine, shards)),
         ("memory", judge::memory(&machine)),
-        ("shared memory", judge::shared_memory(host::shared_memory_free(), shards)),
+        ("shared memory", judge::shared_memory(host::shared_memory_free(), shards, rank_bytes)),
         ("cache", judge::cache(&probe::cache(hub.cache()), &model)),
         ("hub", judge::hub(&probe::hub(&hub, source.as_ref(), &model).await, &model)),
         ("port", judge::port(address, probe::port(address))),
     ];
+    checks.extend(gpus.lines);
     for (name, verdict) in &checks {
         println!("{}", verdict.line(name));
     }

@@ -53,10 +53,14 @@ fn scarce_memory_is_blamed_on_the_limit_only_when_that_is_the_cause() {
 
 #[test]
 fn shared_memory_fails_only_a_group_that_needs_it() {
-    expect(judge::shared_memory(Some(3 * MIB), 3), "ok", &[]);
-    expect(judge::shared_memory(Some(2 * MIB), 3), "FAIL", &["2.0 MiB free", "need 3.0 MiB", "--shm-size", "emptyDir"]);
-    expect(judge::shared_memory(None, 2), "FAIL", &["no /dev/shm"]);
-    expect(judge::shared_memory(None, 1), "warn", &[]);
+    expect(judge::shared_memory(Some(3 * MIB), 3, MIB), "ok", &[]);
+    expect(
+        judge::shared_memory(Some(2 * MIB), 3, MIB),
+        "FAIL",
+        &["2.0 MiB free", "need 3.0 MiB", "--shm-size", "emptyDir"],
+    );
+    expect(judge::shared_memory(None, 2, MIB), "FAIL", &["no /dev/shm"]);
+    expect(judge::shared_memory(None, 1, MIB), "warn", &[]);
 }
 
 #[test]

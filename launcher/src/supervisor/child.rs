@@ -56,6 +56,10 @@ impl Ending {
         }
     }
 
+    pub fn saw_a_peer_leave(&self) -> bool {
+        self.failure.as_ref().is_some_and(|failure| failure.message.ends_with("has left the group"))
+    }
+
     fn note_status(&mut self, line: &[u8]) {
         match serde_json::from_slice(line) {
             Ok(Status::Alive) => {}
@@ -97,6 +101,8 @@ impl Child {
             .args(["shard", "--supervised", "--rank", &rank.to_string()])
             .args(["--listen", &addresses[rank].to_string(), "--master-addr", &addresses[0].to_string()])
             .args(&spec.arguments)
+            .args(&spec.ranks[rank].arguments)
+            .envs(spec.ranks[rank].environment.iter().cloned())
             // A service manager may signal every process at once. The launcher alone decides when a drain is over.
             .arg("--graceful-termination-timeout=1000000")
             .env_remove("REVISION")

@@ -28,9 +28,23 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 /// How long the ranks that only followed leave for the one that failed first to be noticed.
 const INQUEST: Duration = Duration::from_millis(500);
 
+/// What sets one rank apart from its peers.
+#[derive(Clone)]
+pub struct RankSpec {
+    /// As a report names it.
+    pub device: String,
+    pub arguments: Vec<String>,
+    pub environment: Vec<(&'static str, String)>,
+}
+
+impl RankSpec {
+    pub fn on_cpu() -> Self {
+        Self { device: "cpu".into(), arguments: Vec::new(), environment: Vec::new() }
+    }
+}
+
 pub struct GroupSpec {
-    pub size: usize,
-    pub device: &'static str,
+    pub ranks: Vec<RankSpec>,
     /// The flags of `shardfleet shard` that every rank shares.
     pub arguments: Vec<OsString>,
     pub step_timeout: Duration,
@@ -60,7 +74,7 @@ impl Supervisor {
     }
 
     pub fn addresses(&self) -> Vec<Address> {
-        (0..self.spec.size).map(|rank| Address::Unix(self.sockets.path().join(format!("{rank}.sock")))).collect()
+        (0..self.spec.ranks.len()).map(|rank| Address::Unix(self.sockets.path().join(format!("{rank}.sock")))).collect()
     }
 
     /// Restarts the group after each failure. Returns the report of a failure at start, or of a crash loop.
@@ -69,7 +83,7 @@ impl Supervisor {
         loop {
             let endings = self.failure().await;
             has_served |= endings.iter().all(|ending| ending.phase == Phase::Serving);
-            let report = Report::new(endings, self.spec.device, oom_kill_count() > self.oom_kills);
+            let report = Report::new(endings, &self.spec.ranks, oom_kill_count() > self.oom_kills);
             if !has_served {
                 return anyhow!("{report}");
             }
@@ -98,7 +112,7 @@ impl Supervisor {
     fn start_group(&mut self) -> Result<()> {
         (self.kill, self.oom_kills) = (CancellationToken::new(), oom_kill_count());
         let addresses = self.addresses();
-        for rank in 0..self.spec.size {
+        for rank in 0..self.spec.ranks.len() {
             let child = child::Child::spawn(&self.spec, rank, &addresses)?;
             self.ranks.spawn(child.watch(self.kill.clone()));
         }

@@ -5,7 +5,10 @@ use std::{fmt, os::unix::process::ExitStatusExt};
 use nix::sys::signal::Signal;
 use shardfleet_shard::{Cause, Failure, Phase};
 
-use super::child::{Ending, Exit};
+use super::{
+    RankSpec,
+    child::{Ending, Exit},
+};
 
 const LESS_MEMORY: &str =
     "lower --max-batch-total-tokens or give it more memory; `shardfleet plan` shows what it needs";
@@ -14,20 +17,23 @@ pub struct Report {
     culprit: Ending,
     /// What a peer said, where the culprit itself never failed.
     accusation: Option<Failure>,
-    device: &'static str,
+    device: String,
     oom_killed: bool,
 }
 
 impl Report {
     /// `endings` has every rank, in the order they ended. `oom_killed` is whether our cgroup lost a process meanwhile.
-    pub fn new(endings: Vec<Ending>, device: &'static str, oom_killed: bool) -> Self {
+    pub fn new(endings: Vec<Ending>, ranks: &[RankSpec], oom_killed: bool) -> Self {
         let not_followers = || endings.iter().filter(|ending| ending.blames().is_empty());
         let accuser_of = |rank: usize| endings.iter().find(|ending| ending.blames().contains(&rank));
         let culprit = not_followers()
             .find(|ending| ending.exit != Exit::Dismissed)
             .or_else(|| not_followers().find(|ending| accuser_of(ending.rank).is_some()))
+            // All blame one another, as when NCCL cannot connect them. One that gave up waiting knows the most.
+            .or_else(|| endings.iter().find(|ending| !ending.saw_a_peer_leave()))
             .unwrap_or(&endings[0]);
         let accuser = accuser_of(culprit.rank).filter(|_| culprit.exit == Exit::Dismissed);
+        let device = ranks[culprit.rank].device.clone();
         Self { accusation: accuser.and_then(|peer| peer.failure.clone()), culprit: culprit.clone(), device, oom_killed }
     }
 
@@ -112,6 +118,10 @@ mod tests {
         Ending { rank, phase: Phase::Loading, exit, failure: None, last_lines: [log.to_owned()].into() }
     }
 
+    fn cpus() -> Vec<RankSpec> {
+        vec![RankSpec::on_cpu(); 4]
+    }
+
     fn killed(signal: Signal) -> Exit {
         Exit::Status(ExitStatus::from_raw(signal as i32))
     }
@@ -129,7 +139,7 @@ mod tests {
     fn the_rank_that_failed_first_is_named_even_when_it_is_noticed_last() {
         let endings = vec![follower(2, 0), follower(0, 1), ended(1, killed(Signal::SIGKILL), "last words")];
         assert_eq!(
-            Report::new(endings, "cpu", false).to_string(),
+            Report::new(endings, &cpus(), false).to_string(),
             "rank 1 on cpu failed while loading: killed by SIGKILL\n\
              likely cause: another process killed it; the cgroup counted no kill for being out of memory\n\
              last log lines:\n    last words"
@@ -140,9 +150,16 @@ mod tests {
     fn a_hung_rank_is_named_on_its_peers_word() {
         let endings =
             vec![follower(2, 0), follower(0, 3), ended(1, Exit::Dismissed, ""), ended(3, Exit::Dismissed, "")];
-        let report = Report::new(endings, "cpu", false).to_string();
+        let report = Report::new(endings, &cpus(), false).to_string();
         assert!(report.starts_with("rank 3 on cpu failed while loading: stopped responding"), "{report}");
         assert!(report.contains("likely cause: an absent peer: waited for rank 3"), "{report}");
+    }
+
+    #[test]
+    fn where_all_blame_one_another_the_rank_that_gave_up_speaks() {
+        let left = Failure { cause: Cause::Peers(vec![0]), message: "rank 0 has left the group".into() };
+        let endings = vec![Ending { failure: Some(left), ..ended(1, exited(1), "") }, follower(0, 1)];
+        assert!(Report::new(endings, &cpus(), false).to_string().contains("waited for rank 1"));
     }
 
     #[test]
@@ -154,7 +171,7 @@ mod tests {
             (exited(127), library, false, "a missing library"),
             (killed(Signal::SIGBUS), "", true, "cut short"),
         ] {
-            let report = Report::new(vec![ended(0, exit, log)], "cpu", oom_killed).to_string();
+            let report = Report::new(vec![ended(0, exit, log)], &cpus(), oom_killed).to_string();
             assert!(report.contains(cause), "{report}");
         }
     }

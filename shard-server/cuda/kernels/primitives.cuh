@@ -97,7 +97,7 @@ DEVICE int count_ones(u32 x) { return __popc(x); }
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
 DEVICE u32 shuffle_up(u32 value, int distance) { return __shfl_up_sync(0xffffffff, value, distance); }
-DEVICE u32 ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }
+DEVICE u32 warp_ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 
@@ -229,12 +229,12 @@ template <int PENDING> DEVICE void copy_wait() {
 
 // Warps and blocks. All 32 lanes must reach a warp's primitive together.
 
-using instruction::ballot;
 using instruction::shuffle;
 using instruction::shuffle_up;
 using instruction::shuffle_xor;
 using instruction::sync_block;
 using instruction::sync_warp;
+using instruction::warp_ballot;
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
 DEVICE int warp_index() { return threadIdx.x / WARP; }

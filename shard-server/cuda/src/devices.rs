@@ -3,10 +3,13 @@
 //! The driver applies `CUDA_VISIBLE_DEVICES`, so an index here counts visible GPUs only.
 #![allow(unsafe_code)]
 
+mod nvml;
+
 use std::ffi::CStr;
 use std::fmt;
 
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUuuid};
+pub use nvml::Nvml;
 use shardfleet_backend::{Error, Result};
 
 use crate::libraries::{self, check};

@@ -88,6 +88,14 @@ fn no_device(visible: Option<&str>) -> String {
     }
 }
 
+/// Ends the process without running the libraries' exit handlers, which may wait for a kernel that will never finish.
+pub fn exit_at_once(status: u8) -> ! {
+    unsafe extern "C" {
+        safe fn _exit(status: c_int) -> !;
+    }
+    _exit(status.into())
+}
+
 /// Turns a status of the driver into an error that says what could not be done, as in "list the GPUs".
 pub fn check(result: CUresult, doing: &str) -> Result<()> {
     match result {
@@ -205,7 +213,8 @@ impl Library {
                     self.symbol::<Function>("nvrtcVersion")?(&mut major, &mut minor);
                 }
                 Kind::Cublas => {
-                    let property: unsafe extern "C" fn(c_int, *mut c_int) -> c_int = self.symbol("cublasGetProperty")?;
+                    let property: unsafe extern "C" fn(c_int, *mut c_int) -> c_int =
+                        self.symbol("cublasGetProperty")?;
                     property(0, &mut major);
                     property(1, &mut minor);
                 }

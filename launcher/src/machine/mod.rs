@@ -1,0 +1,155 @@
+//! What a replica runs on here, the CPU or some GPUs, and why.
+
+pub mod find;
+mod options;
+pub mod placement;
+pub mod shared_memory;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+pub use options::{GpuArgs, GpuChoice};
+use shardfleet_checkpoint::{
+    DType, ModelConfig,
+    host::{self, Host},
+    plan::{Hardware, Plan, plan},
+};
+use shardfleet_cuda::{
+    devices::{self, Gpu},
+    libraries::{self, Kind},
+};
+
+use crate::options::{Device, ReplicaArgs};
+
+pub enum Machine {
+    /// `no_gpu` is why `--device auto` did not choose GPUs.
+    Cpu { hardware: Hardware, no_gpu: Option<String> },
+    /// Those that a replica may use, in rank order. There is at least one.
+    Gpus(Vec<Gpu>),
+    /// The GPU of a process that is one rank of its group.
+    OneRank(Gpu),
+}
+
+/// Naming GPUs rules the CPU out.
+pub fn wanted_device(device: Device, choice: &GpuChoice) -> Result<Device> {
+    match device {
+        _ if choice.gpus.is_empty() => Ok(device),
+        Device::Cpu => bail!("--gpus names GPUs, but --device is cpu: drop one of them"),
+        Device::Auto | Device::Cuda => Ok(Device::Cuda),
+    }
+}
+
+/// Whether the CUDA back end has kernels for this model.
+pub fn check_model(config: &ModelConfig) -> Result<()> {
+    let sizes = shardfleet_cuda::HEAD_SIZES;
+    ensure!(sizes.contains(&config.head_dim), "GPUs run head sizes {sizes:?}, and this model's is {}", config.head_dim);
+    Ok(())
+}
+
+impl Machine {
+    /// For a whole replica.
+    pub fn find(args: &ReplicaArgs) -> Result<Self> {
+        Self::choose(args, || Ok(Self::Gpus(find::usable(&args.gpu.choice)?)))
+    }
+
+    /// For one rank, which takes its own place in the list, so that a host's shards can all have the same flags.
+    pub fn find_for_rank(args: &ReplicaArgs, rank: usize) -> Result<Self> {
+        Self::choose(args, || {
+            let gpus = find::usable(&args.gpu.choice)?;
+            let uuid = &gpus[rank % gpus.len()].uuid;
+            let visible = devices::find(uuid);
+            Ok(Self::OneRank(visible.with_context(|| format!("start this shard with {}={uuid}", find::VISIBLE))?))
+        })
+    }
+
+    fn choose(args: &ReplicaArgs, gpus: impl FnOnce() -> Result<Self>) -> Result<Self> {
+        let with_libraries = || {
+            let found = gpus()?;
+            libraries::open(Kind::Nvrtc)?;
+            libraries::open(Kind::Cublas)?;
+            anyhow::Ok(found)
+        };
+        match wanted_device(args.device, &args.gpu.choice)? {
+            Device::Cpu => Ok(Self::cpu(None)),
+            Device::Cuda => with_libraries().map_err(refusal),
+            Device::Auto if !libraries::driver_is_installed() => {
+                Ok(Self::cpu(Some("there is no NVIDIA driver (libcuda.so.1)".into())))
+            }
+            Device::Auto if args.dtype == Some(DType::F32) => Ok(Self::cpu(Some("only it has float32".into()))),
+            Device::Auto => Ok(with_libraries().unwrap_or_else(|error| Self::cpu(Some(format!("{error:#}"))))),
+        }
+    }
+
+    fn cpu(no_gpu: Option<String>) -> Self {
+        let Host { memory_bytes, cores, .. } = Host::probe();
+        Self::Cpu { hardware: Hardware::Cpu { memory_bytes, cores }, no_gpu }
+    }
+
+    /// Leaves the GPUs, if that is allowed, where they cannot run this model.
+    pub fn for_model(self, config: &ModelConfig, args: &ReplicaArgs) -> Result<Self> {
+        match check_model(config) {
+            Err(error) if !matches!(self, Self::Cpu { .. }) => match wanted_device(args.device, &args.gpu.choice)? {
+                Device::Auto => Ok(Self::cpu(Some(error.to_string()))),
+                _ => Err(refusal(error)),
+            },
+            _ => Ok(self),
+        }
+    }
+
+    /// `dtype` is the one asked for, or else the checkpoint's.
+    pub fn plan(&self, config: &ModelConfig, dtype: DType, args: &ReplicaArgs) -> Result<Plan> {
+        match self {
+            Self::Cpu { hardware, .. } => {
+                let mut plan = plan(config, dtype, hardware, &args.wishes())?;
+                plan.notes.extend(args.gpu.given().iter().map(|flag| format!("{flag} has no effect on the CPU")));
+                Ok(plan)
+            }
+            Self::Gpus(gpus) => placement::plan_on(gpus, config, dtype, args),
+            Self::OneRank(gpu) => {
+                let count = args.wishes().num_shard.unwrap_or(1);
+                let hardware = Hardware::Gpus { count, memory_bytes: gpu.memory_bytes, fraction: args.gpu.fraction() };
+                Ok(placement::plan_for(&hardware, Some(gpu).filter(|gpu| !gpu.has_bf16()), config, dtype, args)??)
+            }
+        }
+    }
+
+    /// Finds what would stop a group of GPUs, before any weight is fetched or loaded.
+    pub fn check_group(&self, size: usize) -> Result<()> {
+        if size > 1 && !matches!(self, Self::Cpu { .. }) {
+            libraries::open(Kind::Nccl)?;
+            // A lone rank cannot tell how many of its peers share its host, so it counts on one.
+            let here = if matches!(self, Self::OneRank(_)) { 2 } else { size };
+            shared_memory::check(host::shared_memory_free(), here, shared_memory::rank_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// As in "running on ...".
+    pub fn describe(&self, size: usize) -> String {
+        match self {
+            Self::Cpu { no_gpu: None, .. } => "the cpu".into(),
+            Self::Cpu { no_gpu: Some(why), .. } => format!("the cpu, since {why}"),
+            Self::Gpus(gpus) => {
+                let names: Vec<_> = gpus.iter().take(size).map(Gpu::to_string).collect();
+                format!("cuda, with {} of {} usable GPUs: {}", names.len(), gpus.len(), names.join(", "))
+            }
+            Self::OneRank(gpu) => format!("cuda: {gpu}"),
+        }
+    }
+
+    /// Says what was chosen, loudly where there is a driver and yet the model will crawl on the CPU.
+    pub fn announce(&self, size: usize, cpu_kernels: &str) {
+        let message = format!("running on {}", self.describe(size));
+        match self {
+            Self::Cpu { no_gpu: Some(_), .. } if libraries::driver_is_installed() => {
+                tracing::warn!(kernels = cpu_kernels, "{message}");
+            }
+            Self::Cpu { .. } => tracing::info!(kernels = cpu_kernels, "{message}"),
+            Self::Gpus(_) | Self::OneRank(_) => tracing::info!("{message}"),
+        }
+    }
+}
+
+fn refusal(error: anyhow::Error) -> anyhow::Error {
+    let hint =
+        if format!("{error:#}").contains("--device cpu") { "" } else { ". To run without a GPU, give --device cpu" };
+    anyhow!("cannot use CUDA: {error:#}{hint}")
+}

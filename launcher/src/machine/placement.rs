@@ -1,0 +1,104 @@
+//! Which GPU each rank gets, and what its process must be told.
+
+use std::env;
+
+use anyhow::{Context, Result, ensure};
+use shardfleet_checkpoint::{
+    DType, ModelConfig,
+    plan::{Hardware, Plan, PlanError, Wishes, plan},
+};
+use shardfleet_cuda::devices::Gpu;
+
+use super::{GpuArgs, find::VISIBLE};
+use crate::{options::ReplicaArgs, supervisor::RankSpec};
+
+/// Plans for the fewest of `gpus`, from the first on, that the model fits. The smallest of them sets the memory.
+pub fn plan_on(gpus: &[Gpu], config: &ModelConfig, stored: DType, args: &ReplicaArgs) -> Result<Plan> {
+    let wishes = args.wishes();
+    let shards = wishes.num_shard.unwrap_or(0);
+    ensure!(
+        shards <= gpus.len() || args.gpu.choice.share_gpus,
+        "--num-shard {shards} needs a GPU for each shard, and there {}. Give fewer shards, more GPUs or --device cpu; \
+         or, to try sharding out, --share-gpus",
+        if gpus.len() == 1 { "is 1".to_owned() } else { format!("are {}", gpus.len()) }
+    );
+    let mut taken = shards.clamp(1, gpus.len());
+    loop {
+        let used = &gpus[..taken];
+        let hardware = Hardware::Gpus {
+            count: gpus.len().max(shards),
+            memory_bytes: used.iter().map(|gpu| gpu.memory_bytes).min().unwrap_or(0),
+            fraction: args.gpu.fraction() / shards.div_ceil(gpus.len()).max(1) as f64,
+        };
+        let outcome = plan_for(&hardware, used.iter().find(|gpu| !gpu.has_bf16()), config, stored, args)?;
+        let is_last_try = shards > 0 || taken == gpus.len();
+        match outcome {
+            Ok(plan) if is_last_try || plan.num_shard <= taken => return Ok(plan),
+            Err(error @ PlanError::DoesNotFit(_)) if is_last_try => {
+                let names: Vec<_> = used.iter().map(Gpu::to_string).collect();
+                return Err(error).with_context(|| format!("on {}", names.join(", ")));
+            }
+            Err(error @ PlanError::Contradiction(_)) => return Err(error.into()),
+            _ => taken += 1,
+        }
+    }
+}
+
+/// Plans in the type that the GPUs will compute in. The outer error is for what no GPU can run.
+pub fn plan_for(
+    hardware: &Hardware,
+    without_bf16: Option<&Gpu>,
+    config: &ModelConfig,
+    stored: DType,
+    args: &ReplicaArgs,
+) -> Result<Result<Plan, PlanError>> {
+    let (dtype, note) = precision(stored, args.dtype.is_some(), without_bf16)?;
+    let outcome = plan(config, dtype, hardware, &Wishes { threads: None, ..args.wishes() });
+    Ok(outcome.map(|mut plan| {
+        plan.notes.extend(note);
+        plan.notes.extend(args.wishes().threads.map(|_| "--threads has no effect on GPUs".to_owned()));
+        plan
+    }))
+}
+
+/// A type that was asked for is honoured or refused. The checkpoint's own is changed where it must be, with a note.
+fn precision(dtype: DType, asked: bool, without_bf16: Option<&Gpu>) -> Result<(DType, Option<String>)> {
+    let (nearest, why) = match (dtype, without_bf16) {
+        (DType::F16, _) | (DType::Bf16, None) => return Ok((dtype, None)),
+        (DType::Bf16, Some(gpu)) => (DType::F16, format!("{gpu} has no bfloat16")),
+        (DType::F32, old) => (if old.is_some() { DType::F16 } else { DType::Bf16 }, "GPUs compute in 16 bits".into()),
+    };
+    ensure!(!asked, "--dtype {dtype}: {why}. Give --dtype {nearest} or --device cpu");
+    Ok((nearest, Some(format!("--dtype {nearest}: the checkpoint is {dtype}, but {why}"))))
+}
+
+/// The GPU of each rank. Ranks wrap around only under `--share-gpus`.
+pub fn of_ranks(gpus: &[Gpu], size: usize) -> impl Iterator<Item = &Gpu> {
+    gpus.iter().cycle().take(size)
+}
+
+/// Each rank is given a UUID, which unlike an index means the same in every process.
+pub fn rank_specs(gpus: &[Gpu], plan: &Plan, args: &GpuArgs) -> Vec<RankSpec> {
+    let Hardware::Gpus { fraction, .. } = plan.hardware else { unreachable!("the plan was made for these GPUs") };
+    let spec = |(rank, gpu): (usize, &Gpu)| {
+        let mut arguments = vec![format!("--gpus={}", gpu.uuid), format!("--cuda-memory-fraction={fraction}")];
+        arguments.extend(args.switches().map(String::from));
+        // NCCL would otherwise listen on a fixed port.
+        let mut defaults = vec![("NCCL_RAS_ENABLE", "0")];
+        let mut environment = Vec::new();
+        // Other GPUs stay visible, as peer access needs. A slice has no peers, and shows only when it is named.
+        if gpu.is_slice() {
+            environment.push((VISIBLE, gpu.uuid.clone()));
+        }
+        // NCCL refuses two ranks on one card of one host, so each rank plays a host.
+        if plan.num_shard > gpus.len() || (gpu.is_slice() && plan.num_shard > 1) {
+            environment.push(("NCCL_HOSTID", format!("shardfleet-rank-{rank}")));
+        }
+        // All ranks are on this host, so NCCL's own sockets need not be open to others.
+        defaults.push(("NCCL_SOCKET_IFNAME", "lo"));
+        let unset = defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none());
+        environment.extend(unset.map(|(name, value)| (name, value.to_owned())));
+        RankSpec { device: gpu.to_string(), arguments, environment }
+    };
+    of_ranks(gpus, plan.num_shard).enumerate().map(spec).collect()
+}
