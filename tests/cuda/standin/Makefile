@@ -6,10 +6,12 @@ CXXFLAGS := -std=c++20 -O2 -g1 -mavx2 -mfma -mf16c -fPIC -fno-strict-aliasing -f
 TWIN := -x c++ -I$(CURDIR) -I$(KERNELS) '-DCPU_TWIN="twin.h"' -Wno-unknown-pragmas -Wno-maybe-uninitialized -Wno-sign-compare \
 	-fvisibility-inlines-hidden -fno-math-errno -fsanitize=alignment -fno-sanitize-recover=all
 LINK := -L$(OUT) -Wl,--no-as-needed -lstandin -Wl,-rpath,$(OUT)
-PARTS := cublas devices fibers memory modules nccl report streams
+PARTS := cublas devices fibers memory modules nccl nvml report streams
 
 # Not libcuda.so.1: NVRTC opens that name itself, and expects a real driver.
-all: $(addprefix $(OUT)/,libcuda.so libcublas.so.13 libnccl.so.2 kernels-bf16.so kernels-f16.so)
+NAMES := $(addprefix $(OUT)/,libcuda.so libcublas.so.12 libcublas.so.13 libnccl.so.2 libnvidia-ml.so.1)
+
+all: $(NAMES) $(OUT)/kernels-bf16.so $(OUT)/kernels-f16.so
 
 $(OUT)/%.o: %.cpp standin.h fibers.h Makefile requirements.txt
 	$(CXX) $(CXXFLAGS) -ftree-vectorize -fvect-cost-model=dynamic -fno-semantic-interposition $(NVIDIA) -c $< -o $@
@@ -17,7 +19,7 @@ $(OUT)/%.o: %.cpp standin.h fibers.h Makefile requirements.txt
 $(OUT)/libstandin.so: $(PARTS:%=$(OUT)/%.o)
 	$(CXX) -shared -pthread -Wl,-soname,libstandin.so,-z,nodelete,-z,defs,-Bsymbolic-functions $^ -o $@
 
-$(OUT)/libcuda.so $(OUT)/libcublas.so.13 $(OUT)/libnccl.so.2: | $(OUT)/libstandin.so
+$(NAMES): | $(OUT)/libstandin.so
 	ln -sf libstandin.so $@
 
 $(OUT)/kernels-%.so: $(wildcard $(KERNELS)/*) twin.h fibers.h Makefile | $(OUT)/libstandin.so

@@ -83,6 +83,11 @@ int CUctx_st::shared_memory_limit() const {
 
 Device* standin::current_device() { return current; }
 
+Device* standin::device_with_uuid(const std::string& uuid) {
+    auto found = std::ranges::find(visible, uuid, &Device::uuid);
+    return found == visible.end() ? nullptr : *found;
+}
+
 CUresult standin::check_context(const char* call) {
     if (!current) return fault(CUDA_ERROR_INVALID_CONTEXT, "%s: this thread has no current context", call);
     return current->sticky_error;

@@ -13,6 +13,8 @@ struct Kernel {
     unsigned threads;
     unsigned parameter_bytes;
     void (*run)(const void* parameters);
+    // What the host leaves between fields could otherwise pass for an address.
+    void (*clear_padding)(void* parameters) = nullptr;
 };
 
 // A later kernel replaces an earlier one of the same name and type.

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 #include <map>
@@ -32,6 +33,8 @@ struct Allocation {
 std::mutex mutex;
 // Addresses are never reused, so a stale pointer is always known for one.
 auto& allocations = *new std::map<const char*, Allocation>;
+// The start and end of the source of each upload that is queued.
+auto& uploads = *new std::multimap<const char*, const char*>;
 auto& used = *new std::map<const Device*, size_t>;
 
 size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
@@ -127,6 +130,11 @@ size_t fingerprint(const void* start, size_t bytes) {
     return std::hash<std::string_view>()({static_cast<const char*>(start), bytes});
 }
 
+bool awaits_upload(const char* start, size_t bytes) {
+    std::lock_guard lock(mutex);
+    return std::ranges::any_of(uploads, [&](auto& range) { return range.first < start + bytes && start < range.second; });
+}
+
 char* pointer(CUdeviceptr address) { return reinterpret_cast<char*>(address); }
 
 }  // namespace
@@ -142,6 +150,11 @@ char* standin::map_guarded(size_t bytes) {
         if (mmap(first + at, part, PROT_READ | PROT_WRITE, flags, poison_file(), 0) == MAP_FAILED) return nullptr;
     }
     return first + length - round_up(bytes, 16);
+}
+
+size_t standin::free_memory(const Device* device) {
+    std::lock_guard lock(mutex);
+    return free_bytes(device);
 }
 
 CUresult standin::check_device_range(const char* what, const void* start, size_t bytes, const Device* device) {
@@ -171,8 +184,7 @@ CUresult standin::check_possible_pointer(const char* what, const void* value, co
 
 CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {
     ENTER_CONTEXT();
-    std::lock_guard lock(mutex);
-    *free = free_bytes(current_device());
+    *free = free_memory(current_device());
     *total = current_device()->memory;
     return CUDA_SUCCESS;
 }
@@ -208,11 +220,18 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr target, const void* source, size_t byt
     TRY(check_device_range(__func__, pointer(target), bytes, current_device()));
     TRY(check_pinned_range(__func__, source, bytes));
     TRY(check_stream(__func__, stream));
-    bool replayed = is_capturing(stream);
+    if (is_capturing(stream)) {
+        return enqueue(__func__, stream, [=] { return memcpy(pointer(target), source, bytes), CUDA_SUCCESS; });
+    }
     size_t queued = fingerprint(source, bytes);
+    std::unique_lock lock(mutex);
+    auto entry = uploads.emplace(static_cast<const char*>(source), static_cast<const char*>(source) + bytes);
+    lock.unlock();
     return enqueue(__func__, stream, [=] {
         memcpy(pointer(target), source, bytes);
-        if (replayed || fingerprint(source, bytes) == queued) return CUDA_SUCCESS;
+        std::lock_guard lock(mutex);
+        uploads.erase(entry);
+        if (fingerprint(source, bytes) == queued) return CUDA_SUCCESS;
         return fault(CUDA_ERROR_LAUNCH_FAILED, "the host changed pinned memory while its upload was still queued");
     });
 }
@@ -223,7 +242,7 @@ CUresult cuMemcpyDtoHAsync_v2(void* target, CUdeviceptr source, size_t bytes, CU
     TRY(check_pinned_range(__func__, target, bytes));
     TRY(check_stream(__func__, stream));
     // From now until the copy is known to be done, the host can rely on nothing here.
-    if (!is_capturing(stream)) memset(target, POISON, bytes);
+    if (!is_capturing(stream) && !awaits_upload(static_cast<char*>(target), bytes)) memset(target, POISON, bytes);
     return enqueue(__func__, stream, [=] { return memcpy(target, pointer(source), bytes), CUDA_SUCCESS; });
 }
 

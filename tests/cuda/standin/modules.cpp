@@ -155,6 +155,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     TRY(find_parameters(kernel, listed, extra, &given));
     std::vector<const void*> words((kernel.parameter_bytes + 7) / 8);
     memcpy(words.data(), given, kernel.parameter_bytes);
+    kernel.clear_padding(words.data());
     return enqueue(__func__, stream, [=, &kernel] {
         for (const void* word : words) TRY(check_possible_pointer(kernel.name, word, device));
         // Each kernel alternates its order, so a result that depends on the order shows in any test.

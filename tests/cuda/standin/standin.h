@@ -1,4 +1,4 @@
-// What the parts of the stand-in share. README.md says what it is and how to steer it.
+// What the parts of the stand-in share. ../README.md says what it is and how to steer it.
 #pragma once
 
 #include <cuda.h>
@@ -47,6 +47,7 @@ void trace(const char* event);
 // devices.cpp
 
 Device* current_device();
+Device* device_with_uuid(const std::string& uuid);
 CUresult check_context(const char* call);
 
 // memory.cpp
@@ -55,6 +56,7 @@ CUresult check_context(const char* call);
 constexpr int POISON = 0xff;
 // Maps poisoned memory between two inaccessible pages. Its end, rounded up to 16 bytes, touches the second.
 char* map_guarded(size_t bytes);
+size_t free_memory(const Device* device);
 CUresult check_device_range(const char* what, const void* start, size_t bytes, const Device* device);
 // Passes any value but an address in freed memory or on another device.
 CUresult check_possible_pointer(const char* what, const void* value, const Device* device);

@@ -16,10 +16,11 @@
 #define blockDim standin::running.block_size
 #define gridDim standin::running.grid_size
 
-#define KERNEL(name, threads, Params)                                                                  \
-    static void name(const Params p);                                                                  \
-    static const bool name##_is_registered = standin::register_kernel(                                 \
-        {#name, HALF_IS_BF16, threads, sizeof(Params), [](const void* p) { name(*(const Params*)p); }}); \
+#define KERNEL(name, threads, Params)                                                           \
+    static void name(const Params p);                                                           \
+    static const bool name##_is_registered = standin::register_kernel(                          \
+        {#name, HALF_IS_BF16, threads, sizeof(Params), [](const void* p) { name(*(Params*)p); }, \
+         [](void* p) { __builtin_clear_padding((Params*)p); }});                                \
     static void name(const Params p)
 #define KERNEL_RESIDENT(name, threads, blocks, Params) KERNEL(name, threads, Params)
 
@@ -102,7 +103,7 @@ struct SyncWarp {
 struct Shuffle {
     u32 value;
     int source;
-    u32 result;
+    u32 result = 0;
 
     static void run(Shuffle* const* lanes) {
         for (int lane = 0; lane < WARP; lane++) lanes[lane]->result = lanes[lanes[lane]->source & (WARP - 1)]->value;
@@ -111,7 +112,7 @@ struct Shuffle {
 
 struct Ballot {
     bool vote;
-    u32 result;
+    u32 result = 0;
 
     static void run(Ballot* const* lanes) {
         u32 votes = 0;
@@ -162,7 +163,7 @@ template <int K> struct Mma {
 
 inline int own_lane() { return threadIdx.x % WARP; }
 inline void sync_warp() { across_warp(SyncWarp{}); }
-inline u32 ballot(bool vote) { return across_warp(Ballot{vote}).result; }
+inline u32 warp_ballot(bool vote) { return across_warp(Ballot{vote}).result; }
 inline u32 shuffle(u32 value, int lane) { return across_warp(Shuffle{value, lane}).result; }
 inline u32 shuffle_xor(u32 value, int mask) { return shuffle(value, own_lane() ^ mask); }
 inline u32 shuffle_up(u32 value, int by) { return shuffle(value, own_lane() < by ? own_lane() : own_lane() - by); }

@@ -1,0 +1,186 @@
+"""The stages. Each raises `Failed` or `Skipped`, or passes. No speed fails a stage."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import os
+import random
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from .models import CHECKED, LLAMA_8B, SMALL, Shape
+from .server import Server
+from .session import Failed, Session, Skipped
+
+# For logprobs in bfloat16, against 32-bit arithmetic or another number of shards.
+MEAN_DIFFERENCE, WORST_DIFFERENCE = 0.04, 0.4
+
+# Batch size, tokens in and tokens out, as `shardfleet bench` defines them.
+STANDARD_LOADS = {"single": [1, 32, 128], "prefill": [1, 1024, 1], "batch": [16, 128, 64]}
+
+Reply = list[tuple[int, float]]
+
+
+def selftest(session: Session) -> None:
+    result = session.command("selftest", "--device", "cuda", *(["--small"] if session.small else []))
+    session.quote(result.stdout + result.stderr)
+    if result.returncode != 0:
+        raise Failed("see the table above")
+
+
+def sanitizer(session: Session) -> None:
+    program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
+    if not program:
+        raise Skipped("compute-sanitizer is not installed")
+    failed = []
+    for tool, checks in [("memcheck", "primitives,kernels,graphs"), ("racecheck", "primitives,kernels")]:
+        checked = (session.binary, "selftest", "--small", "--stages", checks)
+        options = ("--target-processes", "all", "--error-exitcode", 9, "--print-limit", 10)
+        result = session.run(program, "--tool", tool, *options, *checked)
+        session.say(f"{tool} exited with status {result.returncode}.")
+        if result.returncode != 0:
+            session.quote(result.stdout + result.stderr)
+            failed.append(tool)
+    if failed:
+        raise Failed(" and ".join(failed))
+
+
+def transformers(session: Session, task: str, model: Path, request: object) -> Any:
+    """What transformers answers, or `None` where it is not installed."""
+    absent = "import importlib.util as u; exit(not (u.find_spec('torch') and u.find_spec('transformers')))"
+    if session.run(session.python, "-c", absent).returncode != 0:
+        session.say("transformers is not installed, so it is left out. `--python` names an interpreter that has it.")
+        return None
+    file = session.scratch / "request.json"
+    file.write_text(json.dumps(request))
+    result = session.run(session.python, Path(__file__).with_name("with_transformers.py"), task, model, file)
+    if result.returncode != 0:
+        raise Failed(f"transformers failed: {result.stderr[-2000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def make_prompts(session: Session, shape: Shape) -> list[list[int]]:
+    """On each side of a block's and a tile's edge, and one long enough to be chunked and split."""
+    draw = random.Random(0)
+    lengths = (1, 17, 70) if session.small else (1, 15, 16, 17, 64, 65, 1500)
+    return [[draw.randrange(shape.vocab) for _ in range(length)] for length in lengths]
+
+
+def generate(server: Server, prompts: list[list[int]]) -> list[Reply]:
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(lambda prompt: list(server.stream(prompt, 24)), prompts))
+
+
+def joined(prompts: list[list[int]], replies: list[Reply]) -> list[list[int]]:
+    return [prompt + [token for token, _ in reply] for prompt, reply in zip(prompts, replies)]
+
+
+def agree(session: Session, label: str, replies: list[Reply], scores: list[list[float]]) -> bool:
+    """`scores` are another's logprobs of each prompt and its reply."""
+    differences = [
+        abs(ours - theirs)
+        for reply, scored in zip(replies, scores)
+        for (_, ours), theirs in zip(reply, scored[-len(reply) :])
+    ]
+    mean, worst = fmean(differences), max(differences)
+    close = mean < MEAN_DIFFERENCE and worst < WORST_DIFFERENCE
+    session.say(
+        f"- {label}: logprobs differ by {mean:.4f} on average, {worst:.3f} at most{'' if close else ': FAILED'}"
+    )
+    return close
+
+
+def checked_server(session: Session, model: Path, *flags: object, device: str = "cuda") -> Server:
+    budgets = () if session.small else ("--max-batch-prefill-tokens=512", "--max-batch-total-tokens=8192")
+    return Server(session, model, *flags, *budgets, device=device)
+
+
+def accuracy(session: Session) -> None:
+    verdicts = []
+    for shape in [SMALL] if session.small else CHECKED:
+        model, prompts = shape.write(session.scratch), make_prompts(session, shape)
+        with checked_server(session, model) as server:
+            replies = generate(server, prompts)
+        sequences = joined(prompts, replies)
+        with checked_server(session, model, device="cpu") as cpu:
+            verdicts.append(agree(session, f"{shape.name} against the CPU", replies, list(map(cpu.score, sequences))))
+        if scores := transformers(session, "score", model, sequences):
+            verdicts.append(agree(session, f"{shape.name} against transformers", replies, scores))
+    if not all(verdicts):
+        raise Failed("the logprobs differ too much")
+
+
+def ranks(session: Session) -> None:
+    shape = SMALL if session.small else CHECKED[0]
+    model, prompts = shape.write(session.scratch), make_prompts(session, shape)
+    sharing = ["--share-gpus"] if len(session.gpus) == 1 else []
+    session.say(
+        "Two ranks share one GPU, which says nothing of several GPUs.\n" if sharing else "Two ranks, two GPUs.\n"
+    )
+    count = 100 if session.small else 2000
+    with checked_server(session, model, "--num-shard=2", *sharing) as two:
+        replies = generate(two, prompts)
+        stream = two.stream(prompts[1], count)
+        continued = list(itertools.islice(stream, 3))
+        os.kill(next(event["pid"] for event in two.events("started a shard") if event["shard"] == 1), signal.SIGKILL)
+        continued += stream
+        starts = len(two.events("started a shard"))
+    if (len(continued), starts) != (count, 4):
+        raise Failed(f"after rank 1 was killed, {len(continued)} of {count} tokens came, from {starts} processes")
+    with checked_server(session, model) as one:
+        scores = [one.score(ids) for ids in joined([*prompts, prompts[1]], [*replies, continued])]
+    verdicts = [
+        agree(session, "two shards against one", replies, scores[:-1]),
+        agree(session, "a stream whose rank 1 was killed", [continued], scores[-1:]),
+    ]
+    if not all(verdicts):
+        raise Failed("the logprobs differ too much")
+
+
+def timed_shape(session: Session) -> Shape:
+    shape = SMALL if session.small else LLAMA_8B
+    while shape.layers > 1 and shape.weight_bytes() > 0.6 * session.gpus[0].memory_bytes:
+        shape = dataclasses.replace(LLAMA_8B, name=f"8B-cut-to-{shape.layers - 1}-layers", layers=shape.layers - 1)
+    return shape
+
+
+def custom_load(clients: int, inputs: int, outputs: int) -> tuple[object, ...]:
+    return ("--concurrency", clients, "--requests", 2 * clients, "--input-tokens", inputs, "--output-tokens", outputs)
+
+
+def measure(session: Session, shards: int) -> dict[str, float]:
+    loads: dict[str, tuple[object, ...]] = {name: ("--workload", name) for name in STANDARD_LOADS}
+    loads["saturated"] = custom_load(8, 32, 4) if session.small else custom_load(256, 32, 256)
+    if session.small:
+        loads["batch"] = custom_load(4, 32, 4)
+    with Server(session, timed_shape(session).write(session.scratch), "--num-shard", shards) as server:
+        session.say(f"With --num-shard {shards}, it was ready in {server.seconds_to_ready:.1f} s.")
+        return {name: server.bench(*load) for name, load in loads.items()}
+
+
+def speed(session: Session) -> None:
+    shape = timed_shape(session)
+    session.say(f"A random {shape.name} model of {shape.weight_bytes() / 2**30:.2f} GiB, in tokens a second.\n")
+    session.one_gpu = measure(session, 1)
+    limit = session.gpus[0].bytes_per_second / shape.bytes_a_token()
+    theirs: dict[str, float] = {}
+    try:
+        theirs = transformers(session, "speed", shape.write(session.scratch), STANDARD_LOADS) or {}
+    finally:
+        columns = [session.one_gpu, theirs, {"single": limit, "batch": STANDARD_LOADS["batch"][0] * limit}]
+        rows = [[name, *(f"{it[name]:.0f}" if name in it else "" for it in columns)] for name in session.one_gpu]
+        session.table(["workload", "shardfleet", "transformers", "limit of memory bandwidth"], rows)
+
+
+def scaling(session: Session) -> None:
+    if len(session.gpus) < 2:
+        raise Skipped("it needs two GPUs")
+    one, two = session.one_gpu or measure(session, 1), measure(session, 2)
+    rows = [[name, f"{one[name]:.0f}", f"{two[name]:.0f}", f"{two[name] / one[name]:.2f}"] for name in one]
+    session.table(["workload", "one GPU", "two GPUs", "ratio"], rows)
