@@ -154,10 +154,7 @@ impl Rendezvous {
         let lost = self.lost.clone();
         self.runtime.spawn(async move {
             gone.await;
-            let _ = lost.try_send(Failure {
-                cause: Cause::Peers(vec![rank]),
-                message: format!("rank {rank} has left the group"),
-            });
+            let _ = lost.try_send(Failure::departure(rank));
         });
     }
 

@@ -48,6 +48,16 @@ impl Failure {
     pub fn other(message: impl fmt::Display) -> Self {
         Self { cause: Cause::Other, message: message.to_string() }
     }
+
+    pub(crate) fn departure(rank: usize) -> Self {
+        Self { cause: Cause::Peers(vec![rank]), message: format!("rank {rank} has left the group") }
+    }
+
+    /// Whether this rank only saw another go, so that the other's failure says more.
+    pub fn is_departure(&self) -> bool {
+        let Cause::Peers(ranks) = &self.cause else { return false };
+        ranks.iter().any(|&rank| Self::departure(rank).message == self.message)
+    }
 }
 
 impl From<shardfleet_backend::Error> for Failure {

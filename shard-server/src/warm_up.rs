@@ -56,7 +56,7 @@ impl WarmUp<'_> {
         let base_seconds = time(1)?;
         runner.run(&Step { reset: true, ..Step::default() })?;
 
-        // Multiply-adds in a layer: for a token, and for a pair of positions. Attention's run slower, at worst by this much.
+        // Multiply-adds in a layer: for a token, and for a pair of positions. Attention's can be this much slower.
         const ATTENTION_SLOWDOWN: f64 = 4.0;
         let attention_width = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim;
         let for_token = config.hidden_size * (attention_width + 3 * config.intermediate_size);
