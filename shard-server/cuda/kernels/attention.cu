@@ -244,7 +244,9 @@ template <int D> DEVICE void decode(const AttentionParams& p, const Tile& tile, 
         const u32 query = item / D, column = item % D, head = group.first_head + query;
         Partial partial;
 #pragma unroll
-        for (int w = 0; w < ATTENTION_WARPS; ++w) partial.absorb(pooled.masses[w][query], pooled.sums[w][query][column]);
+        for (int w = 0; w < ATTENTION_WARPS; ++w) {
+            partial.absorb(pooled.masses[w][query], pooled.sums[w][query][column]);
+        }
         if (tile.partial == NONE) {
             p.out[(u64(tile.row) * p.heads + head) * D + column] = partial.result();
         } else {

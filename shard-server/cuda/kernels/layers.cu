@@ -51,11 +51,13 @@ DEVICE void store_eight(float* to, const Eight& x) {
 // Looks up each row's token. One that another rank holds gives zeros, for the all-reduce to fill. Grid: (row).
 KERNEL(embed, ROW_THREADS, EmbedParams) {
     const Row row = p.rows[blockIdx.x];
+    const u32 token = row.slot == NONE ? NONE : p.tokens[u64(row.slot) * p.sequence_tokens + row.position];
     // A token below `first_token` wraps around, and so is out of range too.
-    const u32 entry = row.slot == NONE ? NONE : p.tokens[u64(row.slot) * p.sequence_tokens + row.position] - p.first_token;
+    const u32 entry = token - p.first_token;
     float* out = p.out + u64(blockIdx.x) * p.stride;
     for (u32 column = 8 * threadIdx.x; column < p.stride; column += 8 * ROW_THREADS) {
-        store_eight(out + column, entry < p.token_count ? load_eight(p.table + u64(entry) * p.stride + column) : Eight{});
+        const Eight x = entry < p.token_count ? load_eight(p.table + u64(entry) * p.stride + column) : Eight{};
+        store_eight(out + column, x);
     }
 }
 

@@ -194,9 +194,9 @@ struct SampleParams {
     const u32* end_tokens;  // [slot, mask_words], a bit for each token.
     const u32* mask_of;     // [pick]: a row of `masks`, or NONE. Null if no pick has a mask.
     const u32* masks;
-    float* joined;     // [block, vocab], as are the next two. Null with one rank.
-    float* processed;
-    u32* counts;  // All zero between picks.
+    float* joined;     // [block, vocab]. Null with one rank.
+    float* processed;  // [block, vocab]
+    u32* counts;       // [block, vocab], all zero between picks.
     Choice* choices;
     u32* chosen;
     u32 count;

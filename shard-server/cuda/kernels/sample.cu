@@ -57,7 +57,8 @@ DEVICE u64 mix(u64 x) {
 }
 
 DEVICE u64 random_key(u64 seed, u32 position) { return mix(mix(seed + GOLDEN_RATIO) + position * GOLDEN_RATIO); }
-DEVICE float uniform(u64 key, u32 token) { return (float(u32(mix(key + token * GOLDEN_RATIO) >> 32)) + 0.5f) / 4294967296.0f; }
+DEVICE u32 random_bits(u64 key, u32 token) { return u32(mix(key + token * GOLDEN_RATIO) >> 32); }
+DEVICE float uniform(u64 key, u32 token) { return (float(random_bits(key, token)) + 0.5f) / 4294967296.0f; }
 DEVICE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
 
 struct Candidate {
@@ -291,8 +292,9 @@ DEVICE Sampled sample_token(const SampleParams& p, const float* raw, u32 index) 
     const Pick pick = p.picks[index];
     const Rules& rules = p.rules[pick.slot];
     const bool masked = p.mask_of && p.mask_of[index] != NONE;
+    const u32* mask = masked ? p.masks + u64(p.mask_of[index]) * p.mask_words : nullptr;
     float* logits = p.processed + u64(blockIdx.x) * p.vocab;
-    const float* adjusted = adjust(p, raw, logits, pick, masked ? p.masks + u64(p.mask_of[index]) * p.mask_words : nullptr);
+    const float* adjusted = adjust(p, raw, logits, pick, mask);
     const Candidate top = find_likeliest(adjusted, p.vocab);
     const float temperature = rules.temperature;
     if (!(temperature > 0 && fabsf(top.value) < infinity())) return {top.token, adjusted};

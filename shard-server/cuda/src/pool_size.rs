@@ -52,8 +52,8 @@ pub fn blocks(memory: Memory, wanted: Wanted, fraction: Option<f64>) -> Result<u
     }
     if in_free < in_share {
         tracing::warn!(
-            "only {} MiB of the GPU is free, so the KV pool holds {} tokens and not {}: stop what else uses the GPU, or \
-             lower --cuda-memory-fraction",
+            "only {} MiB of the GPU is free, so the KV pool holds {} tokens and not {}: stop what else uses the GPU, \
+             or lower --cuda-memory-fraction",
             memory.free >> 20,
             in_free * BLOCK_SIZE,
             in_share * BLOCK_SIZE,

@@ -7,7 +7,7 @@ use super::{
     bench::{self, Device, PATIENCE, Weight, attention_shape, compare, groups, numbers, rounding, span, tokens},
     sampling,
 };
-use crate::attention::KvPool;
+use crate::{attention::KvPool, upload::STAGING_BYTES};
 
 type Rows = Result<Vec<Vec<f32>>>;
 
@@ -25,6 +25,7 @@ macro_rules! against_cpu {
 
 pub const CHECKS: &[Check] = &[
     Check { name: "embedding", run: against_cpu!(0.0, embed) },
+    Check { name: "an upload in several copies", run: long_upload },
     Check { name: "add and RMSNorm", run: against_cpu!(1.1, add_norm) },
     Check { name: "matrix products", run: against_cpu!(1.5, linear) },
     Check { name: "SiLU-multiply", run: against_cpu!(6.0, gated) },
@@ -53,6 +54,22 @@ fn embed(device: &mut impl Device) -> Rows {
     device.begin_rows(&[7, 0, 42, 7, 13])?;
     device.embed(&table, &mut out)?;
     device.read(&out, ROWS)
+}
+
+/// Embeds tokens from both ends of a sequence that is too long for one staging buffer.
+fn long_upload(setup: Setup) -> Outcome {
+    const LENGTH: usize = STAGING_BYTES / 4 + 5000;
+    fn ends(device: &mut impl Device) -> Rows {
+        let table = device.matrix(&[Weight::new(0, VOCAB, 8, 1.0).whole()])?;
+        let mut out = device.buffer(2 * ROWS, 8, Holds::Sums)?;
+        device.open_in_one_block(0, &tokens(0, 997, VOCAB).repeat(LENGTH / 997 + 1)[..LENGTH], 1, Default::default());
+        let spans = vec![span(0, 0, ROWS, ROWS), span(0, LENGTH - ROWS, ROWS, ROWS)];
+        device.begin(&Batch { spans, picks: vec![], patience: PATIENCE })?;
+        device.embed(&table, &mut out)?;
+        device.read(&out, 2 * ROWS)
+    }
+    let limits = bench::limits(2, LENGTH, 2 * ROWS, 8, VOCAB);
+    compare(&ends(&mut bench::gpu(setup, false, 0, &limits)?)?, &ends(&mut bench::cpu(&limits)?)?, 0.0)
 }
 
 fn add_norm(device: &mut impl Device) -> Rows {

@@ -85,7 +85,7 @@ impl Rig {
         Ok(format!("{micros:.1} us, {:.1} GB/s, {share:.0}% of memory's {:.0} GB/s", rate / 1e9, limit / 1e9))
     }
 
-    /// Zeros would draw less power, and so run at a higher clock. Making up every row would take longer than the timing.
+    /// Zeros would draw less power, and so run at a higher clock. Making up every row would outlast the timing.
     fn buffer(&mut self, width: usize, holds: Holds) -> Result<Buffer> {
         let mut buffer = self.gpu.buffer(self.shape.rows, width, holds)?;
         self.gpu.write(&mut buffer, &numbers(0, 8 * width).repeat(self.shape.rows / 8))?;
