@@ -6,7 +6,6 @@ use tokenizers::AddedToken;
 
 use crate::{Error, settings::read_text, spelling::Spelling};
 
-const CACHED_WORDS: usize = 256;
 const MISSING: &str = "there is no such file. If the model has only a tokenizer.model, convert it: python -c \
     \"from transformers import AutoTokenizer as T; T.from_pretrained('FOLDER').save_pretrained('FOLDER')\"";
 
@@ -24,9 +23,9 @@ impl Vocabulary {
         let mut inner: tokenizers::Tokenizer = text.parse().map_err(failed)?;
         // Settings left over from training would clip or pad every prompt unnoticed.
         inner.with_truncation(None).map_err(failed)?.with_padding(None);
-        // Each encoding thread has a cache of words, and at its default size unusual prompts grow that to 80 MiB.
+        // Each encoding thread would keep a cache of words, which unusual prompts grow to 80 MiB.
         let mut model = inner.get_model().clone();
-        model.resize_cache(CACHED_WORDS);
+        model.resize_cache(0);
         inner.with_model(model);
 
         let added = inner.get_added_tokens_decoder();
