@@ -30,6 +30,7 @@ def test_every_stage_on_two_gpus(host, tmp_path):
         assert f"| {stage} | passed |" in report
     assert "Two ranks, two GPUs" in report
     assert re.search("64-bit offsets +ok", report)
+    assert "  skipped  " not in report
 
 
 def test_stages_alone_on_one_old_gpu(host, tmp_path):

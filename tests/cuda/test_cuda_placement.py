@@ -1,13 +1,14 @@
 """Which device is chosen, which GPU each rank gets, and how much of it."""
 
+import dataclasses
 import json
 import re
 from pathlib import Path
 
 import pytest
 
-from emulation import build_folder, nvrtc_folder, uuid
-from support import free_ports
+from emulation import MODELS, build_folder, nvrtc_folder, uuid
+from support import free_ports, wait_until
 from support.process import run
 
 MIB = 1 << 20
@@ -131,6 +132,22 @@ def test_the_fraction_sizes_the_pool_as_planned(host, model):
     budgets = ("--max-batch-prefill-tokens", 48, "--max-batch-size", 8)
     plan = json.loads(host.run("plan", model, "--json", "--cuda-memory-fraction", 0.5, *budgets).stdout)
     assert plan["budgets"]["max_batch_total_tokens"] == 16 * blocks
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_plan_foresees_what_a_shard_allocates(host, tmp_path, shards):
+    """At the usual budgets. Their warm-up would take hours here, but all memory is set aside before it."""
+    wide = dataclasses.replace(MODELS["head-64"], intermediate=8192, vocab=100_000, layers=1).write(tmp_path)
+    flags = ("--num-shard", shards, POOL, 16384, "--max-batch-prefill-tokens", 8192, "--max-batch-size", 256)
+    plan = json.loads(host.run("plan", wide, "--json", *flags).stdout)
+    server = host.serve(wide, *flags, STANDIN_TRACE=1)
+    for rank, shard in enumerate(plan["shards"]):
+        server.event("phase", phase="warming up", rank=rank)
+        pid = server.shard_pids()[rank]
+        wait_until(lambda pid=pid: "cublasGemmEx" in host.calls(pid), "the first step")
+        planned = shard["weights_bytes"] + shard["workspace_bytes"] + shard["kv_bytes"] - 1024 * MIB
+        # Of the plan's reserve of 1 GiB, the shard itself takes only cuBLAS's workspace and some tables.
+        assert 0.95 * planned < host.used_bytes()[rank, pid] < planned + 64 * MIB
 
 
 def test_two_instances_on_one_gpu_size_themselves_as_one_alone_does(host, model):

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use shardfleet_checkpoint::{
     DType, ModelConfig,
     plan::{Hardware, Plan, PlanError, Wishes, plan},
@@ -36,7 +36,8 @@ pub fn plan_on(gpus: &[Gpu], config: &ModelConfig, stored: DType, args: &Replica
             Ok(plan) if is_last_try || plan.num_shard <= taken => return Ok(plan),
             Err(error @ PlanError::DoesNotFit(_)) if is_last_try => {
                 let names: Vec<_> = used.iter().map(Gpu::to_string).collect();
-                return Err(error).with_context(|| format!("on {}", names.join(", ")));
+                let aside = "--gpu-count and --gpu-memory are flags of `shardfleet plan`, and stand for other hardware";
+                bail!("on {}: {error}\n{aside}", names.join(", "));
             }
             Err(error @ PlanError::Contradiction(_)) => return Err(error.into()),
             _ => taken += 1,

@@ -57,7 +57,7 @@ impl Ending {
     }
 
     pub fn saw_a_peer_leave(&self) -> bool {
-        self.failure.as_ref().is_some_and(|failure| failure.message.ends_with("has left the group"))
+        self.failure.as_ref().is_some_and(Failure::is_departure)
     }
 
     fn note_status(&mut self, line: &[u8]) {

@@ -123,12 +123,14 @@ def ranks(session: Session) -> None:
     session.say(
         "Two ranks share one GPU, which says nothing of several GPUs.\n" if sharing else "Two ranks, two GPUs.\n"
     )
-    count = 100 if session.small else 2000
+    # Long enough that the stream is still running when the rank is killed.
+    count = 100 if session.small else 400 if sharing else 4000
     with checked_server(session, model, "--num-shard=2", *sharing) as two:
         replies = generate(two, prompts)
+        [victim] = [event["pid"] for event in two.events("started a shard") if event["shard"] == 1]
         stream = two.stream(prompts[1], count)
         continued = list(itertools.islice(stream, 3))
-        os.kill(next(event["pid"] for event in two.events("started a shard") if event["shard"] == 1), signal.SIGKILL)
+        os.kill(victim, signal.SIGKILL)
         continued += stream
         starts = len(two.events("started a shard"))
     if (len(continued), starts) != (count, 4):
@@ -159,7 +161,8 @@ def measure(session: Session, shards: int) -> dict[str, float]:
     loads["saturated"] = custom_load(8, 32, 4) if session.small else custom_load(256, 32, 256)
     if session.small:
         loads["batch"] = custom_load(4, 32, 4)
-    with Server(session, timed_shape(session).write(session.scratch), "--num-shard", shards) as server:
+    model = timed_shape(session).write(session.scratch)
+    with Server(session, model, "--num-shard", shards, "--max-concurrent-requests=1024") as server:
         session.say(f"With --num-shard {shards}, it was ready in {server.seconds_to_ready:.1f} s.")
         return {name: server.bench(*load) for name, load in loads.items()}
 
