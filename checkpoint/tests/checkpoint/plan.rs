@@ -148,8 +148,10 @@ fn qwen2_72b_matches_the_calculation_by_hand() {
         for shard in &plan.shards {
             assert_eq!((shard.weights_bytes, shard.kv_bytes), (weights, pool * kv_per_token));
         }
-        // The pool is all that is left of 72 GiB, to within a block and what that adds to the workspace.
-        assert!(72 * GIB - plan.shards[0].total_bytes() < 17 * kv_per_token, "{plan}");
+        // The pool is all that is left of 72 GiB: one block more does not fit.
+        assert!(plan.shards[0].total_bytes() <= 72 * GIB, "{plan}");
+        let more = Wishes { max_batch_total_tokens: Some(pool as usize + 16), ..wishes };
+        assert!(self::plan(&qwen2_72b(), DType::Bf16, &plan.hardware, &more).is_err(), "{plan}");
         assert_eq!(plan.budgets.max_total_tokens as u64, pool.min(32768));
         assert!(plan.notes[0].contains("cannot be served yet") && plan.notes[0].contains("Qwen2ForCausalLM"));
     }
