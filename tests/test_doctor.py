@@ -53,3 +53,16 @@ def test_a_hub_that_is_down(hub, tmp_path):
     assert status == 1, "the model is not cached, so it cannot be served"
     assert "503" in output
     assert "HF_ENDPOINT" in output
+
+
+def test_a_folder_is_read_as_a_start_would_read_it(smol_copy):
+    def outcome(*flags):
+        result = run("doctor", smol_copy, "--port", *free_ports(1), *flags)
+        return result.returncode, result.stdout
+
+    assert outcome()[0] == 0
+    status, output = outcome("--num-shard", 20)
+    assert (status, "query heads" in output) == (1, True), output
+    (smol_copy / "model.safetensors").unlink()
+    status, output = outcome()
+    assert (status, "safetensors" in output) == (1, True), output

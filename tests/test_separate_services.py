@@ -96,6 +96,34 @@ def test_a_higher_epoch_fences_a_lower_one(services, tiny, expected):
     assert (new.replica()["restarts"], late.find("ready")) == (0, [])
 
 
+def test_a_router_with_too_few_addresses_displaces_nobody(services, tiny):
+    cluster = Cluster(services, tiny)
+    cluster.shards()
+    client = cluster.router().ready()
+    mistyped = services.start("router", "--model-id", tiny, "--shards", cluster.addresses[0], "--port", 0)
+    assert "the group has 2 ranks" in mistyped.refusal()
+    assert (client.health(), client.replica()["restarts"]) == (200, 0)
+
+
+@pytest.mark.slow
+def test_a_fenced_router_returns_when_its_successor_has_gone(services, tiny, expected):
+    cluster = Cluster(services, tiny)
+    cluster.shards()
+    old, new = cluster.router().ready(), cluster.router()
+    new.ready()
+    wait_until(lambda: old.health() != 200, "the old router to be fenced")
+    new.kill()
+    wait_until(lambda: old.health() == 200, "the old router to return")
+    assert old.complete("Hello", 20, **SEEDED) == expected
+
+
+def test_a_service_says_which_address_it_is_waiting_for(services, tiny):
+    cluster = Cluster(services, tiny)
+    router, follower = cluster.router(), cluster.shard(1)
+    router.wait_for_log(lambda: f"cannot reach {cluster.addresses[0]}" in router.log, "the missing shard")
+    follower.wait_for_log(lambda: f"--master-addr {cluster.addresses[0]}" in follower.log, "the missing rank 0")
+
+
 def test_shards_outlive_a_router_that_dies_in_the_middle_of_a_stream(services, tiny, expected):
     cluster = Cluster(services, tiny)
     shards = cluster.shards()

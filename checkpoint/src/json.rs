@@ -39,7 +39,9 @@ pub(crate) fn read(path: &Path) -> Result<Option<Object>, Error> {
     }
     refuse_lfs_pointer(path, &bytes)?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    serde_json::from_slice(text).map(Some).map_err(|e| Error::file(path, format!("not a JSON object: {e}")))
+    serde_json::from_slice(text)
+        .map(Some)
+        .map_err(|e| Error::file(path, format!("not a JSON object in strict syntax: {e}")))
 }
 
 /// The settings of one object in a file. Null means absent.

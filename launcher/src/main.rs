@@ -17,7 +17,7 @@ mod signals;
 mod supervisor;
 mod tokenizer;
 
-use std::process::ExitCode;
+use std::{io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
 
@@ -72,7 +72,7 @@ impl Command {
     }
 
     /// Async work is light beside the kernels, and each thread that wakes takes a core from them.
-    fn runtime(&self) -> std::io::Result<tokio::runtime::Runtime> {
+    fn runtime(&self) -> io::Result<tokio::runtime::Runtime> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let workers = match self {
             Self::Shard(_) => return tokio::runtime::Builder::new_current_thread().enable_all().build(),
@@ -111,6 +111,9 @@ fn main() -> ExitCode {
     match (&outcome, role) {
         (Ok(()), _) => {}
         (Err(error), Some(_)) => tracing::error!("{error:#}"),
+        // Whoever closed the pipe has read all that they wanted.
+        (Err(error), None)
+            if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {}
         (Err(error), None) => eprintln!("error: {error:#}"),
     }
     let status = u8::from(outcome.is_err());

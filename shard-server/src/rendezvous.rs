@@ -18,6 +18,8 @@ use tonic::{Code, Status, Streaming};
 use crate::{Cause, Failure, ShardOptions};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(25);
+/// How long a rank waits for rank 0 before it says so.
+const REMINDER: Duration = Duration::from_secs(3);
 /// Rank 0 knows who is missing, so the others let it give up first.
 const FOLLOWER_MARGIN: Duration = Duration::from_secs(2);
 
@@ -118,7 +120,7 @@ impl Rendezvous {
             gpu: self.gpu.clone(),
         };
         let deadline = Instant::now() + self.timeout + FOLLOWER_MARGIN;
-        let mut last_error = String::new();
+        let (mut last_error, mut reminder) = (String::new(), Some(Instant::now() + REMINDER));
         while let Ok(attempt) = timeout_at(deadline, self.call(master, request.clone())).await {
             match attempt {
                 Ok((welcome, mut link)) => {
@@ -137,6 +139,9 @@ impl Rendezvous {
             }
             if Instant::now() > deadline {
                 break;
+            }
+            if reminder.take_if(|due| Instant::now() > *due).is_some() {
+                tracing::info!("waiting for rank 0 at --master-addr {master}{last_error}");
             }
             sleep(RETRY_INTERVAL).await;
         }

@@ -87,14 +87,22 @@ impl Session {
         self.state().identity = Some(identity);
     }
 
-    /// Makes `replies` the shard's stream, unless a later epoch has claimed it.
+    /// Makes `replies` the shard's stream, unless one of a later epoch is open.
     pub fn attach(&self, attach: &Attach, replies: &Replies) -> Result<(), Status> {
         check_protocol("router", attach.protocol_version)?;
         let mut state = self.state();
         let identity = state.identity.clone().ok_or_else(|| Status::unavailable("the shard is still starting"))?;
         let fenced =
             |by: u64, old: u64| Status::aborted(format!("a router of epoch {by} has replaced the one of epoch {old}"));
-        if attach.epoch < state.epoch {
+        let size = identity.group.as_ref().map_or(0, |group| group.size);
+        if attach.group_size != size {
+            let given = attach.group_size;
+            return Err(Status::failed_precondition(format!(
+                "the group has {size} ranks, but --shards lists {given}: give each"
+            )));
+        }
+        // Once the later router has gone, an earlier one may come back: its first step discards all that was here.
+        if state.stream.is_some() && attach.epoch < state.epoch {
             return Err(fenced(state.epoch, attach.epoch));
         }
         if let Some(replaced) = state.stream.replace(replies.clone()) {
@@ -186,7 +194,7 @@ mod tests {
     fn attach(session: &Session, epoch: u64) -> Result<(Replies, Inbox, Attached), Code> {
         let (replies, mut inbox) = mpsc::channel(QUEUED_REPLIES);
         session
-            .attach(&Attach { protocol_version: PROTOCOL_VERSION, epoch }, &replies)
+            .attach(&Attach { protocol_version: PROTOCOL_VERSION, epoch, group_size: 2 }, &replies)
             .map_err(|status| status.code())?;
         let Some(Kind::Attached(attached)) = inbox.try_recv().unwrap().unwrap().kind else { panic!("not attached") };
         Ok((replies, inbox, attached))
@@ -210,6 +218,9 @@ mod tests {
         assert_eq!(session.enqueue(step(4), &new).unwrap_err().code(), Code::InvalidArgument);
         session.enqueue(step(3), &new).unwrap();
         assert_eq!(jobs.try_iter().map(|job| job.step.id).collect::<Vec<_>>(), [0, 1, 2, 3]);
+
+        session.detach(&new);
+        assert_eq!(attach(&session, 5).unwrap().2.next_step, 4);
     }
 
     #[tokio::test(start_paused = true)]

@@ -50,7 +50,10 @@ impl Failure {
     }
 
     pub(crate) fn departure(rank: usize) -> Self {
-        Self { cause: Cause::Peers(vec![rank]), message: format!("rank {rank} has left the group") }
+        Self {
+            cause: Cause::Peers(vec![rank]),
+            message: format!("rank {rank} has left the group, or stopped answering"),
+        }
     }
 
     /// Whether this rank only saw another go, so that the other's failure says more.

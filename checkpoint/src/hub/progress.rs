@@ -29,6 +29,8 @@ impl Progress {
                 .with_finish(ProgressFinish::AndClear),
             _ => ProgressBar::hidden(),
         };
+        // The bytes already on disk must be counted before the speed's clock starts.
+        bar.tick();
         bar.reset_eta();
         let mut progress = Self { activity, file: file.to_owned(), size, bar, last_line: Instant::now() };
         if size.is_none_or(|size| size >= WORTH_SHOWING) {

@@ -39,7 +39,7 @@ pub fn processor(features: Features) -> Verdict {
     let wanted = [("AVX2", features.avx2), ("FMA", features.fma), ("F16C", features.f16c)];
     let missing: Vec<_> = wanted.iter().filter(|(_, present)| !present).map(|&(name, _)| name).collect();
     match features {
-        Features { avx512f: true, .. } => Verdict::Ok("AVX-512F".into()),
+        Features { avx512: true, .. } => Verdict::Ok("AVX-512 with VNNI".into()),
         _ if missing.is_empty() => Verdict::Ok("AVX2, FMA and F16C".into()),
         Features { x86: true, .. } => Verdict::Warn {
             found: format!("no {}, so the slow portable kernels will run", missing.join(", ")),
@@ -134,6 +134,13 @@ pub fn hub(hub: &Hub, model: &Model) -> Verdict {
             reason.clone(),
             "correct that, or work without the hub: give --model-id a folder, or set HF_HUB_OFFLINE=1 for a cached model",
         ),
+    }
+}
+
+pub fn folder(read: anyhow::Result<()>) -> Verdict {
+    match read {
+        Ok(()) => Verdict::Ok("its config, tokenizer and weight files can be read".into()),
+        Err(error) => Verdict::problem(true, error.to_string(), "correct that, or give the model's hub id"),
     }
 }
 

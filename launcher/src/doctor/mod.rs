@@ -4,6 +4,8 @@ mod gpus;
 mod judge;
 mod probe;
 
+use std::io::Write;
+
 use judge::Verdict;
 use shardfleet_checkpoint::{HubOptions, Source, host, plan::SHARED_MEMORY_BYTES};
 
@@ -18,6 +20,9 @@ pub struct DoctorArgs {
     /// How many shards it would start
     #[arg(long, env = "NUM_SHARD", alias = "tensor-parallel-size", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     num_shard: u16,
+    /// The same as --model-id
+    #[arg(value_name = "MODEL")]
+    positional_model: Option<String>,
     /// A model to look for, in the cache and on the hub
     #[arg(long, env = "MODEL_ID", alias = "model")]
     model_id: Option<String>,
@@ -37,7 +42,7 @@ pub struct DoctorArgs {
 pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
     let address = args.address.socket_address()?;
     let revision = args.revision.filter(|revision| !revision.is_empty());
-    let source = args.model_id.map(|model_id| Source { model_id, revision });
+    let source = args.positional_model.or(args.model_id).map(|model_id| Source { model_id, revision });
     let (hub, machine, shards) = (HubOptions::from_env(), host::Host::probe(), usize::from(args.num_shard));
     let model = probe::model(&hub, source.as_ref());
     let gpus = gpus::check(machine::wanted_device(args.device, &args.choice)?, &args.choice, shards);
@@ -52,9 +57,12 @@ pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
         ("hub", judge::hub(&probe::hub(&hub, source.as_ref(), &model).await, &model)),
         ("port", judge::port(address, probe::port(address))),
     ];
+    if let Some(source) = source.filter(|_| model == probe::Model::Folder) {
+        checks.push(("model", judge::folder(probe::folder(source.model_id.as_ref(), shards))));
+    }
     checks.extend(gpus.lines);
     for (name, verdict) in &checks {
-        println!("{}", verdict.line(name));
+        writeln!(std::io::stdout(), "{}", verdict.line(name))?;
     }
     let failed = checks.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Fail { .. }));
     let failed: Vec<_> = failed.map(|&(name, _)| name).collect();

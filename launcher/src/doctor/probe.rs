@@ -6,13 +6,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use shardfleet_checkpoint::{HubOptions, Source, host};
+use shardfleet_checkpoint::{HubOptions, ModelConfig, Slice, Source, Weights, host};
 
 /// The processor's features that the kernels can use.
 #[derive(Clone, Copy, Default)]
 pub struct Features {
     pub x86: bool,
-    pub avx512f: bool,
+    pub avx512: bool,
     pub avx2: bool,
     pub fma: bool,
     pub f16c: bool,
@@ -46,7 +46,7 @@ pub enum Hub {
 pub fn features() -> Features {
     Features {
         x86: true,
-        avx512f: is_x86_feature_detected!("avx512f"),
+        avx512: matches!(shardfleet_shard::Isa::available()[0], shardfleet_shard::Isa::Avx512(_)),
         avx2: is_x86_feature_detected!("avx2"),
         fma: is_x86_feature_detected!("fma"),
         f16c: is_x86_feature_detected!("f16c"),
@@ -89,4 +89,12 @@ pub async fn hub(hub: &HubOptions, source: Option<&Source>, model: &Model) -> Hu
 
 pub fn port(address: SocketAddr) -> io::Result<()> {
     std::net::TcpListener::bind(address).map(drop)
+}
+
+/// Reads a model's folder as a start would, short of the weights' values.
+pub fn folder(dir: &Path, shards: usize) -> anyhow::Result<()> {
+    Slice::of(&ModelConfig::load(dir)?, 0, shards)?;
+    Weights::open(dir)?;
+    shardfleet_tokenizer::Tokenizer::load(dir)?;
+    Ok(())
 }

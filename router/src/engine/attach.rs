@@ -48,8 +48,7 @@ async fn claim_all(spec: &ReplicaSpec) -> Result<Vec<(Rank, Attached)>, Loss> {
     });
     let connections = try_join_all(connections).await?;
     // Every claim is seen through even if another fails: one left on its way could arrive after the next attempt's.
-    let claims =
-        spec.shards.iter().zip(connections).map(|(address, to)| in_time(address, claim(address, to, spec.epoch)));
+    let claims = spec.shards.iter().zip(connections).map(|(address, to)| in_time(address, claim(address, to, spec)));
     let mut claims = join_all(claims).await;
     claims.sort_by_key(|claim| matches!(claim, Err(Loss::Broken(_))));
     claims.into_iter().collect()
@@ -60,10 +59,10 @@ async fn in_time<T>(address: &Address, call: impl Future<Output = Result<T, Loss
     timeout(ATTACH_TIMEOUT, call).await.map_err(late)?
 }
 
-async fn claim(address: &Address, connection: Connection, epoch: u64) -> Result<(Rank, Attached), Loss> {
+async fn claim(address: &Address, connection: Connection, spec: &ReplicaSpec) -> Result<(Rank, Attached), Loss> {
     let failed = |status| Loss::from_status(address, &status);
     let (outbox, messages) = mpsc::unbounded_channel();
-    let attach = Attach { protocol_version: PROTOCOL_VERSION, epoch };
+    let attach = Attach { protocol_version: PROTOCOL_VERSION, epoch: spec.epoch, group_size: spec.shards.len() as u32 };
     _ = outbox.send(RouterMessage { kind: Some(router_message::Kind::Attach(attach)) });
     let mut client = ShardClient::new(connection)
         .max_decoding_message_size(MAX_MESSAGE_BYTES)

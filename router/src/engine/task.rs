@@ -23,7 +23,8 @@ const SLOWEST_LOCAL_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_REMOTE_RETRY: Duration = Duration::from_secs(1);
 /// After being fenced or refused, when an early retry could only fight another router or fill the logs.
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(10);
-/// How often to say that the shards are still away.
+/// When, and then how often, to say why the shards are still away.
+const FIRST_REMINDER: Duration = Duration::from_secs(3);
 const REMINDER: Duration = Duration::from_secs(15);
 
 /// The engine was told to stop, or every handle to it was dropped.
@@ -99,7 +100,7 @@ impl Task {
         let is_local = spec.shards.iter().all(|address| matches!(address, Address::Unix(_)));
         let slowest = if is_local { SLOWEST_LOCAL_RETRY } else { SLOWEST_REMOTE_RETRY };
         let mut patience = pin!(sleep(spec.restart_timeout));
-        let mut reminded = Instant::now();
+        let mut reminder = Instant::now() + FIRST_REMINDER;
         let mut last_loss = None;
         loop {
             let mut attempt = pin!(async move {
@@ -128,8 +129,8 @@ impl Task {
                 // Once, it may be a restart between two answers. The same mixture again is a mistake.
                 Loss::Mixed(cause) if last_loss.as_ref() == Some(&loss) => self.refuse(State::Refused(cause.clone())),
                 Loss::Mixed(cause) | Loss::Broken(cause) => {
-                    if reminded.elapsed() >= REMINDER {
-                        reminded = Instant::now();
+                    if Instant::now() >= reminder {
+                        reminder = Instant::now() + REMINDER;
                         info!(cause, "waiting for the shards");
                     } else if last_loss.as_ref() != Some(&loss) {
                         debug!(cause, "waiting for the shards");
