@@ -158,7 +158,9 @@ DEVICE void cp_async(void* shared, const void* global, u32 source_bytes) {
 }
 
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 #else
 // Named by branches that 7.5 never takes.
 DEVICE void mma_m16n8k16(float (&)[4], const u32 (&)[4], u32, u32) { __trap(); }

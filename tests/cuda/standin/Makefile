@@ -3,8 +3,8 @@ KERNELS := $(abspath ../../../shard-server/cuda/kernels)
 NVIDIA := -isystem $(WHEELS)/nvidia/cu13/include -isystem $(WHEELS)/nvidia/cu13/include/cccl \
 	-isystem $(WHEELS)/nvidia/nccl/include
 CXXFLAGS := -std=c++20 -O2 -g1 -mavx2 -mfma -mf16c -fPIC -fno-strict-aliasing -fcf-protection=none -Wall -Werror
-TWIN := -x c++ -I$(CURDIR) -I$(KERNELS) '-DCPU_TWIN="twin.h"' -Wno-unknown-pragmas -Wno-maybe-uninitialized -Wno-sign-compare \
-	-fvisibility-inlines-hidden -fno-math-errno -fsanitize=alignment -fno-sanitize-recover=all
+TWIN := -x c++ -I$(CURDIR) -I$(KERNELS) '-DCPU_TWIN="twin.h"' -Wno-unknown-pragmas -Wno-maybe-uninitialized \
+	-Wno-sign-compare -fvisibility-inlines-hidden -fno-math-errno -fsanitize=alignment -fno-sanitize-recover=all
 LINK := -L$(OUT) -Wl,--no-as-needed -lstandin -Wl,-rpath,$(OUT)
 PARTS := cublas devices fibers memory modules nccl nvml report streams
 

@@ -133,7 +133,8 @@ cublasStatus_t cublasSetMathMode(cublasHandle_t, cublasMath_t mode) {
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m,
                             int n, int k, const void* alpha, const void* a_start, cudaDataType a_type, int a_stride,
                             const void* b_start, cudaDataType b_type, int b_stride, const void* beta, void* c_start,
-                            cudaDataType c_type, int c_stride, cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+                            cudaDataType c_type, int c_stride, cublasComputeType_t compute,
+                            cublasGemmAlgo_t algorithm) {
     ENTER();
     Device* device = handle->device;
     if (a_operation != CUBLAS_OP_T || b_operation != CUBLAS_OP_N || *static_cast<const float*>(alpha) != 1 ||

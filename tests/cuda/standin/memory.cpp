@@ -132,7 +132,7 @@ size_t fingerprint(const void* start, size_t bytes) {
 
 bool awaits_upload(const char* start, size_t bytes) {
     std::lock_guard lock(mutex);
-    return std::ranges::any_of(uploads, [&](auto& range) { return range.first < start + bytes && start < range.second; });
+    return std::ranges::any_of(uploads, [&](auto& it) { return it.first < start + bytes && start < it.second; });
 }
 
 char* pointer(CUdeviceptr address) { return reinterpret_cast<char*>(address); }

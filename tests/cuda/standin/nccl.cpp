@@ -92,8 +92,9 @@ struct ncclComm {
             for (int peer = 0; peer < size; peer++) {
                 const Call& other = room->seats[peer].call;
                 if (other == call) continue;
-                return fault(CUDA_ERROR_LAUNCH_FAILED, "NCCL: rank %d is in collective %d of %zu, and rank %d in %d of %zu",
-                             rank, call.kind, call.count, peer, other.kind, other.count);
+                return fault(CUDA_ERROR_LAUNCH_FAILED,
+                             "NCCL: rank %d is in collective %d of %zu, and rank %d in %d of %zu", rank, call.kind,
+                             call.count, peer, other.kind, other.count);
             }
             combine(call, out + at, count);
             if (!meet()) break;

@@ -150,7 +150,9 @@ template <int K> struct Mma {
             for (int i = 0; i < K / 2; i++) {
                 a[g + i / 2 % 2 * 8][i / 4 * 8 + 2 * t + i % 2] = widen(lanes[lane]->a[i / 2] >> i % 2 * 16);
             }
-            for (int i = 0; i < K / 4; i++) b[i / 2 * 8 + 2 * t + i % 2][g] = widen(lanes[lane]->b[i / 2] >> i % 2 * 16);
+            for (int i = 0; i < K / 4; i++) {
+                b[i / 2 * 8 + 2 * t + i % 2][g] = widen(lanes[lane]->b[i / 2] >> i % 2 * 16);
+            }
         }
         for (int k = 0; k < K; k++) {
             for (int row = 0; row < 16; row++) product[row] += a[row][k] * b[k];
