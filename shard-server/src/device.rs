@@ -73,6 +73,7 @@ fn describe(assignment: &Assignment, device: &str) -> Group {
 
 /// Runs steps in order. Where the device queues work, the next forward pass is queued before a step is collected.
 fn serve<B: Backend>(runner: &mut Runner<B>, session: &Session, jobs: &Receiver<Job>) -> Result<(), Failure> {
+    runner.constrain_with(session.grammars.clone());
     let mut running: Option<(Job, Instant)> = None;
     loop {
         let next = match running {

@@ -3,6 +3,7 @@
 //! One thread owns the device and runs steps in order. The async side only moves messages and watches deadlines.
 //! Whatever goes wrong ends the shard with a [`Failure`]: the replica is the unit of recovery.
 
+mod constraints;
 mod decoder;
 mod device;
 mod loader;
@@ -16,6 +17,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use shardfleet_checkpoint::{DType, ModelConfig, plan::Budgets};
 pub use shardfleet_cpu::Isa;
+use shardfleet_grammar::Grammars;
 use shardfleet_proto::transport::{Address, ClusterToken, Listener};
 pub use status::{Cause, Failure, Phase};
 use tokio::sync::{mpsc, oneshot};
@@ -52,7 +54,8 @@ pub async fn run(
     enter: impl Fn(Phase) + Send + 'static,
     stop: impl Future<Output = ()>,
 ) -> Result<(), Failure> {
-    let (session, jobs) = Session::new();
+    let Assignment { dir, config, rank, .. } = &options.assignment;
+    let (session, jobs) = Session::new((*rank == 0).then(|| Grammars::new(dir.clone(), config.vocab_size)));
     let (lost_sender, mut lost) = mpsc::channel(1);
     let (rendezvous, joins) = Rendezvous::new(&options, lost_sender);
     let server = listener.serve(service::routes(session.clone(), joins));

@@ -9,11 +9,13 @@ use shardfleet_backend::{
     BLOCK_SIZE, Backend, Batch, Choice, Limits, Logprobs, Masks, Pick, SamplingRules, Slot, Span,
 };
 use shardfleet_checkpoint::Slice;
+use shardfleet_grammar::Grammars;
 use shardfleet_proto::shard::{self as wire, LogprobKind, ScoredToken, SequenceResult, Step, Work};
 
 pub use crate::decoder::limits;
 use crate::{
     Assignment, Failure,
+    constraints::Constraints,
     decoder::{Decoder, attention_shape},
 };
 
@@ -53,6 +55,7 @@ impl<B: Backend> Loaded<B> {
             sequences: HashMap::with_capacity(2 * self.limits.sequences),
             free_slots: (0..self.limits.sequences).rev().map(Slot).collect(),
             batch: Batch::with_limits(&self.limits),
+            constraints: Constraints::default(),
             masks: Masks::with_limits(&self.limits),
             shares: VecDeque::with_capacity(2 * self.limits.sequences),
             vocab_size: assignment.config.vocab_size,
@@ -70,6 +73,7 @@ pub struct Runner<B: Backend> {
     sequences: HashMap<u64, Sequence>,
     free_slots: Vec<Slot>,
     batch: Batch,
+    constraints: Constraints,
     masks: Masks,
     /// One for each work item of the steps not yet collected.
     shares: VecDeque<Share>,
@@ -83,6 +87,11 @@ fn require(holds: bool, rule: &str) -> Result<(), Failure> {
 impl<B: Backend> Runner<B> {
     pub fn open_sequences(&self) -> usize {
         self.sequences.len()
+    }
+
+    /// Makes this the rank that enforces grammars.
+    pub fn constrain_with(&mut self, grammars: Option<Grammars>) {
+        self.constraints = Constraints::new(grammars);
     }
 
     /// Whether it is time to collect, instead of waiting for a step to queue behind the running one.
@@ -105,6 +114,8 @@ impl<B: Backend> Runner<B> {
         let released = step.release.iter().filter_map(|id| self.sequences.remove(id));
         self.free_slots.extend(released.map(|sequence| sequence.slot));
 
+        self.constraints.retain(|id| self.sequences.contains_key(&id));
+
         self.batch.spans.clear();
         self.batch.picks.clear();
         self.batch.patience = deadline(step).unwrap_or(Duration::MAX);
@@ -124,6 +135,14 @@ impl<B: Backend> Runner<B> {
 
     /// Queues the sampling of the step last begun. The step before it must have been collected.
     pub fn finish(&mut self) -> Result<(), Failure> {
+        self.masks.clear();
+        let mut pick = 0;
+        for share in &self.shares {
+            pick += share.scores + share.samples;
+            if share.samples > 0 {
+                self.constraints.mask(share.sequence, pick - 1, &mut self.masks);
+            }
+        }
         if !self.batch.spans.is_empty() {
             self.model.decoder.finish(&mut self.model.backend, &self.batch, &self.masks)?;
         }
@@ -140,7 +159,7 @@ impl<B: Backend> Runner<B> {
                     sequence,
                     prompt_scores: own[..scores].iter().map(scored_token).collect(),
                     tokens: own[scores..].iter().map(scored_token).collect(),
-                    error: String::new(),
+                    error: self.constraints.advance(sequence, &own[scores..]).err().unwrap_or_default(),
                 });
             }
         }
@@ -157,6 +176,7 @@ impl<B: Backend> Runner<B> {
         require(!self.sequences.contains_key(&id), "a sequence opens once")?;
         let Some(slot) = self.free_slots.pop() else { return require(false, "at most max_sequences are open") };
         self.model.backend.open(slot, &open.tokens, prompt_length, rules);
+        self.constraints.open(id, open);
         self.sequences.insert(id, Sequence { slot, length, prompt_length, blocks: 0 });
         Ok(())
     }

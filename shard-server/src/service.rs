@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardfleet_proto::{
     shard::{
-        JoinRequest, RouterMessage, ShardMessage, Welcome,
+        Grammar, JoinRequest, Prepared, RouterMessage, ShardMessage, Welcome,
         router_message::Kind,
         shard_server::{Shard, ShardServer},
     },
@@ -45,6 +45,16 @@ impl Shard for Service {
             }
         });
         Ok(Response::new(ReceiverStream::new(outgoing)))
+    }
+
+    async fn prepare(&self, request: Request<Grammar>) -> Result<Response<Prepared>, Status> {
+        let grammars =
+            self.session.grammars.as_ref().ok_or_else(|| Status::failed_precondition("only rank 0 samples"))?;
+        match grammars.prepare(request.into_inner()).await {
+            Ok(()) => Ok(Response::new(Prepared {})),
+            Err(error @ shardfleet_grammar::Error::Busy) => Err(Status::resource_exhausted(error.to_string())),
+            Err(error) => Err(Status::invalid_argument(error.to_string())),
+        }
     }
 
     async fn join(&self, request: Request<JoinRequest>) -> Result<Response<Self::JoinStream>, Status> {

@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use shardfleet_grammar::Grammars;
 use shardfleet_proto::shard::{
     Attach, Attached, Group, PROTOCOL_VERSION, ShardMessage, Step, StepCost, StepResult, shard_message::Kind,
 };
@@ -66,15 +67,17 @@ struct Activity {
 }
 
 pub struct Session {
+    /// Present on rank 0, which samples.
+    pub grammars: Option<Grammars>,
     state: Mutex<State>,
     activity: watch::Sender<Activity>,
     jobs: SyncSender<Job>,
 }
 
 impl Session {
-    pub fn new() -> (Arc<Self>, Receiver<Job>) {
+    pub fn new(grammars: Option<Grammars>) -> (Arc<Self>, Receiver<Job>) {
         let (jobs, queue) = sync_channel(QUEUED_STEPS);
-        (Arc::new(Self { state: Mutex::default(), activity: watch::Sender::default(), jobs }), queue)
+        (Arc::new(Self { grammars, state: Mutex::default(), activity: watch::Sender::default(), jobs }), queue)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -194,7 +197,7 @@ mod tests {
 
     #[test]
     fn a_later_epoch_takes_over_where_the_last_left_off() {
-        let (session, jobs) = Session::new();
+        let (session, jobs) = Session::new(None);
         assert_eq!(attach(&session, 5).err(), Some(Code::Unavailable));
         session.open(0, Group { size: 2, ..Group::default() }, StepCost::default());
         let step = |id| Step { id, ..Step::default() };
@@ -214,7 +217,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_a_step_that_outlasts_its_own_deadline_is_overdue() {
-        let (session, _jobs) = Session::new();
+        let (session, _jobs) = Session::new(None);
         let wait = |seconds| tokio::time::timeout(Duration::from_secs(seconds), session.overdue());
         session.begin_step(Some(Duration::from_secs(100)));
         assert!(wait(99).await.is_err());

@@ -1,0 +1,64 @@
+//! Where each sequence with a grammar stands in it.
+//!
+//! That follows from the sequence's output alone, so a preempted or resumed sequence replays its tokens and nothing is
+//! saved. A grammar that fails ends its own sequence and no other.
+
+use std::collections::HashMap;
+
+use shardfleet_backend::{Choice, Masks};
+use shardfleet_grammar::{Error, Grammars, Matcher};
+use shardfleet_proto::shard::Open;
+
+#[derive(Default)]
+pub struct Constraints {
+    /// Absent on ranks that do not sample.
+    grammars: Option<Grammars>,
+    matchers: HashMap<u64, Result<Matcher, Error>>,
+}
+
+impl Constraints {
+    pub fn new(grammars: Option<Grammars>) -> Self {
+        Self { grammars, matchers: HashMap::new() }
+    }
+
+    pub fn open(&mut self, sequence: u64, open: &Open) {
+        let (Some(grammars), Some(rules)) = (&self.grammars, &open.rules) else { return };
+        let Some(grammar) = &rules.grammar else { return };
+        let matcher = grammars.matcher(grammar, &rules.end_tokens).and_then(|mut matcher| {
+            open.tokens[open.prompt_length as usize..].iter().try_for_each(|&token| matcher.advance(token))?;
+            Ok(matcher)
+        });
+        self.matchers.insert(sequence, matcher);
+    }
+
+    pub fn retain(&mut self, is_open: impl Fn(u64) -> bool) {
+        self.matchers.retain(|&sequence, _| is_open(sequence));
+    }
+
+    /// Adds the mask of `pick`, if its sequence has a grammar.
+    pub fn mask(&mut self, sequence: u64, pick: usize, masks: &mut Masks) {
+        self.update(sequence, |matcher| {
+            let mask = masks.add(pick);
+            // The device still samples this pick, and needs something to choose.
+            matcher.write_mask(mask).inspect_err(|_| mask[0] = 1)
+        });
+    }
+
+    /// Records what was sampled, or says why the sequence cannot go on.
+    pub fn advance(&mut self, sequence: u64, sampled: &[Choice]) -> Result<(), String> {
+        self.update(sequence, |matcher| sampled.iter().try_for_each(|choice| matcher.advance(choice.token)));
+        match self.matchers.get(&sequence) {
+            Some(Err(error)) => Err(error.to_string()),
+            _ => Ok(()),
+        }
+    }
+
+    fn update(&mut self, sequence: u64, change: impl FnOnce(&mut Matcher) -> Result<(), Error>) {
+        if let Some(state) = self.matchers.get_mut(&sequence)
+            && let Ok(matcher) = state
+            && let Err(error) = change(matcher)
+        {
+            *state = Err(error);
+        }
+    }
+}

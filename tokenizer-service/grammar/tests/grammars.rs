@@ -1,0 +1,110 @@
+//! Random walks through masks, on a vocabulary of printable characters and a few longer tokens.
+
+use rand::{SeedableRng, rngs::StdRng, seq::IteratorRandom};
+use serde_json::{Map, Value, json};
+use shardfleet_grammar::{Error, Grammars, Matcher};
+use shardfleet_proto::shard::{Grammar, grammar::Kind};
+use tempfile::TempDir;
+
+const END: u32 = 0;
+/// Models often have more logits than tokens.
+const LOGITS: usize = 128;
+
+fn words() -> Vec<String> {
+    let longer = ["\u{120}", "\u{10a}", "\u{120}\u{120}", "ab", "\":", "true"].map(String::from);
+    ["<end>".to_owned()].into_iter().chain(('!'..='~').map(String::from)).chain(longer).collect()
+}
+
+fn grammars() -> (Grammars, TempDir) {
+    let dir = tempfile::tempdir().unwrap();
+    let vocab: Map<_, _> = words().into_iter().zip((0..).map(Value::from)).collect();
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    let end = json!({"id": END, "content": "<end>", "special": true, "single_word": false, "lstrip": false,
+        "rstrip": false, "normalized": false});
+    let tokenizer = json!({"added_tokens": [end], "pre_tokenizer": byte_level, "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []}});
+    std::fs::write(dir.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    (Grammars::new(dir.path().into(), LOGITS), dir)
+}
+
+fn grammar(kind: Kind) -> Grammar {
+    Grammar { kind: Some(kind) }
+}
+
+fn allowed(matcher: &mut Matcher) -> Vec<u32> {
+    let mut mask = [0; LOGITS / 32];
+    matcher.write_mask(&mut mask).unwrap();
+    (0..LOGITS as u32).filter(|&token| mask[token as usize / 32] >> (token % 32) & 1 == 1).collect()
+}
+
+/// A random text of the grammar. At each token, a matcher that replays the walk must agree, as a resumed one would.
+fn walk(grammars: &Grammars, grammar: &Grammar, rng: &mut StdRng) -> String {
+    let (mut matcher, mut tokens) = (grammars.matcher(grammar, &[END]).unwrap(), Vec::new());
+    loop {
+        let mut resumed = grammars.matcher(grammar, &[END]).unwrap();
+        tokens.iter().for_each(|&token| resumed.advance(token).unwrap());
+        let choices = allowed(&mut matcher);
+        assert_eq!(choices, allowed(&mut resumed));
+        let token = choices.into_iter().choose(rng).unwrap();
+        matcher.advance(token).unwrap();
+        if token == END {
+            assert_eq!(allowed(&mut matcher), [END]);
+            let (words, text) = (words(), String::new());
+            let text = tokens.iter().fold(text, |text, &token| text + &words[token as usize]);
+            return text.replace('\u{120}', " ").replace('\u{10a}', "\n");
+        }
+        tokens.push(token);
+    }
+}
+
+#[test]
+fn every_walk_ends_in_a_text_of_its_grammar() {
+    let ((grammars, _dir), mut rng) = (grammars(), StdRng::seed_from_u64(1));
+    let schema = json!({"type": "object", "required": ["a", "b"], "additionalProperties": false,
+        "properties": {"a": {"type": "integer", "minimum": 3, "maximum": 40}, "b": {"type": "boolean"}}});
+    for _ in 0..20 {
+        let text = walk(&grammars, &grammar(Kind::JsonSchema(schema.to_string())), &mut rng);
+        let value: Value = serde_json::from_str(&text).unwrap();
+        assert!((3..=40).contains(&value["a"].as_i64().unwrap()) && value["b"].is_boolean(), "{text}");
+        let text = walk(&grammars, &grammar(Kind::Regex("(ab){1,2}/".into())), &mut rng);
+        assert!(text == "ab/" || text == "abab/", "{text}");
+        let text = walk(&grammars, &grammar(Kind::Lark(r#"start: "(" start ")" | "x""#.into())), &mut rng);
+        assert_eq!(text, format!("{}x{}", "(".repeat(text.len() / 2), ")".repeat(text.len() / 2)));
+    }
+}
+
+#[test]
+fn blanks_in_json_cannot_go_on_for_ever() {
+    let (grammars, _dir) = grammars();
+    let id = |word: &str| words().iter().position(|other| other == word).unwrap() as u32;
+    let mut matcher = grammars.matcher(&grammar(Kind::JsonSchema(r#"{"type":"object"}"#.into())), &[END]).unwrap();
+    matcher.advance(id("{")).unwrap();
+    let blanks = std::iter::from_fn(|| {
+        let choices = allowed(&mut matcher);
+        let blank = [id("\u{10a}"), id("\u{120}")].into_iter().find(|blank| choices.contains(blank))?;
+        matcher.advance(blank).ok()
+    });
+    assert_eq!(blanks.take(200).count(), 33);
+}
+
+#[tokio::test]
+async fn bad_and_hostile_grammars_are_refused_by_cause() {
+    let (grammars, _dir) = grammars();
+    let nested = r#"{"items":"#.repeat(200) + "{}" + &"}".repeat(200);
+    let chain: String = (0..9000).map(|index| format!("A{index}: \"a\" A{}\n", index + 1)).collect();
+    for (kind, cause) in [
+        (Kind::JsonSchema(nested), "recursion limit"),
+        (Kind::JsonSchema(r##"{"$ref":"#"}"##.into()), ""),
+        (Kind::JsonSchema(r#"{"$ref":"other.json"}"#.into()), "other.json"),
+        (Kind::JsonSchema(r#"{"type":"array","uniqueItems":true}"#.into()), "uniqueItems"),
+        (Kind::JsonSchema("[]".into()), "must be a JSON object"),
+        (Kind::Regex("(".into()), "unclosed group"),
+        (Kind::Regex("a".repeat(600_000)), "at most 524288"),
+        (Kind::Lark(format!("start: {}\"a\"{}", "(".repeat(100_000), ")".repeat(100_000))), ""),
+        (Kind::Lark(format!("start: A0\n{chain}")), ""),
+    ] {
+        let error = grammars.prepare(grammar(kind)).await.unwrap_err();
+        assert!(matches!(&error, Error::Invalid(message) if message.contains(cause)), "{error}");
+    }
+    grammars.prepare(grammar(Kind::Regex("[ab]*a[ab]{30}".into()))).await.unwrap();
+}
