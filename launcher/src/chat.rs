@@ -12,15 +12,29 @@ use shardfleet_proto::{
     },
 };
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tonic::{Code, Status, transport::Channel};
+use tonic::{Code, Request, Status, metadata::AsciiMetadataValue, service::{Interceptor, interceptor::InterceptedService}, transport::{Channel, Endpoint}};
 
-type Client = TextGenerationClient<Channel>;
+type Client = TextGenerationClient<InterceptedService<Channel, Authorization>>;
+
+struct Authorization(Option<AsciiMetadataValue>);
+
+impl Interceptor for Authorization {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}
 
 #[derive(Args)]
 pub struct ChatArgs {
     /// The server
     #[arg(long, default_value = "http://127.0.0.1:3000")]
     url: String,
+    /// The server's API key, if it has one
+    #[arg(long, env = "API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
     /// The served name [default: the server's first model]
     #[arg(long)]
     model: Option<String>,
@@ -38,7 +52,13 @@ pub struct ChatArgs {
 pub async fn run(args: ChatArgs) -> Result<()> {
     let url = if args.url.contains("://") { args.url.clone() } else { format!("http://{}", args.url) };
     let unreachable = |e| anyhow!("cannot reach {url} ({}): start `shardfleet serve`, or set --url", root_cause(&e));
-    let mut client = Client::connect(url.clone()).await.map_err(unreachable)?;
+    if url.starts_with("https://") {
+        bail!("`chat` does not speak TLS: use an OpenAI client, or a server without --tls-cert");
+    }
+    let key = args.api_key.as_ref().map(|key| format!("Bearer {}", key.trim()).parse()).transpose();
+    let key = Authorization(key.map_err(|_| anyhow!("--api-key must be printable ASCII"))?);
+    let channel = Endpoint::new(url.clone()).map_err(unreachable)?.connect().await.map_err(unreachable)?;
+    let mut client = TextGenerationClient::with_interceptor(channel, key);
     let info = client.info(InfoRequest { model: args.model.clone().unwrap_or_default() }).await;
     let model = info.map_err(|status| anyhow!("{}", status.message()))?.into_inner().model;
     let interactive = std::io::stdin().is_terminal();
@@ -72,17 +92,17 @@ pub async fn run(args: ChatArgs) -> Result<()> {
 }
 
 fn message(role: &str, content: String) -> Message {
-    Message { role: role.to_owned(), content }
+    Message { role: role.to_owned(), content, ..Message::default() }
 }
 
 /// Prints the reply as it comes, and returns it.
 async fn reply(client: &mut Client, args: &ChatArgs, model: &str, messages: &[Message]) -> Result<String, Status> {
     let request = GenerateRequest {
         model: model.to_owned(),
-        input: Some(Input::Messages(Messages { messages: messages.to_vec() })),
+        input: Some(Input::Messages(Messages { messages: messages.to_vec(), ..Messages::default() })),
         sampling: Some(Sampling { temperature: Some(args.temperature), ..Sampling::default() }),
         stopping: Some(Stopping { max_tokens: args.max_tokens, ..Stopping::default() }),
-        logprobs: None,
+        ..GenerateRequest::default()
     };
     let (mut pieces, mut content) = (client.generate_stream(request).await?.into_inner(), String::new());
     while let Some(piece) = pieces.message().await? {

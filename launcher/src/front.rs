@@ -9,11 +9,13 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use shardfleet_checkpoint::{Checkpoint, ModelConfig, Source};
 use shardfleet_proto::transport::Address;
-use shardfleet_router::{ModelHandle, ModelSpec, ReplicaSpec, Router, RouterOptions};
+use shardfleet_router::{GenerationDefaults, ModelHandle, ModelSpec, ReplicaSpec, Router, RouterOptions};
 use shardfleet_tokenizer::{Encoder, Tokenizer};
 use tokio::{net::TcpListener, task::JoinHandle};
 
 use crate::{
+    guards::GuardArgs,
+    limits::LimitArgs,
     options::{AddressArgs, GraceArgs, TokenArgs, positive, timeout},
     signals::{Signals, Stop},
 };
@@ -45,6 +47,10 @@ pub struct FrontArgs {
     token: TokenArgs,
     #[command(flatten)]
     address: AddressArgs,
+    #[command(flatten)]
+    guards: GuardArgs,
+    #[command(flatten)]
+    limits: LimitArgs,
 }
 
 /// A router that is listening. Until it has a model, it answers probes and nothing else.
@@ -66,16 +72,21 @@ impl<'a> Front<'a> {
     /// Comes before any download, so that a port in use fails at once.
     pub async fn bind(args: &'a FrontArgs) -> Result<Self> {
         args.token.token()?;
+        let guards = args.guards.guards()?;
         let wanted = args.address.socket_address()?;
         let listener = TcpListener::bind(wanted).await;
         let listener = listener.map_err(|e| anyhow!("cannot listen on {wanted} ({e}): change --port or --hostname"))?;
         let address = listener.local_addr()?;
         tracing::info!(%address, "listening");
+        if !address.ip().is_loopback() && !args.guards.has_keys() {
+            tracing::warn!("anyone who can reach {address} can use the model: set --api-key");
+        }
         let router = Router::new(RouterOptions {
             max_concurrent_requests: args.max_concurrent_requests,
             payload_limit: args.payload_limit,
+            limits: args.limits.limits(),
         });
-        Ok(Self { args, server: tokio::spawn(router.clone().serve(listener)), router, address })
+        Ok(Self { args, server: tokio::spawn(router.clone().serve_guarded(listener, guards)), router, address })
     }
 
     pub async fn add_model(
@@ -102,6 +113,7 @@ impl<'a> Front<'a> {
             name: name.clone(),
             revision: checkpoint.commit.clone(),
             end_tokens: config.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
+            defaults: GenerationDefaults::load(&checkpoint.dir).map_err(|error| anyhow!(error))?,
             tokenizer,
             encoder,
             replica: ReplicaSpec { shards, cluster_token, epoch, step_timeout, restart_timeout },
@@ -153,7 +165,7 @@ impl<'a> Front<'a> {
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        let url = format!("http://{address}");
+        let url = format!("{}://{address}", self.args.guards.scheme());
         tracing::info!(url, model = served.name, "ready");
         let (route, body) = match served.chats {
             true => (
@@ -162,6 +174,7 @@ impl<'a> Front<'a> {
             ),
             false => ("completions", r#"{"prompt":"The sky is blue because","max_tokens":64}"#),
         };
-        tracing::info!("try: curl {url}/v1/{route} -H 'Content-Type: application/json' -d '{body}'");
+        let key = if self.args.guards.has_keys() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
+        tracing::info!("try: curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'");
     }
 }

@@ -2,8 +2,11 @@
 
 mod chat;
 mod doctor;
+mod foreign;
 mod front;
+mod guards;
 mod lifeline;
+mod limits;
 mod logging;
 mod model;
 mod options;
@@ -88,7 +91,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, log } = Cli::parse();
+    let Cli { command, log } = Cli::parse_from(std::env::args_os().map(foreign::respell));
     let role = command.role();
     logging::start(&log, role.unwrap_or(Role::Launcher));
     let outcome = command.runtime().map_err(anyhow::Error::from).and_then(|runtime| {

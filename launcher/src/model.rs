@@ -42,10 +42,10 @@ pub fn kernels() -> Result<Isa> {
 }
 
 /// Plans before it fetches the weights, so that a model that cannot run costs no download.
-pub async fn prepare(source: &Source, args: &ReplicaArgs, hardware: &Hardware) -> Result<Model> {
-    let hub = HubOptions::from_env();
+pub async fn prepare(source: &Source, hub: HubOptions, args: &ReplicaArgs, hardware: &Hardware) -> Result<Model> {
     let metadata = fetch(source, Files::Metadata, &hub).await?;
     let config = ModelConfig::load(&metadata.dir)?;
+    args.check()?;
     args.wishes().check(&config)?;
     let planned = |checkpoint: &Checkpoint| -> Result<Plan> {
         Ok(plan(&config, config.weight_dtype(&checkpoint.dir, args.dtype)?, hardware, &args.wishes())?)

@@ -5,12 +5,13 @@
 use std::{
     env,
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
-use shardfleet_checkpoint::{DType, Source, plan::Wishes};
+use shardfleet_checkpoint::{DType, HubOptions, Source, plan::Wishes};
 use shardfleet_proto::transport::ClusterToken;
 
 const DEFAULT_PORT: u16 = 3000;
@@ -27,9 +28,16 @@ pub struct ModelArgs {
     /// A branch, tag or commit on the hub [default: main]
     #[arg(long, env = "REVISION")]
     revision: Option<String>,
+    /// The download cache [default: HF_HUB_CACHE, or under HF_HOME]
+    #[arg(long, env = "WEIGHTS_CACHE_OVERRIDE", aliases = ["weights-cache-override", "download-dir"], value_name = "FOLDER")]
+    huggingface_hub_cache: Option<PathBuf>,
 }
 
 impl ModelArgs {
+    pub fn hub(&self) -> HubOptions {
+        self.huggingface_hub_cache.clone().into_iter().fold(HubOptions::from_env(), HubOptions::with_cache)
+    }
+
     pub fn source(&self) -> Result<Source> {
         // Read by hand, so that the variable gives way to a positional model instead of conflicting with it.
         let model_id = self.model.clone().or_else(|| self.model_id.clone()).or_else(|| env::var("MODEL_ID").ok());
@@ -51,18 +59,25 @@ pub struct ReplicaArgs {
     /// Where the model runs
     #[arg(long, env = "SHARDFLEET_DEVICE", default_value = "auto")]
     pub device: Device,
-    /// The precision of the weights: bfloat16, float16 or float32 [default: the checkpoint's]
-    #[arg(long, env = "DTYPE")]
-    pub dtype: Option<DType>,
+    /// The precision of the weights: bfloat16, float16 or float32; auto keeps the checkpoint's
+    #[arg(long, env = "DTYPE", default_value = "auto", value_parser = dtype)]
+    // The full path keeps clap from reading `None` as "the flag is absent".
+    pub dtype: std::option::Option<DType>,
     /// Shards that share the forward pass, up to the number of query heads
     #[arg(long, env = "NUM_SHARD", visible_alias = "tensor-parallel-size", value_name = "N")]
     num_shard: Option<usize>,
+    /// TGI's: false is one shard, and true is at least two
+    #[arg(long, env = "SHARDED", hide = true)]
+    sharded: Option<bool>,
     /// Threads of each shard
     #[arg(long, env = "SHARDFLEET_THREADS", value_name = "N")]
     threads: Option<usize>,
     /// The longest prompt
-    #[arg(long, env = "MAX_INPUT_TOKENS", alias = "max-input-length", value_name = "TOKENS")]
+    #[arg(long, env = "MAX_INPUT_TOKENS", value_name = "TOKENS")]
     max_input_tokens: Option<usize>,
+    /// TGI's older name for --max-input-tokens
+    #[arg(long, env = "MAX_INPUT_LENGTH", conflicts_with = "max_input_tokens", hide = true)]
+    max_input_length: Option<usize>,
     /// The most prompt and output tokens in one request
     #[arg(long, env = "MAX_TOTAL_TOKENS", visible_alias = "max-model-len", value_name = "TOKENS")]
     max_total_tokens: Option<usize>,
@@ -81,14 +96,23 @@ pub struct ReplicaArgs {
 }
 
 impl ReplicaArgs {
+    pub fn check(&self) -> Result<()> {
+        match (self.sharded, self.num_shard) {
+            (Some(sharded), Some(count)) if sharded != (count > 1) => {
+                bail!("--sharded {sharded} contradicts --num-shard {count}: drop --sharded")
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn wishes(&self) -> Wishes {
         Wishes {
-            max_input_tokens: self.max_input_tokens,
+            max_input_tokens: self.max_input_tokens.or(self.max_input_length),
             max_total_tokens: self.max_total_tokens,
             max_batch_prefill_tokens: self.max_batch_prefill_tokens,
             max_batch_total_tokens: self.max_batch_total_tokens,
             max_batch_size: self.max_batch_size,
-            num_shard: self.num_shard,
+            num_shard: self.num_shard.or(self.sharded.map(|sharded| if sharded { 2 } else { 1 })),
             threads: self.threads,
         }
     }
@@ -145,6 +169,10 @@ pub struct GraceArgs {
     /// How long open requests may go on after SIGTERM
     #[arg(long, env = "GRACEFUL_TERMINATION_TIMEOUT", default_value = "90", value_parser = seconds, value_name = "SECONDS")]
     pub graceful_termination_timeout: Duration,
+}
+
+fn dtype(text: &str) -> Result<Option<DType>, String> {
+    (text != "auto").then(|| text.parse()).transpose()
 }
 
 fn ip_address(text: &str) -> Result<IpAddr, String> {

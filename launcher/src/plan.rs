@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::{Result, bail};
 use clap::Args;
 use shardfleet_checkpoint::{
-    Files, HubOptions, ModelConfig, fetch,
+    Files, ModelConfig, fetch,
     host::Host,
     plan::{Hardware, plan},
 };
@@ -52,8 +52,10 @@ impl PlanArgs {
 }
 
 pub async fn run(args: PlanArgs) -> Result<()> {
+    args.serve.foreign.check()?;
+    args.serve.replica.check()?;
     let (hardware, replica) = (args.hardware()?, &args.serve.replica);
-    let checkpoint = fetch(&args.serve.model.source()?, Files::Config, &HubOptions::from_env()).await?;
+    let checkpoint = fetch(&args.serve.model.source()?, Files::Config, &args.serve.model.hub()).await?;
     let config = ModelConfig::load_for_planning(&checkpoint.dir)?;
     let plan = plan(&config, config.weight_dtype(&checkpoint.dir, replica.dtype)?, &hardware, &replica.wishes())?;
     let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };

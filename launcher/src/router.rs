@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use clap::Args;
-use shardfleet_checkpoint::{Files, HubOptions, ModelConfig, fetch};
+use shardfleet_checkpoint::{Files, ModelConfig, fetch};
 use shardfleet_proto::transport::Address;
 
 use crate::{
@@ -32,7 +32,7 @@ pub async fn run(args: RouterArgs) -> Result<()> {
     let (source, mut signals) = (args.model.source()?, Signals::listen()?);
     let front = Front::bind(&args.front).await?;
     let added = async {
-        let checkpoint = fetch(&source, Files::Metadata, &HubOptions::from_env()).await?;
+        let checkpoint = fetch(&source, Files::Metadata, &args.model.hub()).await?;
         front.add_model(&source, (&checkpoint, &ModelConfig::load(&checkpoint.dir)?), args.shards, epoch).await
     };
     let Some(served) = signals.unless_stopped(added).await? else { return Ok(()) };

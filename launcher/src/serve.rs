@@ -7,6 +7,7 @@ use clap::Args;
 use shardfleet_checkpoint::plan::{Hardware, Plan};
 
 use crate::{
+    foreign::ForeignArgs,
     front::{Front, FrontArgs},
     logging::LogArgs,
     model::{self, Model},
@@ -26,14 +27,17 @@ pub struct ServeArgs {
     pub replica: ReplicaArgs,
     #[command(flatten)]
     front: FrontArgs,
+    #[command(flatten)]
+    pub foreign: ForeignArgs,
 }
 
 pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
+    args.foreign.check()?;
     let (source, hardware) = (args.model.source()?, model::this_machine(args.replica.device)?);
     let kernels = model::kernels()?.name();
     let mut signals = Signals::listen()?;
     let front = Front::bind(&args.front).await?;
-    let Some(model) = signals.unless_stopped(model::prepare(&source, &args.replica, &hardware)).await? else {
+    let Some(model) = signals.unless_stopped(model::prepare(&source, args.model.hub(), &args.replica, &hardware)).await? else {
         return Ok(());
     };
     let why = if args.replica.device == Device::Auto { ", the only device that this release supports" } else { "" };

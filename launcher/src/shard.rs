@@ -77,7 +77,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
     if !source.is_folder()? {
         enter(Phase::Downloading);
     }
-    let prepared = signals.unless_stopped(model::prepare(&source, &args.replica, &hardware)).await?;
+    let prepared = signals.unless_stopped(model::prepare(&source, args.model.hub(), &args.replica, &hardware)).await?;
     let Some(Model { checkpoint, config, plan }) = prepared else { return Ok(()) };
     if !supervised {
         tracing::info!(kernels = isa.name(), "{plan}");

@@ -1,37 +1,94 @@
 //! Serves HTTP/1, HTTP/2 and gRPC on one port.
 
-use std::{io, time::Duration};
+use std::{io, pin::pin, time::Duration};
 
-use axum::serve::ListenerExt;
-use tokio::net::TcpListener;
+use axum::serve::Listener;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto::Builder,
+    service::TowerToHyperService,
+};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
+use tower::ServiceExt;
 
-use crate::{Router, api};
+use crate::{Guards, Router, api};
 
 /// How long the last replies get to reach their clients after a shutdown.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
+/// How long a used connection may wait for its next request's headers. Load balancers usually allow 60 s, and the side
+/// that sends requests must be the one to close.
+const KEEP_ALIVE: Duration = Duration::from_secs(120);
 
 impl Router {
-    /// Serves until [`Self::shutdown`]. Call it once.
+    /// Serves without guards until [`Self::shutdown`].
     pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
+        self.serve_guarded(listener, Guards::default()).await
+    }
+
+    /// Serves until [`Self::shutdown`]. Call it once.
+    pub async fn serve_guarded(self, mut listener: TcpListener, guards: Guards) -> io::Result<()> {
         let (routes, health) = api::routes(self.clone());
-        // Nagle's algorithm would hold each small token event back until the previous one is acknowledged.
-        let listener = listener.tap_io(|stream| {
-            if let Err(error) = stream.set_nodelay(true) {
-                tracing::debug!(%error, "cannot set TCP_NODELAY");
+        let (routes, connections) = (guards.around(routes), TaskTracker::new());
+        let accept = async {
+            loop {
+                // This waits out errors such as too many open files.
+                let (stream, _) = Listener::accept(&mut listener).await;
+                let connection = Connection { router: self.clone(), routes: routes.clone(), tls: guards.tls.clone() };
+                connections.spawn(connection.serve(stream, guards.read_timeout.unwrap_or(KEEP_ALIVE)));
             }
-        });
-        let router = self.clone();
-        let server =
-            axum::serve(listener, routes).with_graceful_shutdown(async move { router.shutdown_requested().await });
-        let flushed = async {
-            self.shutdown_requested().await;
-            tokio::time::sleep(FLUSH_TIME).await;
         };
         tokio::select! {
             biased;
             never = api::keep_health_true(&self, health) => match never {},
-            result = server => result,
-            () = flushed => Ok(()),
+            () = self.shutdown_requested() => {}
+            () = accept => {}
         }
+        drop(listener);
+        connections.close();
+        _ = tokio::time::timeout(FLUSH_TIME, connections.wait()).await;
+        Ok(())
+    }
+}
+
+struct Connection {
+    router: Router,
+    routes: axum::Router,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Connection {
+    /// Closes a connection that has not finished its handshake and first headers in `patience`.
+    async fn serve(self, stream: TcpStream, patience: Duration) {
+        let asked = CancellationToken::new();
+        tokio::select! {
+            Err(_) = tokio::time::timeout(patience, asked.cancelled()) => tracing::debug!("closed a silent connection"),
+            ended = self.converse(stream, asked.clone()) => if let Err(error) = ended {
+                tracing::debug!(%error, "a connection failed");
+            },
+        }
+    }
+
+    async fn converse(self, stream: TcpStream, asked: CancellationToken) -> Result<(), tower::BoxError> {
+        // Nagle's algorithm would hold each small token event back until the previous one is acknowledged.
+        stream.set_nodelay(true)?;
+        let stream = match &self.tls {
+            Some(tls) => Either::Left(Box::new(Box::pin(tls.accept(stream)).await?)),
+            None => Either::Right(stream),
+        };
+        let service = TowerToHyperService::new(self.routes.map_request(move |request| {
+            asked.cancel();
+            request
+        }));
+        let mut builder = Builder::new(TokioExecutor::new());
+        builder.http1().timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE);
+        builder.http2().timer(TokioTimer::new()).keep_alive_interval(KEEP_ALIVE);
+        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        tokio::select! {
+            ended = &mut connection => return ended,
+            () = self.router.shutdown_requested() => connection.as_mut().graceful_shutdown(),
+        }
+        connection.await
     }
 }

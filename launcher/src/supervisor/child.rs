@@ -99,7 +99,10 @@ impl Child {
             .args(&spec.arguments)
             // A service manager may signal every process at once. The launcher alone decides when a drain is over.
             .arg("--graceful-termination-timeout=1000000")
+            // Otherwise RUST_BACKTRACE makes a failing grammar take minutes, a backtrace for each of its levels.
+            .env("RUST_LIB_BACKTRACE", "0")
             .env_remove("REVISION")
+            .env_remove("MAX_INPUT_LENGTH")
             .env_remove("SHARDFLEET_CLUSTER_TOKEN")
             // Its own process group keeps it clear of the terminal's signals.
             .process_group(0)

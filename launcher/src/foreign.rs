@@ -1,0 +1,167 @@
+//! TGI's and vLLM's settings that set nothing here. Each either logs why it is not needed or stops the start.
+
+use std::{env, ffi::OsString};
+
+use anyhow::{Result, bail};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Switch,
+    Value,
+    /// Only an environment variable.
+    Variable,
+}
+
+#[derive(Clone, Copy)]
+enum Verdict {
+    Unneeded(&'static str),
+    /// An error, unless the value is one of these, which ask for what happens anyway.
+    Refused(&'static [&'static str], &'static str),
+}
+
+use Form::{Switch, Value, Variable};
+use Verdict::{Refused, Unneeded};
+
+type Setting = (&'static str, Form, Verdict);
+
+const ON: &[&str] = &["true", "1"];
+const PRIVATE_SOCKETS: Verdict = Unneeded("shards meet on private sockets, which cannot collide");
+const NO_PAUSES: Verdict = Unneeded("prompts join running streams in every step, so nothing waits for a batch");
+const ALWAYS_ON: Verdict = Unneeded("it is always on");
+const FROM_TEMPLATE: Verdict = Unneeded("the format is detected from the chat template");
+const NO_ADAPTERS: Verdict = Refused(&[], "LoRA adapters are not supported; merge the adapter into the model");
+const NO_QUANTISING: Verdict = Refused(&[], "quantisation is not supported; serve 16-bit weights");
+const ROPE: Verdict = Refused(&[], "RoPE scaling is read from config.json; set `rope_scaling` in a copy of the model");
+const NO_WATERMARK: Verdict = Refused(&[], "watermarking is not supported");
+const NO_TUNNEL: Verdict = Refused(&[], "there is no built-in tunnel; run ngrok beside the server");
+const NO_TRACES: Verdict = Refused(&[], "traces are not exported");
+const TEMPLATE: Verdict = Refused(&[], "tokenizer files and templates come from the model; edit a copy of its folder");
+const CACHE_STAYS: &str = "the prefix cache is always on and changes no output; `cache_salt` keeps requests apart";
+const CHUNKS_STAY: &str = "long prompts are always chunked; raise --max-batch-prefill-tokens to take them in one step";
+
+/// Each is also read from the environment, under its name in capitals.
+const TGI: &[Setting] = &[
+    ("trust-remote-code", Switch, Unneeded("no code from a checkpoint ever runs")),
+    ("tokenizer-config-path", Value, TEMPLATE),
+    ("lora-adapters", Value, NO_ADAPTERS),
+    ("kv-cache-dtype", Value, Refused(&["auto"], "the KV cache is always 16-bit")),
+    ("quantize", Value, NO_QUANTISING),
+    ("rope-scaling", Value, ROPE),
+    ("rope-factor", Value, ROPE),
+    ("speculate", Value, Refused(&["0"], "speculative decoding is not supported")),
+    ("shard-uds-path", Value, PRIVATE_SOCKETS),
+    ("master-addr", Value, PRIVATE_SOCKETS),
+    ("master-port", Value, PRIVATE_SOCKETS),
+    ("cuda-graphs", Value, Unneeded("graphs are recorded for every batch size; --no-cuda-graphs turns them off")),
+    ("disable-custom-kernels", Switch, Unneeded("there is one set of kernels, chosen for the device")),
+    ("validation-workers", Value, Unneeded("encoding threads follow from the number of cores")),
+    ("waiting-served-ratio", Value, NO_PAUSES),
+    ("max-waiting-tokens", Value, NO_PAUSES),
+    ("enable-prefill-logprobs", Switch, ALWAYS_ON),
+    ("watermark-gamma", Value, NO_WATERMARK),
+    ("watermark-delta", Value, NO_WATERMARK),
+    ("prometheus-port", Value, Unneeded("everything is served on --port; load is at /v1/fleet")),
+    ("ngrok", Switch, NO_TUNNEL),
+    ("ngrok-authtoken", Value, Unneeded("there is no built-in tunnel")),
+    ("ngrok-edge", Value, NO_TUNNEL),
+    ("otlp-endpoint", Value, NO_TRACES),
+    ("otlp-service-name", Value, Unneeded("traces are not exported")),
+    ("usage-stats", Value, Unneeded("no usage statistics are ever sent")),
+    ("attention", Variable, Unneeded("there is one attention kernel")),
+    ("prefix-caching", Variable, Refused(ON, CACHE_STAYS)),
+    ("prefill-chunking", Variable, Refused(ON, CHUNKS_STAY)),
+    ("tgi-wiggle-room", Variable, Unneeded("memory is set aside for the worst step; see `shardfleet plan`")),
+    ("compute-type", Variable, Unneeded("x-compute-type names the device in use")),
+];
+
+const FLAGS_ONLY: &[Setting] = &[
+    ("env", Switch, Unneeded("`shardfleet doctor` describes the machine")),
+    ("data-parallel-size", Value, Refused(&["1"], "a server has one replica; run several behind a load balancer")),
+    ("quantization", Value, NO_QUANTISING),
+    ("enable-prefix-caching", Switch, ALWAYS_ON),
+    ("no-enable-prefix-caching", Switch, Refused(&[], CACHE_STAYS)),
+    ("enable-chunked-prefill", Switch, ALWAYS_ON),
+    ("no-enable-chunked-prefill", Switch, Refused(&[], CHUNKS_STAY)),
+    ("otlp-traces-endpoint", Value, NO_TRACES),
+    ("chat-template", Value, TEMPLATE),
+    ("default-chat-template-kwargs", Value, Refused(&[], "send `chat_template_kwargs` with each request")),
+    ("enable-auto-tool-choice", Switch, ALWAYS_ON),
+    ("tool-call-parser", Value, FROM_TEMPLATE),
+    ("reasoning-parser", Value, FROM_TEMPLATE),
+    ("enable-lora", Switch, NO_ADAPTERS),
+    ("lora-modules", Value, NO_ADAPTERS),
+    ("enable-prompt-tokens-details", Switch, ALWAYS_ON),
+    ("enable-request-id-headers", Switch, ALWAYS_ON),
+    ("root-path", Value, Refused(&["/"], "routes are served from /; have the proxy strip its prefix")),
+];
+
+/// Spells vLLM's `-tp` and `-dp` in a way that clap can read.
+pub fn respell(argument: OsString) -> OsString {
+    let long = |text: &str| {
+        let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
+        let short = [("-tp", "--tensor-parallel-size"), ("-dp", "--data-parallel-size")];
+        short.iter().find(|(short, _)| *short == name).map(|(_, long)| format!("{long}{value}").into())
+    };
+    argument.to_str().and_then(long).unwrap_or(argument)
+}
+
+/// The settings that were given: how each was spelt, its value and what becomes of it.
+pub struct ForeignArgs(Vec<(String, String, Verdict)>);
+
+impl ForeignArgs {
+    /// Values are never repeated, since some are secrets.
+    pub fn check(&self) -> Result<()> {
+        let mut refusals = Vec::new();
+        for (name, value, verdict) in &self.0 {
+            match verdict {
+                Unneeded(reason) => tracing::info!("{name} is not needed: {reason}"),
+                Refused(harmless, _) if harmless.contains(&value.as_str()) => {
+                    tracing::info!("{name} is not needed: that value is what always happens");
+                }
+                Refused(_, reason) => refusals.push(format!("{name} cannot be honoured: {reason}")),
+            }
+        }
+        if !refusals.is_empty() {
+            bail!(refusals.join("\n"));
+        }
+        Ok(())
+    }
+}
+
+fn flags() -> impl Iterator<Item = &'static Setting> {
+    TGI.iter().chain(FLAGS_ONLY).filter(|(_, form, _)| *form != Variable)
+}
+
+impl Args for ForeignArgs {
+    fn augment_args(command: Command) -> Command {
+        command.args(flags().map(|&(name, form, _)| {
+            let flag = Arg::new(name).long(name).action(clap::ArgAction::Set).hide(true);
+            if form == Switch { flag.num_args(0).default_missing_value("true") } else { flag }
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for ForeignArgs {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = flags().filter_map(|&(name, _, verdict)| {
+            Some((format!("--{name}"), matches.get_one::<String>(name)?.to_lowercase(), verdict))
+        });
+        let inherited = TGI.iter().filter_map(|&(name, form, verdict)| {
+            let variable = name.to_uppercase().replace('-', "_");
+            let value = env::var(&variable).ok()?.to_lowercase();
+            let is_off = value.is_empty() || (form == Switch && !ON.contains(&value.as_str()));
+            let is_overridden = form != Variable && matches.contains_id(name);
+            (!is_off && !is_overridden).then_some((variable, value, verdict))
+        });
+        Ok(Self(given.chain(inherited).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|updated| *self = updated)
+    }
+}

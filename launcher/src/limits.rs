@@ -1,0 +1,44 @@
+//! The flags that bound one request. They keep TGI's names, with defaults above what real clients send.
+
+use clap::{Args, builder::BoolishValueParser};
+use shardfleet_router::RequestLimits;
+
+use crate::options::positive;
+
+#[derive(Args)]
+#[command(next_help_heading = "Request limits")]
+pub struct LimitArgs {
+    /// The most candidates of `best_of`
+    #[arg(long, env = "MAX_BEST_OF", default_value_t = RequestLimits::default().max_best_of, value_parser = positive, value_name = "N")]
+    max_best_of: usize,
+    /// The most stop strings
+    #[arg(long, env = "MAX_STOP_SEQUENCES", default_value_t = RequestLimits::default().max_stop_sequences, value_name = "N")]
+    max_stop_sequences: usize,
+    /// The most alternatives beside a token
+    #[arg(long, env = "MAX_TOP_N_TOKENS", default_value_t = RequestLimits::default().max_top_n_tokens, value_parser = alternatives, value_name = "N")]
+    max_top_n_tokens: usize,
+    /// The most prompts in one request
+    #[arg(long, env = "MAX_CLIENT_BATCH_SIZE", default_value_t = RequestLimits::default().max_client_batch_size, value_parser = positive, value_name = "N")]
+    max_client_batch_size: usize,
+    /// Refuse requests that need a grammar
+    #[arg(long, env = "DISABLE_GRAMMAR_SUPPORT", value_parser = BoolishValueParser::new())]
+    disable_grammar_support: bool,
+}
+
+impl LimitArgs {
+    pub fn limits(&self) -> RequestLimits {
+        RequestLimits {
+            max_best_of: self.max_best_of,
+            max_stop_sequences: self.max_stop_sequences,
+            max_top_n_tokens: self.max_top_n_tokens,
+            max_client_batch_size: self.max_client_batch_size,
+            grammars: !self.disable_grammar_support,
+            ..RequestLimits::default()
+        }
+    }
+}
+
+fn alternatives(text: &str) -> Result<usize, String> {
+    use shardfleet_checkpoint::plan::MAX_ALTERNATIVES;
+    text.parse().ok().filter(|count| *count <= MAX_ALTERNATIVES).ok_or(format!("give a number from 0 to {MAX_ALTERNATIVES}"))
+}

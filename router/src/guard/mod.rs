@@ -1,0 +1,177 @@
+//! What stands between the port and the APIs. The layers wrap every route and RPC alike, so a new one is guarded
+//! without anyone remembering to.
+
+mod keys;
+mod reload;
+mod tls;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use axum::{
+    Json,
+    body::Body,
+    extract::{Request, State},
+    http::{HeaderName, HeaderValue, Method, StatusCode, header},
+    middleware::{Next, from_fn, from_fn_with_state},
+    response::{IntoResponse, Response},
+};
+use http_body_util::BodyExt;
+use serde_json::json;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
+
+use self::keys::Keys;
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// How the port is protected. The default asks for no key, speaks plain HTTP and allows no other origin.
+#[derive(Clone, Default)]
+pub struct GuardOptions {
+    pub api_keys: Vec<String>,
+    /// More keys, one a line.
+    pub api_key_file: Option<PathBuf>,
+    /// PEM files: the certificate chain and its private key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// The origins whose pages may call the server; `*` is any.
+    pub cors_origins: Vec<String>,
+    /// How long a client may take over a connection's first headers, and over each body.
+    pub read_timeout: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Guards {
+    keys: Option<Arc<Keys>>,
+    cors: Option<CorsLayer>,
+    pub(crate) tls: Option<TlsAcceptor>,
+    pub(crate) read_timeout: Option<Duration>,
+}
+
+impl Guards {
+    /// Reads the files now, so that a fault in one stops the start.
+    pub fn new(options: GuardOptions) -> Result<Self, String> {
+        let GuardOptions { api_keys, api_key_file, tls, cors_origins, read_timeout } = options;
+        let has_keys = !api_keys.is_empty() || api_key_file.is_some();
+        Ok(Self {
+            keys: has_keys.then(|| Keys::new(&api_keys, api_key_file).map(Arc::new)).transpose()?,
+            cors: (!cors_origins.is_empty()).then(|| cors(&cors_origins)).transpose()?,
+            tls: tls.map(|(certificate, key)| tls::acceptor(certificate, key)).transpose()?,
+            read_timeout,
+        })
+    }
+
+    /// The last layer added is the first that a request meets.
+    pub(crate) fn around(&self, mut routes: axum::Router) -> axum::Router {
+        if let Some(timeout) = self.read_timeout {
+            routes = routes.layer(from_fn_with_state(timeout, limit_body_time));
+        }
+        if let Some(keys) = &self.keys {
+            routes = routes.layer(from_fn_with_state(keys.clone(), require_key));
+        }
+        if let Some(cors) = &self.cors {
+            routes = routes.layer(cors.clone());
+        }
+        routes.layer(from_fn(identify))
+    }
+}
+
+fn cors(origins: &[String]) -> Result<CorsLayer, String> {
+    let parse = |origin: &String| {
+        let bare = origin.trim().trim_end_matches('/');
+        let is_origin = bare.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains(['/', '*']));
+        let value = HeaderValue::from_str(&bare.to_ascii_lowercase()).ok().filter(|_| is_origin);
+        value.ok_or_else(|| format!("--cors-allow-origin {origin:?}: give an origin such as https://example.com, or *"))
+    };
+    let allowed = match origins.iter().any(|origin| origin == "*") {
+        true => AllowOrigin::any(),
+        false => AllowOrigin::list(origins.iter().map(parse).collect::<Result<Vec<_>, _>>()?),
+    };
+    // A wildcard would not cover `Authorization`.
+    let layer = CorsLayer::new().allow_origin(allowed).allow_headers(AllowHeaders::mirror_request());
+    Ok(layer.allow_methods([Method::GET, Method::POST]).expose_headers(Any))
+}
+
+/// Gives each request an id, the caller's own if it is plain enough to repeat, and returns it with the reply.
+async fn identify(mut request: Request, next: Next) -> Response {
+    let is_plain = |id: &&HeaderValue| {
+        let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.:=+/".contains(byte);
+        (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()) && id.as_bytes().iter().all(allowed)
+    };
+    let id = request.headers().get(REQUEST_ID).filter(is_plain).cloned().unwrap_or_else(|| {
+        HeaderValue::try_from(format!("{:032x}", rand::random::<u128>())).expect("hexadecimal digits are a header")
+    });
+    request.headers_mut().insert(REQUEST_ID, id.clone());
+    let mut response = next.run(request).await;
+    tracing::debug!(request_id = id.to_str().unwrap_or_default(), status = response.status().as_u16(), "answered");
+    response.headers_mut().insert(REQUEST_ID, id);
+    response
+}
+
+/// Probes come from load balancers and orchestrators, which hold no key.
+fn is_open(request: &Request) -> bool {
+    match *request.method() {
+        Method::GET | Method::HEAD => matches!(request.uri().path(), "/" | "/health" | "/livez" | "/ping"),
+        _ => matches!(request.uri().path(), "/grpc.health.v1.Health/Check" | "/grpc.health.v1.Health/Watch"),
+    }
+}
+
+async fn require_key(State(keys): State<Arc<Keys>>, request: Request, next: Next) -> Response {
+    if is_open(&request) || keys.admit(request.headers().get(header::AUTHORIZATION)) {
+        return next.run(request).await;
+    }
+    let message = "a valid API key is needed: send the header `Authorization: Bearer KEY`";
+    let mut refusal = Dialect::of(&request).refuse(StatusCode::UNAUTHORIZED, "authentication_error", message);
+    refusal.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    refusal
+}
+
+/// Bounds the time for a whole body, however steadily it trickles. The handler's own time is not counted.
+async fn limit_body_time(State(timeout): State<Duration>, request: Request, next: Next) -> Response {
+    let (dialect, read) = (Dialect::of(&request), CancellationToken::new());
+    let dropped_with_body = read.clone().drop_guard();
+    let request = request.map(|body| {
+        Body::new(body.map_err(move |error| {
+            let _held = &dropped_with_body;
+            error
+        }))
+    });
+    tokio::select! {
+        response = next.run(request) => response,
+        Err(_) = tokio::time::timeout(timeout, read.cancelled()) => {
+            let seconds = timeout.as_secs_f32();
+            let message = format!("the request body took over {seconds} s to arrive: send it faster, or raise --read-timeout");
+            dialect.refuse(StatusCode::REQUEST_TIMEOUT, "timeout", &message)
+        }
+    }
+}
+
+/// The shape of error that a request's client understands.
+#[derive(Clone, Copy)]
+enum Dialect {
+    Grpc,
+    OpenAi,
+    Tgi,
+}
+
+impl Dialect {
+    fn of(request: &Request) -> Self {
+        match request.headers().get(header::CONTENT_TYPE) {
+            Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => Self::Grpc,
+            _ if request.uri().path().starts_with("/v1/") => Self::OpenAi,
+            _ => Self::Tgi,
+        }
+    }
+
+    fn refuse(self, status: StatusCode, kind: &str, message: &str) -> Response {
+        let body = match self {
+            Self::Grpc if status == StatusCode::UNAUTHORIZED => {
+                return tonic::Status::unauthenticated(message).into_http();
+            }
+            Self::Grpc => return tonic::Status::deadline_exceeded(message).into_http(),
+            Self::OpenAi => json!({"error": {"message": message, "type": kind, "param": null, "code": null}}),
+            Self::Tgi => json!({"error": message, "error_type": kind}),
+        };
+        (status, Json(body)).into_response()
+    }
+}

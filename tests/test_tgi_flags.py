@@ -1,0 +1,71 @@
+"""A TGI or vLLM command line works as it is, or says which flag cannot."""
+
+import json
+
+import pytest
+
+from support.process import run
+
+UNNEEDED = (
+    "--trust-remote-code --shard-uds-path /tmp/x --master-addr localhost --master-port 29500 --cuda-graphs 1,2 "
+    "--disable-custom-kernels --waiting-served-ratio 0.3 --max-waiting-tokens 20 --validation-workers 2 "
+    "--enable-prefill-logprobs --prometheus-port 9000 --otlp-service-name x --usage-stats off --env --speculate 0 "
+    "--kv-cache-dtype auto --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes"
+).split()
+
+
+def test_flags_without_meaning_here_each_say_why(services, tiny):
+    process = services.serve(tiny, *UNNEEDED, env={"ATTENTION": "paged", "PREFIX_CACHING": "1", "NGROK": "false"})
+    process.ready().complete("hello", 1)
+    for name in [word for word in UNNEEDED if word.startswith("--")] + ["ATTENTION", "PREFIX_CACHING"]:
+        assert f"{name} is not needed: " in process.log
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "--quantize=exl2",
+        "--lora-adapters=a",
+        "--kv-cache-dtype=fp8_e5m2",
+        "--rope-scaling=dynamic",
+        "--watermark-gamma=0.5",
+        "--ngrok",
+        "--no-enable-prefix-caching",
+        "--max-top-n-tokens=21",
+        "--sharded=false --num-shard=2",
+        "--max-input-length=5 --max-input-tokens=5",
+        "QUANTIZE=exl2",
+        "PREFIX_CACHING=false",
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_an_error_that_names_it(services, tiny, setting):
+    name, _, value = setting.partition("=")
+    flags, env = (setting.split(), None) if name.startswith("--") else ([], {name: value})
+    assert name in services.serve(tiny, *flags, env=env).refusal()
+
+
+def test_tgi_variables_set_the_limits(services, smol):
+    limits = {"MAX_TOTAL_TOKENS": 2000, "MAX_BEST_OF": 1, "MAX_STOP_SEQUENCES": 2, "MAX_CLIENT_BATCH_SIZE": 3}
+    env = {"MODEL_ID": smol, "PORT": 0, "HOSTNAME": "pod-7", "SHARDED": "true", "MAX_INPUT_LENGTH": 1500}
+    env |= {"DISABLE_GRAMMAR_SUPPORT": "true", **limits}
+    process = services.start("serve", env={name: str(value) for name, value in env.items()})
+    server = process.ready()
+    info = server.get("/info").json()
+    assert {name: info[name.lower()] for name in limits} == limits
+    assert (info["max_input_tokens"], len(process.shard_pids())) == (1500, 2)
+    for parameters in ({"stop": ["a", "b", "c"]}, {"grammar": {"type": "regex", "value": "a"}}):
+        assert server.post("/generate", {"inputs": "hi", "parameters": parameters}).status == 422
+
+
+def test_vllm_flags_are_aliases(smol):
+    flags = "-tp 3 --max-model-len 900 --max-num-batched-tokens 64 --max-num-seqs 7 --dtype auto --host ::1".split()
+    plan = json.loads(run("plan", smol, *flags, "--json").stdout)
+    budgets = [plan["budgets"][name] for name in ("max_total_tokens", "max_batch_prefill_tokens", "max_batch_size")]
+    assert (plan["num_shard"], plan["dtype"], budgets) == (3, "bfloat16", [900, 64, 7])
+
+
+def test_the_cache_flag_chooses_where_models_are_found(smol, tmp_path):
+    model, elsewhere = "HuggingFaceTB/SmolLM2-135M-Instruct", {"HF_HOME": str(tmp_path)}
+    assert run("plan", model, "--revision", smol.name, env=elsewhere).returncode == 1
+    cache = ("--huggingface-hub-cache", smol.parents[2])
+    assert run("plan", model, "--revision", smol.name, *cache, env=elsewhere).returncode == 0
