@@ -10,6 +10,7 @@
 
 mod plan;
 mod pool;
+mod queue;
 mod scheduler;
 mod sequence;
 mod step;
@@ -21,7 +22,7 @@ pub use step::{Finish, Open, Progress, Step, Work};
 /// An id in the model's vocabulary.
 pub type Token = u32;
 
-/// Names a request for its whole life. The caller chooses it; a lower id is older and goes first.
+/// Names a request for its whole life. The caller chooses it; a lower id is older, and goes first at equal priority.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 

@@ -3,7 +3,7 @@
 //! Running streams come first, one token each. Prompts then share the prefill budget, oldest first. The work done
 //! here grows with the running sequences and never with the queue, of which only the front is looked at.
 
-use crate::{BlockId, RequestId, Scheduler, Step, Work, sequence::Incarnation};
+use crate::{BlockId, RequestId, Scheduler, Step, Work, queue::Turn, sequence::Incarnation};
 
 /// One step runs while the next waits on the shards, so the device never waits for the router.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -50,11 +50,11 @@ impl Scheduler {
         self.running.values().map(|live| live.shortfall(self.limits.block_size)).sum::<usize>() > self.pool.available()
     }
 
-    /// Youngest first. Any request fits in the pool alone, so the oldest always advances.
+    /// Last in turn first. Any request fits in the pool alone, so the first in turn always advances.
     fn preempt_until_streams_fit(&mut self) {
         while self.streams_lack_blocks() {
-            let &youngest = self.running.keys().next_back().expect("a stream lacks blocks");
-            self.requeue(youngest);
+            let last = self.running.iter().max_by_key(|&(&id, live)| Turn::new(id, live.sequence.priority));
+            self.requeue(*last.expect("a stream lacks blocks").0);
             self.preemptions += 1;
         }
     }
@@ -85,14 +85,14 @@ impl Scheduler {
         if let Some((id, _)) = self.prompts_under_way().next() {
             return Some(id);
         }
-        let &head = self.waiting.keys().next().filter(|_| self.has_seat())?;
+        let head = self.waiting.ids().next().filter(|_| self.has_seat())?;
         self.admit(head, self.cached_prefix(head)).then_some(head)
     }
 
     /// Spends up to `budget` on prompts with at most `longest` tokens to compute, and returns what it spent.
     fn let_shorter_pass(&mut self, longest: usize, budget: usize, work: &mut Vec<Work>) -> usize {
         let under_way = self.prompts_under_way().filter(|(_, live)| live.backlog() <= longest).map(|(id, _)| id);
-        let candidates: Vec<_> = under_way.chain(self.waiting.keys().copied().take(LOOKAHEAD)).collect();
+        let candidates: Vec<_> = under_way.chain(self.waiting.ids().take(LOOKAHEAD)).collect();
         let mut spent = 0;
         for id in candidates {
             if spent < budget && (self.running.contains_key(&id) || self.admit_if_short(id, longest)) {
@@ -106,7 +106,7 @@ impl Scheduler {
         if !self.has_seat() {
             return false;
         }
-        let (sequence, cached) = (&self.waiting[&id], self.cached_prefix(id));
+        let (sequence, cached) = (&self.waiting[id], self.cached_prefix(id));
         // If a prompt under way is about to compute this one's next block, waiting computes it once.
         let would_duplicate = sequence
             .reusable(self.limits.block_size)
@@ -120,14 +120,14 @@ impl Scheduler {
     /// grow. Without that margin, it would often be preempted by the next step.
     fn admit(&mut self, id: RequestId, cached: Vec<BlockId>) -> bool {
         let block_size = self.limits.block_size;
-        let blocks = self.waiting[&id].tokens.len().div_ceil(block_size);
+        let blocks = self.waiting[id].tokens.len().div_ceil(block_size);
         let growing =
             self.running.values().filter(|live| live.sequence.may_outgrow(live.table.blocks().len(), block_size));
-        let margin = growing.count() + usize::from(self.waiting[&id].may_outgrow(blocks, block_size));
+        let margin = growing.count() + usize::from(self.waiting[id].may_outgrow(blocks, block_size));
         if self.pool.cost(&cached, blocks) + margin > self.pool.available() {
             return false;
         }
-        let sequence = self.waiting.remove(&id).expect("it was waiting");
+        let sequence = self.waiting.remove(id).expect("it was waiting");
         self.last_sequence.0 += 1;
         let mut live = Incarnation::new(self.last_sequence, sequence, self.pool.adopt(cached), block_size);
         self.pool.grow(&mut live.table, blocks);
@@ -148,7 +148,7 @@ impl Scheduler {
     }
 
     fn cached_prefix(&self, id: RequestId) -> Vec<BlockId> {
-        self.pool.lookup(self.waiting[&id].reusable(self.limits.block_size))
+        self.pool.lookup(self.waiting[id].reusable(self.limits.block_size))
     }
 
     fn has_seat(&self) -> bool {

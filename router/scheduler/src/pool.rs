@@ -20,9 +20,10 @@ pub(crate) struct Digester(RandomState);
 
 impl Digester {
     /// Extends `digests` to cover every full block of `tokens`.
-    pub fn extend(&self, digests: &mut Vec<Digest>, tokens: &[Token], block_size: usize) {
+    pub fn extend(&self, digests: &mut Vec<Digest>, salt: &str, tokens: &[Token], block_size: usize) {
         for block in tokens[digests.len() * block_size..].chunks_exact(block_size) {
-            let half = |lane: u8| self.0.hash_one((lane, digests.last(), block));
+            let before = digests.last().ok_or(salt);
+            let half = |lane: u8| self.0.hash_one((lane, before, block));
             digests.push(Digest(half(0), half(1)));
         }
     }
@@ -172,7 +173,7 @@ mod tests {
 
     fn digests(digester: &Digester, tokens: &[Token]) -> Vec<Digest> {
         let mut digests = Vec::new();
-        digester.extend(&mut digests, tokens, 2);
+        digester.extend(&mut digests, "", tokens, 2);
         digests
     }
 

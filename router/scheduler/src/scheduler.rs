@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::{
     Progress, RequestId, SeqId, Step, Token,
     pool::{Digester, Pool},
+    queue::Queue,
     sequence::{Incarnation, Sequence},
 };
 
@@ -34,7 +35,7 @@ impl Limits {
 }
 
 /// Work for the scheduler. Sampling rules never affect a plan, so they stay with the caller.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     /// Not empty.
     pub prompt: Vec<Token>,
@@ -42,6 +43,10 @@ pub struct Request {
     pub max_tokens: usize,
     pub end_tokens: Vec<Token>,
     pub score_prompt: bool,
+    /// Lower starts sooner and is preempted later.
+    pub priority: i16,
+    /// Only requests with the same salt share cached blocks.
+    pub cache_salt: String,
 }
 
 /// A request is longer than [`Limits::longest_request`].
@@ -64,7 +69,7 @@ pub struct Scheduler {
     pub(crate) limits: Limits,
     pub(crate) pool: Pool,
     digester: Digester,
-    pub(crate) waiting: BTreeMap<RequestId, Sequence>,
+    pub(crate) waiting: Queue,
     pub(crate) running: BTreeMap<RequestId, Incarnation>,
     /// While there are any, only the oldest of them runs.
     pub(crate) suspects: BTreeSet<RequestId>,
@@ -82,7 +87,7 @@ impl Scheduler {
             limits,
             pool: Pool::new(limits.num_blocks),
             digester: Digester::default(),
-            waiting: BTreeMap::new(),
+            waiting: Queue::default(),
             running: BTreeMap::new(),
             suspects: BTreeSet::new(),
             to_release: Vec::new(),
@@ -100,14 +105,14 @@ impl Scheduler {
         if sequence.limit > self.limits.longest_request() {
             return Err(TooLong);
         }
-        self.digester.extend(&mut sequence.digests, &sequence.tokens, self.limits.block_size);
+        sequence.digest(&self.digester, self.limits.block_size);
         self.waiting.insert(id, sequence);
         Ok(())
     }
 
     /// Forgets a request, if it has not ended already. Steps in flight report nothing more for it.
     pub fn cancel(&mut self, id: RequestId) {
-        self.waiting.remove(&id);
+        self.waiting.remove(id);
         self.suspects.remove(&id);
         self.close(id);
     }
@@ -127,7 +132,7 @@ impl Scheduler {
             let sequence = &mut live.sequence;
             let scores = sequence.report_scores(&work.scores);
             sequence.tokens.extend(token);
-            self.digester.extend(&mut sequence.digests, &sequence.tokens, self.limits.block_size);
+            sequence.digest(&self.digester, self.limits.block_size);
             let finish = sequence.finish(work.start + work.count, token);
             let cached_tokens = sequence.cached_tokens.unwrap_or(0);
             live.publish(&mut self.pool, self.limits.block_size);
@@ -178,10 +183,12 @@ impl Scheduler {
         self.limits = limits;
         self.pool = Pool::new(limits.num_blocks);
         let mut too_long = Vec::new();
-        for (&id, sequence) in &mut self.waiting {
+        for id in self.waiting.ids().collect::<Vec<_>>() {
+            let mut sequence = self.waiting.remove(id).expect("it is waiting");
             sequence.digests.clear();
-            self.digester.extend(&mut sequence.digests, &sequence.tokens, limits.block_size);
+            sequence.digest(&self.digester, limits.block_size);
             too_long.extend((sequence.limit > limits.longest_request()).then_some(id));
+            self.waiting.insert(id, sequence);
         }
         too_long.iter().for_each(|&id| self.cancel(id));
         too_long

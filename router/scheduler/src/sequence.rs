@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::{
     Finish, Request, RequestId, SeqId, Token,
-    pool::{BlockTable, Digest, Pool},
+    pool::{BlockTable, Digest, Digester, Pool},
     step::{Open, Work},
 };
 
@@ -18,6 +18,8 @@ pub(crate) struct Sequence {
     /// The length at which it ends.
     pub limit: usize,
     pub end_tokens: Vec<Token>,
+    pub priority: i16,
+    cache_salt: String,
     /// The prompt positions whose scores are still to be reported.
     pub unscored: Range<usize>,
     /// Set when it first runs.
@@ -35,10 +37,17 @@ impl Sequence {
             prompt_length,
             limit: prompt_length.saturating_add(request.max_tokens),
             end_tokens: request.end_tokens,
+            priority: request.priority,
+            cache_salt: request.cache_salt,
             unscored: if request.score_prompt { 1..prompt_length } else { 0..0 },
             cached_tokens: None,
             crashes: 0,
         }
+    }
+
+    /// Brings `digests` up to date with `tokens`.
+    pub fn digest(&mut self, digester: &Digester, block_size: usize) {
+        digester.extend(&mut self.digests, &self.cache_salt, &self.tokens, block_size);
     }
 
     /// The digests of the blocks that it may take from the cache. A hit has no logits, so the token before the next

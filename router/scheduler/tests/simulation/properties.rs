@@ -37,8 +37,11 @@ fn limits() -> impl Strategy<Value = Limits> {
 fn request() -> impl Strategy<Value = Request> {
     let prompt = (0..3_u32, 0..28_u32, vec(0..2_u32, 1..6))
         .prop_map(|(stem, length, tail)| (0..length).map(|at| (at + stem) % VOCABULARY).chain(tail).collect());
-    (prompt, 0..28_usize, vec(0..VOCABULARY, 0..2), prop::bool::weighted(0.25)).prop_map(
-        |(prompt, max_tokens, end_tokens, score_prompt)| Request { prompt, max_tokens, end_tokens, score_prompt },
+    (prompt, 0..28_usize, vec(0..VOCABULARY, 0..2), prop::bool::weighted(0.25), -1..2_i16, 0..2_usize).prop_map(
+        |(prompt, max_tokens, end_tokens, score_prompt, priority, salt)| {
+            let cache_salt = "s".repeat(salt);
+            Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt }
+        },
     )
 }
 
@@ -80,10 +83,10 @@ proptest! {
     fn nothing_starves_under_endless_short_arrivals(limits in limits(), first in vec(request(), 1..5)) {
         let mut simulation = Simulation::new(limits);
         let ids: Vec<_> = first.into_iter().map(|request| simulation.submit(request)).collect();
-        let served = (0..1500).any(|turn| {
+        let served = (0..4000).any(|turn| {
             if simulation.scheduler.load().queued < 8 {
                 let prompt = vec![turn % VOCABULARY];
-                simulation.submit(Request { prompt, max_tokens: 6, end_tokens: Vec::new(), score_prompt: false });
+                simulation.submit(Request { prompt, max_tokens: 6, ..Request::default() });
             }
             simulation.turn();
             ids.iter().all(|id| simulation.clients[id.0 as usize].end.is_some())

@@ -10,7 +10,7 @@ const LIMITS: Limits =
     Limits { block_size: 4, num_blocks: 32, max_sequences: 4, max_prefill_tokens: 8, max_total_tokens: 64 };
 
 fn request(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Request {
-    Request { prompt: prompt.into_iter().collect(), max_tokens, end_tokens: Vec::new(), score_prompt: false }
+    Request { prompt: prompt.into_iter().collect(), max_tokens, ..Request::default() }
 }
 
 fn simulate(limits: Limits, requests: impl IntoIterator<Item = Request>) -> Simulation {
@@ -100,4 +100,20 @@ fn a_request_that_advances_survives_any_number_of_crashes() {
     }
     simulation.check();
     assert_eq!(simulation.clients[0].output.tokens.len(), 12);
+}
+
+#[test]
+fn a_lower_priority_starts_first() {
+    let requests = [1, 0, -1, 0].map(|priority| Request { priority, ..request(0..3, 1) });
+    let trace = simulate(Limits { max_sequences: 1, ..LIMITS }, requests).check();
+    let ended: Vec<_> = trace.lines().filter_map(|line| Some(line.split_once(" ends")?.0.trim())).collect();
+    assert_eq!(ended, ["r2", "r1", "r3", "r0"]);
+}
+
+#[test]
+fn only_requests_with_the_same_salt_share_a_prefix() {
+    let requests = ["a", "b", "", "a"].map(|salt| Request { cache_salt: salt.into(), ..request(0..9, 1) });
+    let mut simulation = simulate(LIMITS, requests);
+    simulation.check();
+    assert_eq!(simulation.clients.iter().map(|client| client.cached_tokens).collect::<Vec<_>>(), [0, 0, 0, 8]);
 }
