@@ -8,6 +8,9 @@ pub(crate) enum Error {
     Malformed(String),
     #[error("`{field}` {problem}")]
     Invalid { field: String, problem: String },
+    /// The model's chat template is missing, or refused the conversation.
+    #[error("`messages` cannot be made into a prompt: {0}")]
+    Template(String),
     #[error("the request body is over the limit of {0} bytes: send less, or raise --payload-limit")]
     TooLarge(usize),
     #[error("the model {asked:?} is not served here; the served models are {served:?}")]
@@ -36,6 +39,7 @@ impl Error {
     pub fn encoding(field: &str, error: TokenizerError) -> Self {
         match error {
             TokenizerError::Load { .. } | TokenizerError::Unavailable(_) => Self::Unavailable(error.to_string()),
+            TokenizerError::NoTemplate | TokenizerError::Template(_) => Self::Template(error.to_string()),
             _ => Self::invalid(field, format!("cannot be made into a prompt: {error}")),
         }
     }

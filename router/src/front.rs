@@ -1,19 +1,19 @@
-//! What all APIs share: the served models, the bound on open requests, and the way from a draft to a generation.
+//! What all APIs share: the served models and the bound on open requests.
 
 use std::{
     sync::{Arc, PoisonError, RwLock},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    chat::Dialect,
     engine::Engine,
     error::Error,
-    generation::{Context, Detokenizer, Generation},
     model::{Model, ModelHandle, ModelSpec},
-    request::{Draft, Prompt},
+    request::RequestLimits,
 };
 
 /// Limits on the router as a whole.
@@ -23,6 +23,7 @@ pub struct RouterOptions {
     pub max_concurrent_requests: usize,
     /// The largest request body or gRPC message, in bytes.
     pub payload_limit: usize,
+    pub limits: RequestLimits,
 }
 
 /// Serves models over HTTP and gRPC. Clones share everything.
@@ -34,6 +35,8 @@ struct Shared {
     /// In the order added, since the first is the default.
     models: RwLock<Vec<Arc<Model>>>,
     admission: watch::Sender<Admission>,
+    /// One permit for each of `validation_workers`.
+    workers: Arc<Semaphore>,
     health_changed: Arc<Notify>,
     shutdown: CancellationToken,
 }
@@ -44,12 +47,12 @@ struct Admission {
     draining: bool,
 }
 
-/// A place among the open requests, held until dropped.
-pub(crate) struct Slot(Router);
+/// Places among the open requests, held until dropped.
+pub(crate) struct Slot(Router, usize);
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.0.admission.send_modify(|admission| admission.open -= 1);
+        self.0.0.admission.send_modify(|admission| admission.open -= self.1);
     }
 }
 
@@ -59,6 +62,7 @@ impl Router {
             options,
             models: RwLock::default(),
             admission: watch::Sender::default(),
+            workers: Arc::new(Semaphore::new(options.limits.validation_workers.clamp(1, Semaphore::MAX_PERMITS))),
             health_changed: Arc::default(),
             shutdown: CancellationToken::new(),
         }))
@@ -66,10 +70,12 @@ impl Router {
 
     /// Serves a model, in place of any of the same name. Its requests get 503 until its shards have generated a token.
     pub fn add_model(&self, spec: ModelSpec) -> ModelHandle {
-        let ModelSpec { name, revision, tokenizer, encoder, end_tokens, replica } = spec;
+        let ModelSpec { name, revision, tokenizer, encoder, end_tokens, defaults, replica } = spec;
         self.remove_model(&name);
         let engine = Engine::spawn(name.clone(), replica, self.0.health_changed.clone());
-        let model = Arc::new(Model { name, revision, tokenizer, encoder, end_tokens, created: unix_seconds(), engine });
+        let (dialect, created) = (Dialect::of(&tokenizer), unix_seconds());
+        let model =
+            Arc::new(Model { name, revision, tokenizer, encoder, end_tokens, defaults, dialect, created, engine });
         self.0.models.write().unwrap_or_else(PoisonError::into_inner).push(model.clone());
         self.0.health_changed.notify_one();
         ModelHandle(model)
@@ -143,13 +149,13 @@ impl Router {
         self.0.models.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// The model of that name. No name, an empty one and TGI's placeholder all mean the first.
+    /// The model of that name. No name, an empty one and the placeholders of TGI's clients all mean the first.
     pub(crate) fn model(&self, name: Option<&str>) -> Result<Arc<Model>, Error> {
         let models = self.0.models.read().unwrap_or_else(PoisonError::into_inner);
         let name = name.unwrap_or_default();
         match models.iter().find(|model| model.name == name) {
             Some(model) => Ok(model.clone()),
-            None if matches!(name, "" | "tgi") => models.first().cloned().ok_or_else(no_models),
+            None if matches!(name, "" | "tgi" | "dummy") => models.first().cloned().ok_or_else(no_models),
             None => {
                 let served = models.iter().map(|model| model.name.clone()).collect();
                 Err(Error::UnknownModel { asked: name.to_owned(), served })
@@ -157,37 +163,24 @@ impl Router {
         }
     }
 
-    pub(crate) fn take_slot(&self) -> Result<Slot, Error> {
+    /// Takes `count` places if even one is free, so that a request for many choices is not shut out by small ones.
+    pub(crate) fn take_slot(&self, count: usize) -> Result<Slot, Error> {
         let limit = self.0.options.max_concurrent_requests;
         let mut outcome = Ok(());
         self.0.admission.send_modify(|admission| match admission {
             Admission { draining: true, .. } => outcome = Err(Error::shutting_down()),
             Admission { open, .. } if *open >= limit => outcome = Err(Error::Overloaded(limit)),
-            Admission { open, .. } => *open += 1,
+            Admission { open, .. } => *open += count,
         });
-        outcome.map(|()| Slot(self.clone()))
+        outcome.map(|()| Slot(self.clone(), count))
     }
 
-    /// Starts a request. Every refusal happens here, before a reply's first byte.
-    pub(crate) async fn generate(
-        &self,
-        model: Option<&str>,
-        prompt: Prompt,
-        draft: Draft,
-    ) -> Result<(Generation, Context), Error> {
-        let model = self.model(model)?;
-        // Taken before encoding, so that it bounds the encoder's queue too.
-        let slot = self.take_slot()?;
-        let group = model.engine.accepting()?;
-        let prompt = match prompt {
-            Prompt::Encode(input) => model.encode(draft.names.prompt, input).await?,
-            Prompt::Tokens(ids) => ids,
-        };
-        let (request, text_rules) = draft.validate(prompt, group, &model.end_tokens)?;
-        let text = Detokenizer::new(&model.tokenizer, &request, text_rules);
-        let prompt = request.tokens.prompt.clone();
-        let context = Context { model: model.name.clone(), tokenizer: model.tokenizer.clone(), prompt };
-        Ok((Generation::new(model.engine.submit(request), slot, text), context))
+    /// Runs slow work on text away from the async threads. The caller holds a slot, which bounds the queue.
+    pub(crate) async fn work<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+        let permit = self.0.workers.clone().acquire_owned().await.expect("the semaphore is never closed");
+        // The work holds the permit, since it goes on even if its client leaves.
+        let task = tokio::task::spawn_blocking(move || (work(), permit).0);
+        task.await.map_err(|error| Error::Failed(error.to_string()))
     }
 }
 

@@ -1,17 +1,17 @@
-//! A reply in the making: token ids from the engine become text here, on the task of the client that reads them.
+//! A reply in the making: the choices of one request, read on the task of its client.
 //!
-//! Streamed and whole replies come from the same code, so a stream's pieces join to the unstreamed text.
+//! Streamed and whole replies come from the same code, so a stream's pieces join to the unstreamed reply.
 
-use shardfleet_proto::shard::{Alternative, ScoredToken};
-use shardfleet_tokenizer::{Decoder, Tokenizer};
+use std::time::Instant;
 
-use crate::{
-    engine::{Ticket, Update},
-    error::Error,
-    front::Slot,
-    request::{TextRules, ValidRequest},
-    stop::StopMatcher,
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream, SelectAll},
 };
+use shardfleet_proto::shard::{Alternative, ScoredToken};
+use shardfleet_tokenizer::Tokenizer;
+
+use crate::{chat::Said, detokenizer::Detokenizer, engine::Ticket, error::Error, front::Slot, request::Fan};
 
 /// Bounds one message, and the time for which a reader that fell behind keeps a thread.
 const MAX_CHUNK_TOKENS: usize = 64;
@@ -29,6 +29,8 @@ pub(crate) enum Reason {
     Length,
     EndToken,
     StopString,
+    /// An end token or a stop string, after complete tool calls.
+    ToolCalls,
 }
 
 #[derive(Clone, Copy)]
@@ -39,59 +41,163 @@ pub(crate) struct Finish {
     pub cached_tokens: usize,
     /// Absent if the request was greedy.
     pub seed: Option<u64>,
+    /// When it left the queue.
+    pub started: Instant,
 }
 
-/// The next part of a reply, or all of it.
+/// One of the client's own stop strings or stop tokens.
+pub(crate) enum Stop {
+    Text(String),
+    Token(u32),
+}
+
+/// Tokens so far, over all choices. Each prompt counts once.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub prompt_tokens: usize,
+    pub generated_tokens: usize,
+    pub cached_tokens: usize,
+}
+
+/// The next part of a choice, or all of it.
 #[derive(Default)]
 pub(crate) struct Chunk {
+    /// Which choice, counted over all prompts.
+    pub index: usize,
+    /// Which prompt.
+    pub prompt: usize,
+    /// Whether this is the choice's first chunk.
+    pub first: bool,
     /// In the first chunk, if asked for: the score of each prompt token but the first.
     pub prompt_scores: Vec<ScoredToken>,
     pub tokens: Vec<Token>,
-    /// May lag behind `tokens`, while it could be the start of a stop string.
-    pub text: String,
+    /// May lag behind `tokens`, while it could be the start of a stop string or a tag.
+    pub said: Said,
     pub finish: Option<Finish>,
+    pub stop: Option<Stop>,
+    pub usage: Usage,
+    /// Whether every choice has now ended.
+    pub last: bool,
+}
+
+impl Chunk {
+    fn mean_logprob(&self) -> f32 {
+        self.tokens.iter().map(|token| token.logprob).sum::<f32>() / self.tokens.len().max(1) as f32
+    }
 }
 
 /// What an API needs, beside the chunks, to write a reply.
 pub(crate) struct Context {
     pub model: String,
     pub tokenizer: Tokenizer,
-    pub prompt: Vec<u32>,
+    pub prompts: Vec<Vec<u32>>,
+    /// Characters in the prompts that were given as text.
+    pub characters: usize,
+    /// The shard count and the device, such as "1-cpu".
+    pub hardware: String,
+    pub received: Instant,
+    pub queued: Instant,
 }
 
 impl Context {
-    /// The prompt as tokens with their text, special ones included. The first has no score, and is given 0.
-    pub fn scored_prompt(&self, scores: Vec<ScoredToken>) -> Vec<Token> {
+    /// A prompt as tokens with their text, special ones included. One without a score, as the first is, gets 0.
+    pub fn scored_prompt(&self, prompt: usize, scores: Vec<ScoredToken>) -> Vec<Token> {
         let mut decoder = self.tokenizer.decoder(&[], false);
-        let scores = std::iter::once(ScoredToken::default()).chain(scores);
+        let scores =
+            std::iter::once(ScoredToken::default()).chain(scores).chain(std::iter::repeat_with(ScoredToken::default));
         let token = |(&id, score): (&u32, ScoredToken)| Token {
             id,
             text: decoder.push(id),
             logprob: score.logprob,
             alternatives: score.alternatives,
         };
-        self.prompt.iter().zip(scores).map(token).collect()
+        self.prompts[prompt].iter().zip(scores).map(token).collect()
     }
 }
 
 /// Dropping it cancels the request.
 pub(crate) struct Generation {
+    choices: SelectAll<BoxStream<'static, Result<Chunk, Error>>>,
     /// Given up as soon as the reply ends, so that a client may send its next request the moment it sees the end.
-    open: Option<(Ticket, Slot)>,
+    slot: Option<Slot>,
+    fan: Fan,
+    unfinished: usize,
+    usage: Usage,
+}
+
+impl Generation {
+    /// `choices` holds `fan.generated` for each prompt.
+    pub fn new(choices: Vec<(Ticket, Detokenizer)>, fan: Fan, prompt_tokens: usize, slot: Slot) -> Self {
+        let unfinished = choices.len();
+        let choices = choices.into_iter().enumerate().map(|(index, (ticket, text))| {
+            let choice = Choice { ticket: Some(ticket), failure: None, text };
+            let chunks = stream::unfold(choice, |mut choice| async { Some((choice.next().await?, choice)) });
+            chunks.map(move |chunk| Ok(Chunk { index, prompt: index / fan.generated, ..chunk? })).boxed()
+        });
+        let usage = Usage { prompt_tokens, ..Usage::default() };
+        Self { choices: choices.collect(), slot: Some(slot), fan, unfinished, usage }
+    }
+
+    /// The next chunk of any choice. An error ends them all. Safe to cancel.
+    pub async fn next(&mut self) -> Option<Result<Chunk, Error>> {
+        let next = self.choices.next().await?.map(|chunk| self.count(chunk));
+        if next.as_ref().map_or(true, |chunk| chunk.last) {
+            self.choices.clear();
+            self.slot = None;
+        }
+        Some(next)
+    }
+
+    fn count(&mut self, chunk: Chunk) -> Chunk {
+        self.usage.generated_tokens += chunk.tokens.len();
+        if let Some(finish) = chunk.finish {
+            self.unfinished -= 1;
+            // A prompt's later choices find what its first has computed, which is no saving to report.
+            if chunk.index.is_multiple_of(self.fan.generated) {
+                self.usage.cached_tokens += finish.cached_tokens;
+            }
+        }
+        Chunk { usage: self.usage, last: self.unfinished == 0, ..chunk }
+    }
+
+    /// The choices to return, each whole and with the final usage. There is at least one.
+    pub async fn collect(mut self) -> Result<Vec<(Chunk, Finish)>, Error> {
+        let mut wholes: Vec<_> = (0..self.unfinished).map(|_| Chunk { first: true, ..Chunk::default() }).collect();
+        while let Some(chunk) = self.next().await.transpose()? {
+            let whole = &mut wholes[chunk.index];
+            whole.prompt_scores.extend(chunk.prompt_scores);
+            whole.tokens.extend(chunk.tokens);
+            whole.said.append(chunk.said);
+            (whole.prompt, whole.finish, whole.stop) = (chunk.prompt, chunk.finish, chunk.stop);
+        }
+        let Fan { generated, returned, ranked } = self.fan;
+        if ranked {
+            for rivals in wholes.chunks_mut(generated) {
+                rivals.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
+            }
+        }
+        let kept = wholes.into_iter().enumerate().filter(|(at, _)| at % generated < returned).map(|(_, whole)| whole);
+        let numbered = kept.enumerate().map(|(index, whole)| {
+            let finish = whole.finish.expect("a choice ends with a finish or an error");
+            (Chunk { index, usage: self.usage, ..whole }, finish)
+        });
+        Ok(numbered.collect())
+    }
+}
+
+struct Choice {
+    /// Dropped when the choice ends, which frees its work after a stop string.
+    ticket: Option<Ticket>,
     /// Follows the tokens that arrived before it.
     failure: Option<Error>,
     text: Detokenizer,
 }
 
-impl Generation {
-    pub fn new(ticket: Ticket, slot: Slot, text: Detokenizer) -> Self {
-        Self { open: Some((ticket, slot)), failure: None, text }
-    }
-
-    /// Waits for a token or the end, and adds the tokens that are already waiting. Safe to cancel.
-    pub async fn next(&mut self) -> Option<Result<Chunk, Error>> {
-        let mut chunk = Chunk::default();
-        while let Some((ticket, _)) = &mut self.open {
+impl Choice {
+    /// Waits for a token or the end, and adds the tokens that are already waiting.
+    async fn next(&mut self) -> Option<Result<Chunk, Error>> {
+        let mut chunk = Chunk { first: self.text.generated_tokens == 0, ..Chunk::default() };
+        while let Some(ticket) = &mut self.ticket {
             let update = match chunk.tokens.len() {
                 0 => Some(ticket.next().await),
                 MAX_CHUNK_TOKENS => None,
@@ -105,82 +211,9 @@ impl Generation {
                 None => break,
             }
             if chunk.finish.is_some() || self.failure.is_some() {
-                self.open = None;
+                self.ticket = None;
             }
         }
         if chunk.tokens.is_empty() && chunk.finish.is_none() { self.failure.take().map(Err) } else { Some(Ok(chunk)) }
-    }
-
-    /// The whole reply.
-    pub async fn collect(mut self) -> Result<(Chunk, Finish), Error> {
-        let mut whole = Chunk::default();
-        loop {
-            let chunk = self.next().await.expect("a reply ends with a finish or an error")?;
-            whole.prompt_scores.extend(chunk.prompt_scores);
-            whole.tokens.extend(chunk.tokens);
-            whole.text.push_str(&chunk.text);
-            if let Some(finish) = chunk.finish {
-                whole.finish = Some(finish);
-                return Ok((whole, finish));
-            }
-        }
-    }
-}
-
-/// Folds an engine's updates into chunks.
-pub(crate) struct Detokenizer {
-    decoder: Decoder,
-    stops: StopMatcher,
-    keep_stop: bool,
-    /// Gathered until the first token, so that they are reported in one piece.
-    prompt_scores: Vec<ScoredToken>,
-    prompt_tokens: usize,
-    generated_tokens: usize,
-    seed: Option<u64>,
-}
-
-impl Detokenizer {
-    pub fn new(tokenizer: &Tokenizer, request: &ValidRequest, rules: TextRules) -> Self {
-        Self {
-            decoder: tokenizer.decoder(&request.tokens.prompt, !rules.keep_special_tokens),
-            stops: StopMatcher::new(rules.stop, rules.keep_stop),
-            keep_stop: rules.keep_stop,
-            prompt_scores: Vec::new(),
-            prompt_tokens: request.tokens.prompt.len(),
-            generated_tokens: 0,
-            seed: (request.rules.temperature > 0.0).then_some(request.rules.seed),
-        }
-    }
-
-    fn apply(&mut self, update: Update, chunk: &mut Chunk) {
-        self.prompt_scores.extend(update.prompt_scores);
-        let mut reason = update.finish.map(|finish| match finish {
-            shardfleet_scheduler::Finish::Length => Reason::Length,
-            shardfleet_scheduler::Finish::EndToken => Reason::EndToken,
-        });
-        if update.token.is_some() || reason.is_some() {
-            chunk.prompt_scores.append(&mut self.prompt_scores);
-        }
-        if let Some(ScoredToken { id, logprob, alternatives }) = update.token {
-            self.generated_tokens += 1;
-            let mut text = self.decoder.push(id);
-            if reason.is_some() {
-                text.push_str(&self.decoder.finish());
-            }
-            let sent = chunk.text.len();
-            if self.stops.push(&text, &mut chunk.text) {
-                reason = Some(Reason::StopString);
-                if self.keep_stop {
-                    text.truncate(chunk.text.len() - sent);
-                }
-            }
-            chunk.tokens.push(Token { id, text, logprob, alternatives });
-        }
-        if let Some(reason) = reason {
-            self.stops.flush(&mut chunk.text);
-            let Self { prompt_tokens, generated_tokens, seed, .. } = *self;
-            let cached_tokens = update.cached_tokens;
-            chunk.finish = Some(Finish { reason, prompt_tokens, generated_tokens, cached_tokens, seed });
-        }
     }
 }

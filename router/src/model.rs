@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use shardfleet_proto::shard::Group;
-use shardfleet_tokenizer::{Encoder, Input, Tokenizer};
+use shardfleet_tokenizer::{Encoded, Encoder, Input, Tokenizer};
 
 use crate::{
+    chat::Dialect,
+    defaults::GenerationDefaults,
     engine::{Engine, ReplicaSpec},
     error::Error,
 };
@@ -19,6 +21,7 @@ pub struct ModelSpec {
     pub tokenizer: Tokenizer,
     pub encoder: Encoder,
     pub end_tokens: Vec<u32>,
+    pub defaults: GenerationDefaults,
     pub replica: ReplicaSpec,
 }
 
@@ -28,6 +31,8 @@ pub(crate) struct Model {
     pub tokenizer: Tokenizer,
     pub encoder: Encoder,
     pub end_tokens: Vec<u32>,
+    pub defaults: GenerationDefaults,
+    pub dialect: Dialect,
     /// When it was added, in seconds since 1970.
     pub created: u64,
     pub engine: Engine,
@@ -35,12 +40,12 @@ pub(crate) struct Model {
 
 impl Model {
     /// Encodes the prompt that the client gave in `field`.
-    pub async fn encode(&self, field: &str, input: Input) -> Result<Vec<u32>, Error> {
+    pub async fn encode(&self, field: &str, input: Input) -> Result<Encoded, Error> {
         // A tokenizer may add a start token even to nothing, which would hide the mistake.
         if matches!(&input, Input::Text { text, .. } if text.is_empty()) {
             return Err(Error::invalid(field, "is empty, but at least 1 token is needed"));
         }
-        Ok(self.encoder.encode(input).await.map_err(|error| Error::encoding(field, error))?.ids)
+        self.encoder.encode(input).await.map_err(|error| Error::encoding(field, error))
     }
 }
 

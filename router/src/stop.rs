@@ -6,12 +6,14 @@ pub(crate) struct StopMatcher {
     keep_stop: bool,
     /// The longest end of the text so far that could still grow into a stop string.
     tail: String,
+    /// The stop string that ended the output.
+    pub found: Option<String>,
 }
 
 impl StopMatcher {
     /// No stop string may be empty.
     pub fn new(stops: Vec<String>, keep_stop: bool) -> Self {
-        Self { stops, keep_stop, tail: String::new() }
+        Self { stops, keep_stop, tail: String::new(), found: None }
     }
 
     /// Appends to `out` the text that is now safe to send, and returns whether a stop string has ended the output.
@@ -23,6 +25,7 @@ impl StopMatcher {
         let found = self.stops.iter().filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start))).min();
         if let Some((end, start)) = found {
             out.push_str(if self.keep_stop { &text[held..end] } else { &text[..start] });
+            self.found = Some(text[start..end].to_owned());
             self.tail.clear();
             return true;
         }

@@ -20,6 +20,9 @@ const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 pub(crate) struct Templates {
     environment: Environment<'static>,
+    /// The text of them all.
+    pub source: String,
+    pub default: Option<String>,
 }
 
 impl Templates {
@@ -33,7 +36,9 @@ impl Templates {
         for (name, token) in settings.special_tokens {
             environment.add_global(name, Serde(token));
         }
-        let mut templates = Self { environment };
+        let source = settings.templates.iter().map(|template| template.text.as_str()).collect();
+        let default = settings.templates.iter().find(|each| each.name == DEFAULT).map(|each| each.text.clone());
+        let mut templates = Self { environment, source, default };
         for source in &settings.templates {
             let broken = |e| Error::load(&source.path, format!("the chat template is broken: {e}"));
             templates.compile(source).and_then(|()| templates.try_out(source.name)).map_err(broken)?;

@@ -1,6 +1,8 @@
 //! A model's tokenizer: its vocabulary and chat templates together.
 
-use std::{path::Path, sync::Arc};
+use std::{ops::Range, path::Path, sync::Arc};
+
+use serde_json::{Map, Value};
 
 use crate::{Decoder, Encoded, Error, Input, settings::Settings, template::Templates, vocabulary::Vocabulary};
 
@@ -10,6 +12,7 @@ pub struct Tokenizer {
     vocabulary: Arc<Vocabulary>,
     templates: Option<Arc<Templates>>,
     end_token: Option<u32>,
+    named_tokens: Arc<Map<String, Value>>,
 }
 
 impl Tokenizer {
@@ -18,12 +21,33 @@ impl Tokenizer {
         let settings = Settings::load(dir)?;
         let vocabulary = Vocabulary::load(&dir.join("tokenizer.json"), settings.special_texts())?;
         let end_token = settings.special_tokens.get("eos_token").and_then(|token| vocabulary.id(token.as_str()?));
+        let named_tokens = Arc::new(settings.special_tokens.clone());
         let templates = if settings.templates.is_empty() { None } else { Some(Arc::new(Templates::new(settings)?)) };
-        Ok(Self { vocabulary: Arc::new(vocabulary), templates, end_token })
+        Ok(Self { vocabulary: Arc::new(vocabulary), templates, end_token, named_tokens })
     }
 
     pub fn has_chat_template(&self) -> bool {
         self.templates.is_some()
+    }
+
+    /// The text of the chat templates, which shows how the model writes tool calls. Empty if there is none.
+    pub fn template_source(&self) -> &str {
+        self.templates.as_ref().map_or("", |templates| &templates.source)
+    }
+
+    /// The template for conversations without tools, as published.
+    pub fn default_template(&self) -> Option<&str> {
+        self.templates.as_ref()?.default.as_deref()
+    }
+
+    /// The text of a token that `tokenizer_config.json` names, such as `bos_token`.
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        self.named_tokens.get(name)?.as_str()
+    }
+
+    /// The id of the special token that is spelled `text`.
+    pub fn special_id(&self, text: &str) -> Option<u32> {
+        self.vocabulary.id(text).filter(|&id| self.is_special(id))
     }
 
     /// The `eos_token` of `tokenizer_config.json`.
@@ -43,6 +67,16 @@ impl Tokenizer {
                 Ok(Encoded { ids: self.vocabulary.encode(&rendered, false)?, rendered: Some(rendered) })
             }
         }
+    }
+
+    /// Encodes on this thread, and gives with each id the bytes of `text` that it came from.
+    pub fn spans(&self, text: &str, add_special_tokens: bool) -> Result<Vec<(u32, Range<usize>)>, Error> {
+        self.vocabulary.spans(text, add_special_tokens)
+    }
+
+    /// One token as `tokenizer.json` spells it, or `None` for an id past the vocabulary.
+    pub fn token_name(&self, id: u32) -> Option<String> {
+        self.vocabulary.token(id)
     }
 
     /// Decodes a whole text. Bytes that form no character become replacement marks.

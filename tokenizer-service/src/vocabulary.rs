@@ -1,8 +1,8 @@
 //! `tokenizer.json`. This is the only module that knows the `tokenizers` crate, so that an upgrade stays local.
 
-use std::{collections::HashSet, path::Path};
+use std::{collections::HashSet, ops::Range, path::Path};
 
-use tokenizers::AddedToken;
+use tokenizers::{AddedToken, Encoding};
 
 use crate::{Error, settings::read_text, spelling::Spelling};
 
@@ -49,10 +49,13 @@ impl Vocabulary {
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
         let encoding = self.inner.encode_fast(text, add_special_tokens).map_err(|e| Error::Encode(e.to_string()))?;
-        let ids = encoding.get_ids();
-        // A client that applies the template itself has already written the start token.
-        let doubled = matches!((ids, encoding.get_special_tokens_mask()), ([a, b, ..], [1, 0, ..]) if a == b);
-        Ok(ids[usize::from(doubled)..].to_vec())
+        Ok(encoding.get_ids()[doubled_start(&encoding)..].to_vec())
+    }
+
+    pub fn spans(&self, text: &str, add_special_tokens: bool) -> Result<Vec<(u32, Range<usize>)>, Error> {
+        let encoding = self.inner.encode(text, add_special_tokens).map_err(|e| Error::Encode(e.to_string()))?;
+        let spans = encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(start, end))| (id, start..end));
+        Ok(spans.skip(doubled_start(&encoding)).collect())
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
@@ -67,4 +70,9 @@ impl Vocabulary {
     pub fn is_special(&self, id: u32) -> bool {
         self.special.contains(&id)
     }
+}
+
+/// How many tokens to drop: a client that applies the template itself has already written the start token.
+fn doubled_start(encoding: &Encoding) -> usize {
+    matches!((encoding.get_ids(), encoding.get_special_tokens_mask()), ([a, b, ..], [1, 0, ..]) if a == b).into()
 }

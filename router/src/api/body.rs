@@ -10,6 +10,9 @@ use crate::error::Error;
 /// and would see a reset connection instead of the 413.
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
 
+/// serde_json's own limit, which is only named here.
+const MAX_NESTING: usize = 127;
+
 /// A field that is known but not implemented: its dotted path, and as JSON the values that ask for nothing.
 pub(super) type Unsupported = (&'static str, &'static [&'static str]);
 
@@ -33,8 +36,12 @@ impl Body {
         match serde_json::from_slice(&bytes) {
             Ok(object @ Value::Object(_)) => Ok(Self(object)),
             Ok(_) => Err(Error::Malformed("it must be a JSON object".into())),
-            Err(error) => Err(Error::Malformed(format!("it is not JSON: {error}"))),
+            Err(error) => Err(Error::Malformed(format!("it {}", not_json(&error)))),
         }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        !self.0[key].is_null()
     }
 
     /// The fields that `T` knows. Several types may read one body, since serde's `flatten` would lose the path.
@@ -59,6 +66,20 @@ impl Body {
             }
         }
         Ok(())
+    }
+}
+
+/// JSON that a client gave inside the string `field`.
+pub(crate) fn parse_json(field: &str, text: &str) -> Result<Value, Error> {
+    serde_json::from_str(text).map_err(|error| Error::invalid(field, not_json(&error)))
+}
+
+fn not_json(error: &serde_json::Error) -> String {
+    match error.to_string() {
+        cause if cause.starts_with("recursion limit") => {
+            format!("has more than the {MAX_NESTING} levels of nesting that are allowed")
+        }
+        cause => format!("is not JSON: {cause}"),
     }
 }
 

@@ -3,16 +3,20 @@
 mod body;
 mod grpc;
 mod openai;
+mod openapi;
 mod reply;
 mod status;
+mod structured;
 mod tgi;
+mod tokens;
 
 use axum::{
     extract::Request,
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::header::CONTENT_TYPE,
     response::Response,
     routing::{get, post},
 };
+pub(crate) use body::parse_json;
 pub(crate) use grpc::keep_health_true;
 use tonic_health::server::HealthReporter;
 
@@ -24,21 +28,37 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub(crate) fn routes(router: Router) -> (axum::Router, HealthReporter) {
     let (grpc, health) = grpc::routes(router.clone());
     let http = axum::Router::new()
-        .route("/v1/chat/completions", post(openai::chat))
-        .route("/v1/completions", post(openai::completions))
+        .route("/v1/chat/completions", post(openai::chat::chat))
+        .route("/v1/completions", post(openai::completions::completions))
         .route("/v1/models", get(openai::models))
+        .route("/", get(status::health).post(tgi::root))
+        .route("/invocations", post(tgi::invocations))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
-        .route("/info", get(tgi::info))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/chat_tokenize", post(tokens::chat_tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/tokenizer_info", get(tokens::tokenizer_info))
+        .route("/info", get(tgi::info::info))
+        .route("/ping", get(status::health))
         .route("/health", get(status::health))
-        .route("/livez", get(StatusCode::OK))
+        .route("/livez", get(status::livez))
         .route("/v1/fleet", get(status::fleet))
+        .route("/openapi.json", get(openapi::document))
+        .route("/api-doc/openapi.json", get(openapi::document))
+        .route("/docs", get(openapi::page))
         .with_state(router);
     (http.merge(grpc).fallback(no_such_route), health)
 }
 
 async fn no_such_route(request: Request) -> Response {
-    let message = format!("there is no {} {}", request.method(), request.uri().path());
+    let path = request.uri().path();
+    let hint = match path.split('/').nth(1) {
+        Some("vertex") => "Vertex AI's API is not supported",
+        Some("v2" | "inference.GRPCInferenceService") => "KServe's API is not supported",
+        _ => "/docs lists the routes",
+    };
+    let message = format!("there is no {} {path}: {hint}", request.method());
     if request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
         return tonic::Status::unimplemented(message).into_http();
     }

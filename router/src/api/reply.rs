@@ -5,7 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use axum::{
     Json,
     body::Body,
-    http::{HeaderValue, StatusCode, header},
+    http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
@@ -13,7 +13,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
 use crate::{
     error::Error,
-    generation::{Chunk, Generation},
+    generation::{Chunk, Context, Finish, Generation, Usage},
 };
 
 /// A stream that was quiet for a whole such period gets a comment, so that proxies keep it open.
@@ -26,6 +26,34 @@ pub(super) fn error(status: StatusCode, body: impl Serialize) -> Response {
         response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
     }
     response
+}
+
+fn headers<const N: usize>(pairs: [(&'static str, String); N]) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
+    pairs.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)))
+}
+
+/// Those of TGI's headers that are known before the first token.
+pub(super) fn early_headers(context: &Context) -> HeaderMap {
+    headers([("x-compute-type", context.hardware.clone()), ("x-compute-characters", context.characters.to_string())])
+        .collect()
+}
+
+/// TGI's headers for a reply that has just ended. `finish` is that of its first choice.
+pub(super) fn whole_headers(context: &Context, finish: Finish, usage: Usage) -> HeaderMap {
+    let (total, inference) = (context.received.elapsed(), finish.started.elapsed());
+    let millis = |time: Duration| time.as_millis().to_string();
+    let mut all = early_headers(context);
+    all.extend(headers([
+        ("x-compute-time", total.as_secs_f64().to_string()),
+        ("x-total-time", millis(total)),
+        ("x-validation-time", millis(context.queued - context.received)),
+        ("x-queue-time", millis(finish.started - context.queued)),
+        ("x-inference-time", millis(inference)),
+        ("x-time-per-token", millis(inference / finish.generated_tokens.max(1) as u32)),
+        ("x-prompt-tokens", usage.prompt_tokens.to_string()),
+        ("x-generated-tokens", usage.generated_tokens.to_string()),
+    ]));
+    all
 }
 
 /// Runs `render`, off the async threads if it is `heavy`. Spelling out thousands of scores takes long enough to delay
@@ -79,7 +107,7 @@ impl<F: FnMut(Result<Chunk, Error>, &mut Events)> Stream<F> {
 
 /// Streams the events that `write` makes of each chunk. The body owns the generation, so it is read only as fast as
 /// the client reads, and cancelled when the client leaves.
-pub(super) fn stream<F>(generation: Generation, write: F) -> Response
+pub(super) fn stream<F>(generation: Generation, early: HeaderMap, write: F) -> Response
 where
     F: FnMut(Result<Chunk, Error>, &mut Events) + Send + 'static,
 {
@@ -89,5 +117,5 @@ where
         Some((Ok::<_, Infallible>(stream.next().await?), stream))
     });
     let headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
-    (headers, Body::from_stream(body)).into_response()
+    (headers, early, Body::from_stream(body)).into_response()
 }

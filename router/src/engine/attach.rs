@@ -70,9 +70,10 @@ async fn claim(address: &Address, connection: Connection, epoch: u64) -> Result<
         .max_encoding_message_size(MAX_MESSAGE_BYTES);
     let mut inbox = client.steps(UnboundedReceiverStream::new(messages)).await.map_err(failed)?.into_inner();
     match inbox.message().await.map_err(failed)?.and_then(|message| message.kind) {
-        Some(shard_message::Kind::Attached(attached)) => {
-            Ok((Rank { address: address.clone(), outbox, inbox, cost: attached.cost.unwrap_or_default() }, attached))
-        }
+        Some(shard_message::Kind::Attached(attached)) => Ok((
+            Rank { address: address.clone(), client, outbox, inbox, cost: attached.cost.unwrap_or_default() },
+            attached,
+        )),
         _ => Err(Loss::Broken(format!("{address} did not accept the router's claim"))),
     }
 }

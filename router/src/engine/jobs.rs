@@ -2,7 +2,7 @@
 //!
 //! A request is in both or in neither.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use shardfleet_proto::shard::{self, Group, SamplingRules, StepResult};
 use shardfleet_scheduler::{Load, RequestId, Scheduler, Step};
@@ -12,7 +12,10 @@ use super::{Update, Updates, wire};
 use crate::{error::Error, request::ValidRequest};
 
 struct Job {
-    rules: SamplingRules,
+    rules: Arc<SamplingRules>,
+    seed: u64,
+    grammar_field: &'static str,
+    started: Option<Instant>,
     updates: Updates,
 }
 
@@ -32,9 +35,9 @@ impl Jobs {
     }
 
     pub fn submit(&mut self, id: RequestId, request: ValidRequest, updates: Updates) {
-        let ValidRequest { group, tokens, rules } = request;
+        let ValidRequest { group, tokens, rules, seed, grammar_field } = request;
         debug!(request = id.0, prompt_tokens = tokens.prompt.len(), max_tokens = tokens.max_tokens, "queued a request");
-        self.open.insert(id, Job { rules, updates });
+        self.open.insert(id, Job { rules, seed, grammar_field, started: None, updates });
         if group.fingerprint != self.group.fingerprint {
             self.fail(id, another_model());
         } else if self.scheduler.submit(id, tokens).is_err() {
@@ -52,26 +55,37 @@ impl Jobs {
     /// The next step, and the message that asks the shards for it.
     pub fn plan(&mut self) -> Option<(Step, shard::Step)> {
         let mut step = self.scheduler.plan()?;
-        let message = wire::encode_step(&mut step, |id| self.open[&id].rules.clone());
+        let message = wire::encode_step(&mut step, |id| {
+            let job = self.open.get_mut(&id).expect("the request is open");
+            job.started.get_or_insert_with(Instant::now);
+            SamplingRules { seed: job.seed, ..SamplingRules::clone(&job.rules) }
+        });
         Some((step, message))
     }
 
     /// Hands a step's result to the clients and returns how many tokens they got, or says why it is not believable.
     pub fn commit(&mut self, step: Step, result: StepResult) -> Result<u64, String> {
         let mut results = wire::align_results(&step, result, self.group.vocab_size)?;
+        for (work, result) in step.work.iter().zip(&results).filter(|(_, result)| !result.error.is_empty()) {
+            if let Some(job) = self.open.get(&work.request) {
+                self.scheduler.cancel(work.request);
+                self.fail(work.request, Error::invalid(job.grammar_field, &result.error));
+            }
+        }
         let sampled: Vec<_> = results.iter().map(|result| result.tokens.first().map(|token| token.id)).collect();
         let mut served = 0;
         for progress in self.scheduler.commit(step, &sampled) {
-            let result = &mut results[progress.work];
+            let (result, job) = (&mut results[progress.work], &self.open[&progress.request]);
             let update = Update {
                 prompt_scores: result.prompt_scores.drain(progress.scores).collect(),
                 token: result.tokens.pop(),
                 finish: progress.finish,
                 cached_tokens: progress.cached_tokens,
+                started: job.started.expect("it has run"),
             };
             served += u64::from(update.token.is_some());
             // A client that has left has also sent a cancellation.
-            _ = self.open[&progress.request].updates.send(Ok(update));
+            _ = job.updates.send(Ok(update));
             if let Some(finish) = progress.finish {
                 debug!(request = progress.request.0, ?finish, "finished a request");
                 self.open.remove(&progress.request);

@@ -12,8 +12,11 @@ use std::{
 
 use futures_util::StreamExt;
 use shardfleet_proto::{
-    shard::{Group, RouterMessage, ShardMessage, Step, StepCost, StepResult, router_message, shard_message},
-    transport::{Address, root_cause},
+    shard::{
+        Group, RouterMessage, ShardMessage, Step, StepCost, StepResult, router_message, shard_client::ShardClient,
+        shard_message,
+    },
+    transport::{Address, Connection, root_cause},
 };
 use tokio::{
     sync::mpsc,
@@ -57,6 +60,7 @@ impl Loss {
 /// The stream to one shard.
 pub(super) struct Rank {
     pub address: Address,
+    pub client: ShardClient<Connection>,
     pub outbox: mpsc::UnboundedSender<RouterMessage>,
     pub inbox: Streaming<ShardMessage>,
     pub cost: StepCost,
@@ -106,6 +110,11 @@ impl Link {
 
     pub fn addresses(&self) -> Vec<Address> {
         self.ranks.iter().map(|rank| rank.address.clone()).collect()
+    }
+
+    /// A client of the rank that samples.
+    pub fn leader(&self) -> ShardClient<Connection> {
+        self.ranks[0].client.clone()
     }
 
     /// Gives `step` its id and deadline, and sends it to every rank.

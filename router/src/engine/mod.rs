@@ -6,6 +6,7 @@
 mod attach;
 mod jobs;
 mod link;
+mod prepare;
 mod task;
 mod wire;
 
@@ -14,12 +15,12 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use shardfleet_proto::{
-    shard::{Group, ScoredToken},
-    transport::{Address, ClusterToken},
+    shard::{Group, ScoredToken, shard_client::ShardClient},
+    transport::{Address, ClusterToken, Connection},
 };
 use shardfleet_scheduler::{Finish, Load, RequestId};
 use tokio::sync::{Notify, mpsc, watch};
@@ -85,13 +86,15 @@ impl State {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Status {
     pub state: State,
     /// The group attached last.
     pub group: Option<Arc<Group>>,
     /// Its addresses, by rank.
     pub shards: Vec<Address>,
+    /// A client of its rank 0.
+    leader: Option<ShardClient<Connection>>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -109,6 +112,8 @@ pub(crate) struct Update {
     pub token: Option<ScoredToken>,
     pub finish: Option<Finish>,
     pub cached_tokens: usize,
+    /// When the request left the queue.
+    pub started: Instant,
 }
 
 type Updates = mpsc::UnboundedSender<Result<Update, Error>>;
@@ -155,7 +160,8 @@ pub(crate) struct Engine {
 impl Engine {
     /// Starts the task, which keeps trying to attach. It notifies `health_changed` of each change of state.
     pub fn spawn(model: String, spec: ReplicaSpec, health_changed: Arc<Notify>) -> Self {
-        let status = watch::Sender::new(Status { state: State::Starting, group: None, shards: Vec::new() });
+        let status =
+            watch::Sender::new(Status { state: State::Starting, group: None, shards: Vec::new(), leader: None });
         let board = Arc::new(Board { status, stats: Mutex::default(), health_changed });
         let (commands, inbox) = mpsc::unbounded_channel();
         let task = task::Task::new(spec, inbox, board.clone());

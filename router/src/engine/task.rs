@@ -153,6 +153,7 @@ impl Task {
         self.board.status.send_modify(|status| {
             status.group = Some(group);
             status.shards = link.addresses();
+            status.leader = Some(link.leader());
         });
         self.board.set_state(State::Ready);
     }

@@ -1,6 +1,6 @@
 //! Converts between the scheduler's records and the shard protocol, and checks what comes back.
 
-use shardfleet_proto::shard::{self, Group, SamplingRules, SequenceResult, StepResult};
+use shardfleet_proto::shard::{self, Group, SamplingRules, ScoredToken, SequenceResult, StepResult};
 use shardfleet_scheduler::{Limits, RequestId, Step};
 
 pub(super) fn limits(group: &Group) -> Limits {
@@ -14,7 +14,7 @@ pub(super) fn limits(group: &Group) -> Limits {
 }
 
 /// Moves the tokens of new sequences out of `step`. The link sets the id and the deadline.
-pub(super) fn encode_step(step: &mut Step, rules: impl Fn(RequestId) -> SamplingRules) -> shard::Step {
+pub(super) fn encode_step(step: &mut Step, mut rules: impl FnMut(RequestId) -> SamplingRules) -> shard::Step {
     let work = step.work.iter_mut().map(|work| shard::Work {
         sequence: work.sequence.0,
         open: work.open.take().map(|open| shard::Open {
@@ -31,11 +31,14 @@ pub(super) fn encode_step(step: &mut Step, rules: impl Fn(RequestId) -> Sampling
     shard::Step { work: work.collect(), release: step.release.iter().map(|id| id.0).collect(), ..Default::default() }
 }
 
-/// One result for each work item, holding exactly what that item asked for.
+/// One result for each work item, holding exactly what that item asked for. Beside an error, the token is void.
 pub(super) fn align_results(step: &Step, result: StepResult, vocab_size: u32) -> Result<Vec<SequenceResult>, String> {
     let mut given = result.sequences.into_iter().peekable();
     let aligned = step.work.iter().map(|work| {
         let entry = given.next_if(|entry| entry.sequence == work.sequence.0).unwrap_or_default();
+        if !entry.error.is_empty() {
+            return Ok(SequenceResult { tokens: vec![ScoredToken::default(); work.sample.into()], ..entry });
+        }
         let (found, asked) = ((entry.tokens.len(), entry.prompt_scores.len()), (work.sample.into(), work.scores.len()));
         if found != asked {
             return Err(format!("rank 0 answered step {} with {found:?} tokens and scores, not {asked:?}", result.id));

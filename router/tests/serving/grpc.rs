@@ -20,11 +20,14 @@ fn request(text: &str) -> GenerateRequest {
 async fn a_stream_joins_to_the_unary_reply() {
     let server = Server::ready(1).await;
     let mut client = TextGenerationClient::new(channel(&server).await);
-    let messages = Messages { messages: vec![Message { role: "user".into(), content: "say:猫 a".into() }] };
+    let messages = Messages {
+        messages: vec![Message { role: "user".into(), content: "say:猫 a".into(), ..Default::default() }],
+        ..Default::default()
+    };
     let request = GenerateRequest {
         input: Some(Input::Messages(messages.clone())),
         sampling: Some(Sampling { seed: Some(3), ..Default::default() }),
-        logprobs: Some(Logprobs { output: true, prompt: true, alternatives: 2 }),
+        logprobs: Some(Logprobs { output: true, prompt: true, alternatives: 2, processed: false }),
         ..Default::default()
     };
     let whole = client.generate(request.clone()).await.unwrap().into_inner();
@@ -38,10 +41,15 @@ async fn a_stream_joins_to_the_unary_reply() {
         tokens: pieces.iter().flat_map(|piece| piece.tokens.clone()).collect(),
         prompt_tokens: pieces[0].prompt_tokens.clone(),
         finish: pieces.last().unwrap().finish,
+        ..Default::default()
     };
     assert_eq!(joined, whole);
 
-    let tokenize = TokenizeRequest { model: "fake".into(), input: Some(tokenize_request::Input::Messages(messages)) };
+    let tokenize = TokenizeRequest {
+        model: "fake".into(),
+        input: Some(tokenize_request::Input::Messages(messages)),
+        ..Default::default()
+    };
     let ids = client.tokenize(tokenize).await.unwrap().into_inner().ids;
     assert_eq!(ids, whole.prompt_tokens.iter().map(|token| token.id).collect::<Vec<_>>());
     assert!(client.info(InfoRequest::default()).await.unwrap().into_inner().chat);
@@ -69,6 +77,19 @@ async fn a_cancelled_call_frees_its_work() {
     let stream = client.generate_stream(request("hello")).await.unwrap();
     server.until(json!({"running": 1})).await;
     drop(stream);
+    server.until(json!({"running": 0, "kv_blocks_used": 0})).await;
+}
+
+#[tokio::test]
+async fn the_server_itself_ends_a_call_at_its_deadline() {
+    let server = Server::ready(1).await;
+    server.shards.stall_at(8);
+    let mut client = TextGenerationClient::new(channel(&server).await);
+    // tonic's client times only the wait for a reply's headers, so it never cancels this stream.
+    let mut call = tonic::Request::new(request("hello"));
+    call.set_timeout(std::time::Duration::from_secs(2));
+    let pieces: Result<Vec<_>, _> = client.generate_stream(call).await.unwrap().into_inner().try_collect().await;
+    assert_eq!(pieces.unwrap_err().code(), Code::DeadlineExceeded);
     server.until(json!({"running": 0, "kv_blocks_used": 0})).await;
 }
 

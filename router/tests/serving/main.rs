@@ -1,5 +1,6 @@
 //! The whole router, from a loopback port to fake shards.
 
+mod chat;
 mod engine;
 mod grpc;
 mod lifecycle;
@@ -10,7 +11,9 @@ use std::{net::SocketAddr, path::Path, time::Duration};
 
 use reqwest::Response;
 use serde_json::{Map, Value, json};
-use shardfleet_router::{ModelHandle, ModelSpec, ReplicaSpec, Router, RouterOptions};
+use shardfleet_router::{
+    GenerationDefaults, ModelHandle, ModelSpec, ReplicaSpec, RequestLimits, Router, RouterOptions,
+};
 use shardfleet_tokenizer::{Encoder, Tokenizer};
 use shards::{END, Shards};
 use tempfile::TempDir;
@@ -34,7 +37,9 @@ fn byte_tokenizer(dir: &Path) -> Tokenizer {
     });
     let template = "{% for m in messages %}{{ m.role }}={{ m.content }}\n{% endfor %}";
     std::fs::write(dir.join("tokenizer.json"), tokenizer.to_string()).unwrap();
-    std::fs::write(dir.join("chat_template.jinja"), template).unwrap();
+    if !dir.join("chat_template.jinja").exists() {
+        std::fs::write(dir.join("chat_template.jinja"), template).unwrap();
+    }
     Tokenizer::load(dir).unwrap()
 }
 
@@ -72,11 +77,22 @@ impl Server {
             restart_timeout: PATIENCE,
         };
         adjust(&mut replica);
-        let router = Router::new(RouterOptions { max_concurrent_requests: MAX_REQUESTS, payload_limit: PAYLOAD_LIMIT });
+        let router = Router::new(RouterOptions {
+            max_concurrent_requests: MAX_REQUESTS,
+            payload_limit: PAYLOAD_LIMIT,
+            limits: RequestLimits::default(),
+        });
         let tokenizer = byte_tokenizer(dir.path());
         let encoder = Encoder::local(tokenizer.clone());
-        let spec =
-            ModelSpec { name: "fake".into(), revision: None, tokenizer, encoder, end_tokens: vec![END], replica };
+        let spec = ModelSpec {
+            name: "fake".into(),
+            revision: None,
+            tokenizer,
+            encoder,
+            end_tokens: vec![END],
+            defaults: GenerationDefaults::default(),
+            replica,
+        };
         let model = router.add_model(spec);
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();

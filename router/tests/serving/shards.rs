@@ -24,6 +24,8 @@ use tonic::{Request, Response, Status, Streaming, service::Routes};
 pub const END: u32 = 256;
 /// A step that computes this token crashes the group.
 pub const POISON: char = '!';
+/// A regular expression that fails after one token. No other grammar has any effect.
+pub const STUCK: &str = "stuck";
 
 type Outbox = mpsc::UnboundedSender<Result<ShardMessage, Status>>;
 
@@ -133,6 +135,15 @@ impl Shard for Service {
         Ok(Response::new(results.into()))
     }
 
+    async fn prepare(&self, request: Request<Grammar>) -> Result<Response<Prepared>, Status> {
+        assert_eq!(self.rank, 0);
+        match request.into_inner().kind {
+            _ if !self.shards.world().up => Err(Status::unavailable("loading")),
+            Some(grammar::Kind::Regex(pattern)) if pattern == "(" => Err(Status::invalid_argument("is unbalanced")),
+            _ => Ok(Response::new(Prepared {})),
+        }
+    }
+
     async fn join(&self, _: Request<JoinRequest>) -> Result<Response<Self::JoinStream>, Status> {
         Err(Status::unimplemented("routers do not join"))
     }
@@ -219,6 +230,9 @@ impl Rank {
             alternatives: (0..rules.alternatives).map(|at| Alternative { id: 65 + at, logprob: -0.5 }).collect(),
         };
         let mut result = SequenceResult { sequence: work.sequence, ..Default::default() };
+        if end > prompt_length && rules.grammar == Some(Grammar { kind: Some(grammar::Kind::Regex(STUCK.into())) }) {
+            result.error = "is stuck".into();
+        }
         if work.score {
             result.prompt_scores = (start + 1..prompt_length.min(end + 1)).map(|at| scored(at, tokens[at])).collect();
         }

@@ -4,24 +4,27 @@ use axum::{extract::State, response::Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use shardfleet_proto::shard::LogprobKind;
-use shardfleet_tokenizer::{Chat, Input, Tokenizer};
+use shardfleet_tokenizer::Tokenizer;
+use utoipa::ToSchema;
 
 use super::{
     Failure,
-    envelope::{Route, respond},
+    envelope::{Envelope, Route, respond},
     fields::Fields,
 };
 use crate::{
     Router,
-    api::body::{Body, Unsupported, required},
+    api::{
+        body::{Body, Unsupported},
+        structured::Structured,
+    },
+    chat::{self, Call, Conversation, Rendering, Said, ToolChoice, Tools},
     error::Error,
     generation::{Chunk, Context},
     request::{Prompt, Scoring},
 };
 
 const UNSUPPORTED: &[Unsupported] = &[
-    ("tools", &["[]"]),
-    ("tool_choice", &[r#""none""#, r#""auto""#]),
     ("functions", &["[]"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("modalities", &[r#"["text"]"#]),
@@ -35,114 +38,198 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("echo", &["false"]),
 ];
 
-const ROLES: &str = "system, developer, user, assistant or tool";
-
-#[derive(Deserialize)]
-struct ChatFields {
-    messages: Option<Vec<Map<String, Value>>>,
-    logprobs: Option<bool>,
-    top_logprobs: Option<i64>,
+/// What makes the prompt.
+#[derive(Deserialize, ToSchema)]
+pub(in crate::api) struct ChatInput {
+    #[schema(value_type = Vec<chat::Message>, min_items = 1, examples(json!([{"role": "user", "content": "Hello"}])))]
+    messages: Option<Vec<chat::Message>>,
+    /// Each is `{"type": "function", "function": {name, description, parameters, strict}}`.
+    #[schema(value_type = Option<Vec<Object>>, examples(json!([{"type": "function", "function": {"name": "time"}}])))]
+    tools: Option<Vec<Value>>,
+    tool_choice: Option<Choosing>,
+    parallel_tool_calls: Option<bool>,
+    /// TGI's: added to the last message if there are tools.
+    tool_prompt: Option<String>,
+    #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
 }
 
-pub(in crate::api) async fn chat(State(router): State<Router>, body: axum::body::Body) -> Result<Response, Failure> {
-    let (mut fields, own) = {
-        let body = Body::read(body, router.options().payload_limit).await?;
+/// `auto`, `none`, `required`, a tool's name as in TGI, or `{"function": {"name": ..}}`.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected auto, none, required or an object with a `function` that has a `name`")]
+#[schema(as = ToolChoice)]
+enum Choosing {
+    Word(String),
+    Named { function: FunctionName },
+}
+
+#[derive(Deserialize, ToSchema)]
+struct FunctionName {
+    name: String,
+}
+
+impl ChatInput {
+    pub fn parse(body: &Body) -> Result<Self, Error> {
         body.refuse(UNSUPPORTED)?;
-        (Fields::parse(&body)?, body.parse::<ChatFields>()?)
+        body.parse()
+    }
+
+    pub fn prompt(self) -> Result<Prompt, Error> {
+        let choice = match self.tool_choice {
+            None => ToolChoice::Auto,
+            Some(Choosing::Named { function }) => ToolChoice::Named(function.name),
+            Some(Choosing::Word(word)) => match word.as_str() {
+                "auto" => ToolChoice::Auto,
+                "none" => ToolChoice::None,
+                "required" => ToolChoice::Required,
+                _ => ToolChoice::Named(word),
+            },
+        };
+        let tools = self.tools.unwrap_or_default();
+        let rendering = Rendering {
+            variables: self.chat_template_kwargs.unwrap_or_default(),
+            add_generation_prompt: self.add_generation_prompt,
+            continue_final_message: self.continue_final_message == Some(true),
+            postscript: self.tool_prompt.filter(|_| !tools.is_empty()),
+        };
+        let tools = Tools::new(tools, choice, self.parallel_tool_calls)?;
+        Ok(Prompt::Chat(Box::new(Conversation::new(self.messages.unwrap_or_default(), tools, rendering)?)))
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+struct ChatScoring {
+    logprobs: Option<bool>,
+    #[schema(minimum = 0, maximum = 20)]
+    top_logprobs: Option<i64>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(in crate::api) struct ChatRequest {
+    #[serde(flatten)]
+    input: ChatInput,
+    #[serde(flatten)]
+    fields: Fields,
+    #[serde(flatten)]
+    structured: Structured,
+    #[serde(flatten)]
+    scoring: ChatScoring,
+}
+
+/// Answers a conversation.
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "openai", request_body = ChatRequest, responses(
+    (status = 200, description = "The reply, or with `stream` its chunks as server-sent events and then `[DONE]`",
+        content((Envelope<Content> = "application/json"), ("text/event-stream"))),
+    (status = "default", description = "Refused", body = Failure),
+))]
+pub(in crate::api) async fn chat(State(router): State<Router>, body: axum::body::Body) -> Result<Response, Failure> {
+    serve(&router, Body::read(body, router.options().payload_limit).await?).await
+}
+
+pub(in crate::api) async fn serve(router: &Router, body: Body) -> Result<Response, Failure> {
+    let ChatRequest { input, mut fields, structured, scoring } = ChatRequest {
+        input: ChatInput::parse(&body)?,
+        fields: Fields::parse(&body)?,
+        structured: body.parse()?,
+        scoring: body.parse()?,
     };
-    let logprobs = own.logprobs == Some(true);
-    if !logprobs && own.top_logprobs.is_some_and(|count| count != 0) {
+    drop(body);
+    let logprobs = scoring.logprobs == Some(true);
+    if !logprobs && scoring.top_logprobs.is_some_and(|count| count != 0) {
         return Err(Error::invalid("top_logprobs", "needs `logprobs` to be true").into());
     }
     let output = if logprobs { LogprobKind::Raw } else { LogprobKind::None };
-    let scoring = Scoring { output, prompt: false, alternatives: own.top_logprobs };
+    let scoring = Scoring { output, prompt: false, alternatives: scoring.top_logprobs };
     let (model, delivery) = (fields.model.take(), fields.delivery());
-    let draft = fields.draft("messages", "top_logprobs", scoring)?;
-    let started = router.generate(model.as_deref(), Prompt::Encode(Input::Chat(conversation(own)?)), draft).await?;
-    respond(ChatRoute { logprobs, first: true }, started, delivery).await
-}
-
-fn conversation(fields: ChatFields) -> Result<Chat, Error> {
-    let messages = required("messages", fields.messages.filter(|messages| !messages.is_empty()))?;
-    let mut chat = Chat::new(messages.into_iter().enumerate().map(normalise).collect::<Result<_, _>>()?);
-    chat.variables = fields.chat_template_kwargs.unwrap_or_default();
-    chat.continue_final_message = fields.continue_final_message == Some(true);
-    chat.add_generation_prompt = fields.add_generation_prompt.unwrap_or(!chat.continue_final_message);
-    if chat.add_generation_prompt && chat.continue_final_message {
-        return Err(Error::invalid("continue_final_message", "cannot be true together with `add_generation_prompt`"));
-    }
-    Ok(chat)
-}
-
-/// Gives a message the role and the plain-text content that templates expect. Other keys pass through to the template.
-fn normalise((index, mut message): (usize, Map<String, Value>)) -> Result<Value, Error> {
-    let invalid = |key: &str, problem: &str| Error::invalid(format!("messages[{index}].{key}"), problem);
-    message.retain(|_, value| !value.is_null());
-    let role = match message.get("role").and_then(Value::as_str) {
-        Some("system" | "developer") => "system",
-        Some("user") => "user",
-        Some("assistant") => "assistant",
-        Some("tool") => "tool",
-        Some(other) => return Err(invalid("role", &format!("is {other:.40}, but must be {ROLES}"))),
-        None => return Err(invalid("role", &format!("must be {ROLES}"))),
-    };
-    let content = match message.get_mut("content").map(Value::take) {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => {
-            let texts =
-                parts.iter().enumerate().map(|(at, part)| match (part["type"].as_str(), part["text"].as_str()) {
-                    (Some("text"), Some(text)) => Ok(text),
-                    (Some("text") | None, _) => Err(invalid(&format!("content[{at}]"), "needs a `type` and a `text`")),
-                    (Some(other), _) => Err(invalid(
-                        &format!("content[{at}]"),
-                        &format!("has the type {other:.40}, but only text parts are supported"),
-                    )),
-                });
-            texts.collect::<Result<Vec<_>, _>>()?.join("\n")
-        }
-        None if role == "assistant" => String::new(),
-        _ => return Err(invalid("content", "must be a string or a list of text parts")),
-    };
-    message.insert("role".into(), role.into());
-    message.insert("content".into(), content.into());
-    Ok(message.into())
+    let draft = fields.draft(("messages", "top_logprobs"), scoring, structured)?;
+    let started = router.generate(model.as_deref(), vec![input.prompt()?], draft).await?;
+    respond(ChatRoute { logprobs }, started, delivery).await
 }
 
 struct ChatRoute {
     logprobs: bool,
-    first: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
+#[schema(as = ChatChoice)]
 struct Content {
     #[serde(skip_serializing_if = "Option::is_none")]
-    message: Option<Message>,
+    message: Option<Answer>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    delta: Option<Message>,
+    delta: Option<Answer>,
     logprobs: Option<Logprobs>,
 }
 
-#[derive(Serialize)]
-struct Message {
+#[derive(Serialize, ToSchema)]
+struct Answer {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: String,
+    /// Null if there are only tool calls.
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    /// The same as `reasoning`, under the name that older clients read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<ToolCall>,
 }
 
-#[derive(Serialize)]
+/// In a stream, only a call's first piece has `id`, `type` and the name.
+#[derive(Serialize, ToSchema)]
+struct ToolCall {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: Function,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
+}
+
+impl Answer {
+    fn new(Said { reasoning, text, calls }: Said, first: bool, streamed: bool) -> Self {
+        let reasoning = Some(reasoning).filter(|reasoning| !reasoning.is_empty());
+        let call = |Call { index, id, name, arguments }| ToolCall {
+            index: streamed.then_some(index),
+            r#type: id.is_some().then_some("function"),
+            id,
+            function: Function { name, arguments },
+        };
+        Self {
+            role: first.then_some("assistant"),
+            content: Some(text).filter(|text| !text.is_empty() || calls.is_empty()),
+            reasoning_content: reasoning.clone(),
+            reasoning,
+            tool_calls: calls.into_iter().map(call).collect(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = ChatLogprobs)]
 struct Logprobs {
     content: Vec<Logprob>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Logprob {
     token: String,
     logprob: f32,
+    #[schema(value_type = Vec<u32>)]
     bytes: Vec<u8>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(no_recursion)]
     top_logprobs: Option<Vec<Logprob>>,
 }
 
@@ -169,8 +256,7 @@ impl Route for ChatRoute {
             Logprob::new(tokenizer, token.id, token.logprob, Some(top.collect()))
         });
         let logprobs = self.logprobs.then(|| Logprobs { content: scored.collect() });
-        let message =
-            Some(Message { role: std::mem::take(&mut self.first).then_some("assistant"), content: chunk.text });
+        let message = Some(Answer::new(chunk.said, chunk.first, streamed));
         let (message, delta) = if streamed { (None, message) } else { (message, None) };
         Content { message, delta, logprobs }
     }

@@ -1,20 +1,24 @@
 //! `POST /v1/completions`.
 
+use std::collections::HashMap;
+
 use axum::{extract::State, response::Response};
 use serde::{Deserialize, Serialize, Serializer};
-use serde_json::Value;
 use shardfleet_proto::shard::LogprobKind;
-use shardfleet_tokenizer::{Input, Tokenizer};
+use shardfleet_tokenizer::Tokenizer;
+use utoipa::ToSchema;
 
 use super::{
     Failure,
-    envelope::{Route, respond},
+    envelope::{Envelope, Route, respond},
     fields::Fields,
 };
 use crate::{
     Router,
-    api::body::{Body, Unsupported, required},
-    error::Error,
+    api::{
+        body::{Body, Unsupported, required},
+        structured::Structured,
+    },
     generation::{Chunk, Context, Token},
     request::{Prompt, Scoring},
 };
@@ -22,57 +26,77 @@ use crate::{
 const UNSUPPORTED: &[Unsupported] = &[("suffix", &[r#""""#]), ("prompt_embeds", &[])];
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct CompletionFields {
-    prompt: Option<Value>,
+    #[schema(value_type = Prompts, examples("Once upon a time"))]
+    prompt: Option<Prompts>,
     echo: Option<bool>,
+    #[schema(minimum = 0, maximum = 20)]
     logprobs: Option<i64>,
     add_special_tokens: Option<bool>,
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+enum Prompts {
+    Text(String),
+    /// An empty list is read as this, so there is always a prompt.
+    Tokens(Vec<u32>),
+    Texts(Vec<String>),
+    TokenLists(Vec<Vec<u32>>),
+}
+
+#[derive(Deserialize, ToSchema)]
+pub(in crate::api) struct CompletionRequest {
+    #[serde(flatten)]
+    own: CompletionFields,
+    #[serde(flatten)]
+    fields: Fields,
+    #[serde(flatten)]
+    structured: Structured,
+}
+
+/// Continues text or token ids, and scores prompts.
+#[utoipa::path(post, path = "/v1/completions", tag = "openai", request_body = CompletionRequest, responses(
+    (status = 200, description = "The reply, or with `stream` its chunks as server-sent events and then `[DONE]`",
+        content((Envelope<Content> = "application/json"), ("text/event-stream"))),
+    (status = "default", description = "Refused", body = Failure),
+))]
 pub(in crate::api) async fn completions(
     State(router): State<Router>,
     body: axum::body::Body,
 ) -> Result<Response, Failure> {
-    let (mut fields, own) = {
-        let body = Body::read(body, router.options().payload_limit).await?;
-        body.refuse(UNSUPPORTED)?;
-        (Fields::parse(&body)?, body.parse::<CompletionFields>()?)
+    serve(&router, Body::read(body, router.options().payload_limit).await?).await
+}
+
+pub(in crate::api) async fn serve(router: &Router, body: Body) -> Result<Response, Failure> {
+    body.refuse(UNSUPPORTED)?;
+    let CompletionRequest { own, mut fields, structured } =
+        CompletionRequest { own: body.parse()?, fields: Fields::parse(&body)?, structured: body.parse()? };
+    drop(body);
+    let text = |text| Prompt::Text { text, add_special_tokens: own.add_special_tokens != Some(false) };
+    let prompts = match required("prompt", own.prompt)? {
+        Prompts::Text(one) => vec![text(one)],
+        Prompts::Tokens(one) => vec![Prompt::Tokens(one)],
+        Prompts::Texts(many) => many.into_iter().map(text).collect(),
+        Prompts::TokenLists(many) => many.into_iter().map(Prompt::Tokens).collect(),
     };
-    let prompt = prompt(required("prompt", own.prompt)?, own.add_special_tokens != Some(false))?;
-    let echo = (own.echo == Some(true)).then(|| match &prompt {
-        Prompt::Encode(Input::Text { text, .. }) => Echo::Text(text.clone()),
+    let as_given = |prompt: &Prompt| match prompt {
+        Prompt::Text { text, .. } if fields.truncate_prompt_tokens.is_none() => Echo::Text(text.clone()),
         _ => Echo::Tokens,
-    });
+    };
+    let echoes = if own.echo == Some(true) { prompts.iter().map(as_given).collect() } else { Vec::new() };
     let logprobs = own.logprobs.is_some();
     let output = if logprobs { LogprobKind::Raw } else { LogprobKind::None };
-    let scoring = Scoring { output, prompt: logprobs && echo.is_some(), alternatives: own.logprobs };
+    let scoring = Scoring { output, prompt: logprobs && !echoes.is_empty(), alternatives: own.logprobs };
     let (model, delivery) = (fields.model.take(), fields.delivery());
-    let mut draft = fields.draft("prompt", "logprobs", scoring)?;
+    let mut draft = fields.draft(("prompt", "logprobs"), scoring, structured)?;
     draft.stopping.default_max_tokens = Some(DEFAULT_MAX_TOKENS);
-    let started = router.generate(model.as_deref(), prompt, draft).await?;
-    respond(CompletionRoute { logprobs, echo, offset: 0 }, started, delivery).await
+    let started = router.generate(model.as_deref(), prompts, draft).await?;
+    respond(CompletionRoute { logprobs, echoes, offsets: HashMap::new() }, started, delivery).await
 }
 
-/// Text or token ids, bare or as a list of one prompt.
-fn prompt(mut value: Value, add_special_tokens: bool) -> Result<Prompt, Error> {
-    if let Value::Array(prompts) = &mut value
-        && prompts.first().is_some_and(|first| first.is_string() || first.is_array())
-    {
-        if prompts.len() > 1 {
-            return Err(Error::invalid("prompt", format!("is a list of {}, but only 1 is supported", prompts.len())));
-        }
-        value = prompts.remove(0);
-    }
-    match value {
-        Value::String(text) => Ok(Prompt::Encode(Input::Text { text, add_special_tokens })),
-        ids => serde_json::from_value(ids)
-            .map(Prompt::Tokens)
-            .map_err(|_| Error::invalid("prompt", "must be a string or a list of token ids")),
-    }
-}
-
-/// How the prompt to be echoed was given.
+/// Where the text of an echoed prompt comes from.
 enum Echo {
     Text(String),
     Tokens,
@@ -80,23 +104,26 @@ enum Echo {
 
 struct CompletionRoute {
     logprobs: bool,
-    /// Taken by the first chunk.
-    echo: Option<Echo>,
-    /// Characters in the tokens reported so far.
-    offset: usize,
+    /// One for each prompt, or none.
+    echoes: Vec<Echo>,
+    /// For each choice, the characters in the tokens reported so far.
+    offsets: HashMap<usize, usize>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
+#[schema(as = CompletionChoice)]
 struct Content {
     text: String,
     logprobs: Option<Logprobs>,
 }
 
 /// Parallel lists with an entry for each token. The first token of an echoed prompt has null scores.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, ToSchema)]
+#[schema(as = CompletionLogprobs)]
 struct Logprobs {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f32>>,
+    #[schema(value_type = Vec<Option<HashMap<String, f32>>>)]
     top_logprobs: Vec<Option<Top>>,
     text_offset: Vec<usize>,
 }
@@ -137,24 +164,25 @@ impl Route for CompletionRoute {
     }
 
     fn content(&mut self, chunk: Chunk, context: &Context, _streamed: bool) -> Content {
-        let echo = self.echo.take();
+        let echo = self.echoes.get(chunk.prompt).filter(|_| chunk.first);
         let logprobs = self.logprobs.then(|| {
-            let prompt = if echo.is_some() { context.scored_prompt(chunk.prompt_scores) } else { Vec::new() };
-            let mut logprobs = Logprobs::default();
+            let prompt =
+                if echo.is_some() { context.scored_prompt(chunk.prompt, chunk.prompt_scores) } else { Vec::new() };
+            let (mut logprobs, offset) = (Logprobs::default(), self.offsets.entry(chunk.index).or_default());
             for (index, token) in prompt.iter().chain(&chunk.tokens).enumerate() {
                 let scored = index > 0 || prompt.is_empty();
                 logprobs.tokens.push(context.tokenizer.token_text(token.id));
                 logprobs.token_logprobs.push(scored.then_some(token.logprob));
                 logprobs.top_logprobs.push(scored.then(|| Top::new(token, &context.tokenizer)));
-                logprobs.text_offset.push(self.offset);
-                self.offset += token.text.chars().count();
+                logprobs.text_offset.push(*offset);
+                *offset += token.text.chars().count();
             }
             logprobs
         });
         let text = match echo {
-            Some(Echo::Text(prompt)) => prompt + &chunk.text,
-            Some(Echo::Tokens) => context.tokenizer.decode(&context.prompt, false) + &chunk.text,
-            None => chunk.text,
+            Some(Echo::Text(prompt)) => prompt.clone() + &chunk.said.text,
+            Some(Echo::Tokens) => context.tokenizer.decode(&context.prompts[chunk.prompt], false) + &chunk.said.text,
+            None => chunk.said.text,
         };
         Content { text, logprobs }
     }

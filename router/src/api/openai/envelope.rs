@@ -1,17 +1,20 @@
-//! What surrounds a choice in the replies of both generating routes, whole or streamed.
+//! What surrounds the choices in the replies of both generating routes, whole or streamed.
 
 use axum::{
     Json,
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::{Failure, fields::Delivery};
 use crate::{
     api::reply::{self, Events},
     front::unix_seconds,
-    generation::{Chunk, Context, Finish, Generation, Reason},
+    generation::{self, Chunk, Context, Generation, Reason, Stop},
 };
+
+const FINGERPRINT: &str = concat!("shardfleet-", env!("CARGO_PKG_VERSION"));
 
 /// What differs between the two routes.
 pub(super) trait Route: Send + 'static {
@@ -20,42 +23,56 @@ pub(super) trait Route: Send + 'static {
     const CHUNK_OBJECT: &str;
 
     /// A choice's own fields.
-    type Content: Serialize;
+    type Content: Serialize + ToSchema;
 
     /// Whether each token must be reported, even one that adds no text.
     fn has_logprobs(&self) -> bool;
 
-    /// The content for a whole reply or, if `streamed`, for the next chunk of one.
+    /// The content for a whole choice or, if `streamed`, for the next chunk of one.
     fn content(&mut self, chunk: Chunk, context: &Context, streamed: bool) -> Self::Content;
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, C> {
-    id: &'a str,
+/// A reply, or in a stream the next chunk of one.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Envelope<C: ToSchema> {
+    id: String,
     object: &'static str,
     created: u64,
-    model: &'a str,
-    choices: &'a [Choice<'a, C>],
+    model: String,
+    system_fingerprint: &'static str,
+    #[schema(inline)]
+    choices: Vec<Choice<C>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Usage>,
     /// vLLM puts these here for chat and in the choice for completions. Both routes give both.
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<&'a [u32]>,
+    prompt_token_ids: Option<Vec<u32>>,
 }
 
-#[derive(Serialize)]
-struct Choice<'a, C> {
+#[derive(Serialize, ToSchema)]
+struct Choice<C: ToSchema> {
     index: usize,
     #[serde(flatten)]
     content: C,
+    /// `stop`, `length` or `tool_calls`; null until a choice's last chunk.
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_reason: Option<StopReason>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<&'a [u32]>,
+    prompt_token_ids: Option<Vec<u32>>,
 }
 
-#[derive(Serialize)]
+/// The stop string or stop token that ended a choice.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+pub(in crate::api) enum StopReason {
+    Text(String),
+    Token(u32),
+}
+
+#[derive(Serialize, ToSchema)]
 struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
@@ -63,88 +80,102 @@ struct Usage {
     prompt_tokens_details: PromptDetails,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct PromptDetails {
     cached_tokens: usize,
 }
 
-impl From<Finish> for Usage {
-    fn from(finish: Finish) -> Self {
+impl From<generation::Usage> for Usage {
+    fn from(generation::Usage { prompt_tokens, generated_tokens, cached_tokens }: generation::Usage) -> Self {
         Self {
-            prompt_tokens: finish.prompt_tokens,
-            completion_tokens: finish.generated_tokens,
-            total_tokens: finish.prompt_tokens + finish.generated_tokens,
-            prompt_tokens_details: PromptDetails { cached_tokens: finish.cached_tokens },
+            prompt_tokens,
+            completion_tokens: generated_tokens,
+            total_tokens: prompt_tokens + generated_tokens,
+            prompt_tokens_details: PromptDetails { cached_tokens },
         }
     }
 }
 
 pub(super) async fn respond<R: Route>(
-    mut route: R,
+    route: R,
     (generation, context): (Generation, Context),
     delivery: Delivery,
 ) -> Result<Response, Failure> {
     let id = format!("{}-{:032x}", R::ID_PREFIX, rand::random::<u128>());
-    let object = if delivery.stream { R::CHUNK_OBJECT } else { R::WHOLE_OBJECT };
-    let writer = Writer { id, object, created: unix_seconds(), context, delivery };
-    if !delivery.stream {
-        let (chunk, finish) = generation.collect().await?;
-        let heavy = route.has_logprobs();
-        let whole =
-            move || Json(writer.envelope(&[writer.choice(&mut route, chunk, true)], Some(finish))).into_response();
-        return Ok(reply::render(heavy, whole).await);
+    let mut writer = Writer { route, id, created: unix_seconds(), context, delivery };
+    if delivery.stream {
+        let headers = reply::early_headers(&writer.context);
+        return Ok(reply::stream(generation, headers, move |chunk, events| match chunk {
+            Ok(chunk) => writer.stream(chunk, events),
+            Err(error) => {
+                events.json(&Failure::from(error));
+                events.done();
+            }
+        }));
     }
-    let mut first = true;
-    Ok(reply::stream(generation, move |chunk, events| match chunk {
-        Ok(chunk) => writer.stream(&mut route, chunk, std::mem::take(&mut first), events),
-        Err(error) => {
-            events.json(&Failure::from(error));
-            events.done();
-        }
-    }))
+    let wholes = generation.collect().await?;
+    let (usage, heavy) = (wholes[0].0.usage, writer.route.has_logprobs());
+    let headers = reply::whole_headers(&writer.context, wholes[0].1, usage);
+    let whole = move || {
+        let choices = wholes.into_iter().map(|(chunk, _)| writer.choice(chunk)).collect();
+        (headers, Json(writer.envelope(choices, Some(usage)))).into_response()
+    };
+    Ok(reply::render(heavy, whole).await)
 }
 
-struct Writer {
+struct Writer<R> {
+    route: R,
     id: String,
-    object: &'static str,
     created: u64,
     context: Context,
     delivery: Delivery,
 }
 
-impl Writer {
-    fn stream<R: Route>(&self, route: &mut R, chunk: Chunk, first: bool, events: &mut Events) {
-        let finish = chunk.finish;
-        if first || finish.is_some() || !chunk.text.is_empty() || self.delivery.token_ids || route.has_logprobs() {
-            events.json(&self.envelope(&[self.choice(route, chunk, first)], None));
+impl<R: Route> Writer<R> {
+    fn stream(&mut self, chunk: Chunk, events: &mut Events) {
+        let Chunk { first, finish, usage, last, .. } = chunk;
+        if first || finish.is_some() || !chunk.said.is_empty() || self.delivery.token_ids || self.route.has_logprobs() {
+            let choices = vec![self.choice(chunk)];
+            events.json(&self.envelope(choices, self.delivery.continuous_usage.then_some(usage)));
         }
-        if finish.is_some() {
+        if last {
             if self.delivery.include_usage {
-                events.json(&self.envelope::<R::Content>(&[], finish));
+                events.json(&self.envelope(Vec::new(), Some(usage)));
             }
             events.done();
         }
     }
 
-    fn choice<R: Route>(&self, route: &mut R, chunk: Chunk, first: bool) -> Choice<'_, R::Content> {
+    fn choice(&mut self, mut chunk: Chunk) -> Choice<R::Content> {
+        let with_ids = self.delivery.token_ids;
         Choice {
-            index: 0,
-            finish_reason: chunk.finish.map(|finish| if finish.reason == Reason::Length { "length" } else { "stop" }),
-            token_ids: self.delivery.token_ids.then(|| chunk.tokens.iter().map(|token| token.id).collect()),
-            prompt_token_ids: (self.delivery.token_ids && first).then_some(&self.context.prompt),
-            content: route.content(chunk, &self.context, self.delivery.stream),
+            index: chunk.index,
+            finish_reason: chunk.finish.map(|finish| match finish.reason {
+                Reason::Length => "length",
+                Reason::EndToken | Reason::StopString => "stop",
+                Reason::ToolCalls => "tool_calls",
+            }),
+            stop_reason: chunk.stop.take().map(|stop| match stop {
+                Stop::Text(text) => StopReason::Text(text),
+                Stop::Token(id) => StopReason::Token(id),
+            }),
+            token_ids: with_ids.then(|| chunk.tokens.iter().map(|token| token.id).collect()),
+            prompt_token_ids: (with_ids && chunk.first).then(|| self.context.prompts[chunk.prompt].clone()),
+            content: self.route.content(chunk, &self.context, self.delivery.stream),
         }
     }
 
-    fn envelope<'a, C>(&'a self, choices: &'a [Choice<'a, C>], usage: Option<Finish>) -> Envelope<'a, C> {
+    fn envelope(&self, choices: Vec<Choice<R::Content>>, usage: Option<generation::Usage>) -> Envelope<R::Content> {
+        let first = choices.first().filter(|choice| choice.index == 0);
         Envelope {
-            id: &self.id,
-            object: self.object,
+            id: self.id.clone(),
+            object: if self.delivery.stream { R::CHUNK_OBJECT } else { R::WHOLE_OBJECT },
             created: self.created,
-            model: &self.context.model,
+            model: self.context.model.clone(),
+            system_fingerprint: FINGERPRINT,
+            prompt_token_ids: first.and_then(|choice| choice.prompt_token_ids.clone()),
             choices,
             usage: usage.map(Usage::from),
-            prompt_token_ids: choices.first().and_then(|choice| choice.prompt_token_ids),
         }
     }
 }

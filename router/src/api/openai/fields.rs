@@ -4,65 +4,80 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::Number;
+use utoipa::ToSchema;
 
 use crate::{
-    api::body::{Body, Unsupported},
+    api::{
+        body::{Body, Unsupported},
+        structured::{self, Structured},
+    },
     error::Error,
-    request::{Draft, Names, Sampling, Scoring, Stopping, TextRules},
+    request::{Choices, Draft, Names, Sampling, Scoring, Stopping, TextRules},
 };
 
-const UNSUPPORTED: &[Unsupported] = &[
-    ("n", &["1"]),
-    ("best_of", &["1"]),
-    ("response_format", &[r#"{"type":"text"}"#]),
-    ("structured_outputs", &["{}"]),
-    ("grammar", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-    ("use_beam_search", &["false"]),
-    ("prompt_logprobs", &[]),
-    ("allowed_token_ids", &[]),
-    ("bad_words", &["[]"]),
-    ("truncate_prompt_tokens", &[]),
-    ("priority", &["0"]),
-    ("cache_salt", &[]),
-    ("stream_options.continuous_usage_stats", &["false"]),
-];
+const UNSUPPORTED: &[Unsupported] =
+    &[("use_beam_search", &["false"]), ("prompt_logprobs", &[]), ("allowed_token_ids", &[]), ("bad_words", &["[]"])];
 
-#[derive(Deserialize)]
+/// What chat and completions share.
+#[derive(Deserialize, ToSchema)]
+#[schema(as = GenerationFields)]
 pub(super) struct Fields {
+    #[schema(examples("tgi"))]
     pub model: Option<String>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
     return_token_ids: Option<bool>,
+    #[schema(minimum = 0)]
     max_tokens: Option<i64>,
+    #[schema(minimum = 0)]
     max_completion_tokens: Option<i64>,
+    #[schema(minimum = 0)]
     min_tokens: Option<i64>,
     ignore_eos: Option<bool>,
     stop: Option<Stop>,
     stop_token_ids: Option<Vec<u32>>,
     include_stop_str_in_output: Option<bool>,
     skip_special_tokens: Option<bool>,
+    #[schema(minimum = 0, maximum = 1000)]
     temperature: Option<f64>,
+    #[schema(minimum = -1)]
     top_k: Option<i64>,
+    #[schema(minimum = 0, maximum = 1)]
     top_p: Option<f64>,
+    #[schema(minimum = 0, maximum = 1)]
     min_p: Option<f64>,
+    #[schema(minimum = 0, maximum = 1)]
     typical_p: Option<f64>,
+    #[schema(minimum = 0.001, maximum = 1000)]
     repetition_penalty: Option<f64>,
+    #[schema(minimum = -2, maximum = 2)]
     frequency_penalty: Option<f64>,
+    #[schema(minimum = -2, maximum = 2)]
     presence_penalty: Option<f64>,
     logit_bias: Option<BTreeMap<String, f64>>,
+    #[schema(value_type = Option<i64>)]
     seed: Option<Number>,
+    #[schema(minimum = 1, maximum = 128)]
+    n: Option<i64>,
+    #[schema(minimum = 1)]
+    best_of: Option<i64>,
+    /// Keeps only this many of the prompt's last tokens; -1 keeps as many as leave room for the reply.
+    #[schema(minimum = -1)]
+    pub truncate_prompt_tokens: Option<i64>,
+    /// Lower starts sooner.
+    priority: Option<i64>,
+    /// Only requests with the same salt share cached prefixes.
+    cache_salt: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct StreamOptions {
     include_usage: Option<bool>,
+    /// With `include_usage`, puts the usage so far in every chunk.
+    continuous_usage_stats: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
 enum Stop {
     One(String),
@@ -74,25 +89,34 @@ enum Stop {
 pub(super) struct Delivery {
     pub stream: bool,
     pub include_usage: bool,
+    pub continuous_usage: bool,
     pub token_ids: bool,
 }
 
 impl Fields {
     pub fn parse(body: &Body) -> Result<Self, Error> {
         body.refuse(UNSUPPORTED)?;
+        body.refuse(structured::UNSUPPORTED)?;
         body.parse()
     }
 
     pub fn delivery(&self) -> Delivery {
+        let usage = self.stream_options.as_ref().filter(|options| options.include_usage == Some(true));
         Delivery {
             stream: self.stream == Some(true),
-            include_usage: self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true)),
+            include_usage: usage.is_some(),
+            continuous_usage: usage.is_some_and(|options| options.continuous_usage_stats == Some(true)),
             token_ids: self.return_token_ids == Some(true),
         }
     }
 
     /// `prompt` and `alternatives` are the route's names for those fields.
-    pub fn draft(self, prompt: &'static str, alternatives: &'static str, scoring: Scoring) -> Result<Draft, Error> {
+    pub fn draft(
+        self,
+        (prompt, alternatives): (&'static str, &'static str),
+        scoring: Scoring,
+        structured: Structured,
+    ) -> Result<Draft, Error> {
         let max_tokens = if self.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
         let stop = match self.stop {
             Some(Stop::One(stop)) => vec![stop],
@@ -100,6 +124,7 @@ impl Fields {
             None => Vec::new(),
         };
         let sampling = Sampling {
+            model_defaults: true,
             temperature: self.temperature,
             top_k: self.top_k,
             top_p: self.top_p,
@@ -124,7 +149,17 @@ impl Fields {
                 keep_special_tokens: self.skip_special_tokens == Some(false),
             },
         };
-        Ok(Draft { names: Names { prompt, max_tokens, alternatives }, truncate: None, sampling, stopping, scoring })
+        Ok(Draft {
+            names: Names { prompt, max_tokens, alternatives, truncate: "truncate_prompt_tokens" },
+            truncate: self.truncate_prompt_tokens,
+            choices: Choices { n: self.n, best_of: self.best_of, streamed: self.stream == Some(true) },
+            sampling,
+            constraint: structured.constraint()?,
+            stopping,
+            scoring,
+            priority: self.priority.unwrap_or(0),
+            cache_salt: self.cache_salt.unwrap_or_default(),
+        })
     }
 }
 

@@ -1,8 +1,8 @@
 //! OpenAI's API: the model list and the error shape here, and what its two generating routes share in `fields` and
 //! `envelope`.
 
-mod chat;
-mod completions;
+pub(super) mod chat;
+pub(super) mod completions;
 mod envelope;
 mod fields;
 
@@ -12,21 +12,24 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
-pub(super) use chat::chat;
-pub(super) use completions::completions;
 use serde::Serialize;
+use utoipa::ToSchema;
 
-use super::reply;
+use super::{reply, tgi};
 use crate::{Router, error::Error};
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
+#[schema(as = OpenAiFailure)]
 pub(super) struct Failure {
     #[serde(skip)]
     status: StatusCode,
     error: Detail,
+    /// By which TGI's clients choose their exception.
+    error_type: &'static str,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
+#[schema(as = FailureDetail)]
 struct Detail {
     message: String,
     r#type: &'static str,
@@ -41,23 +44,24 @@ impl Failure {
             _ if status.is_client_error() => "invalid_request_error",
             _ => "server_error",
         };
-        Self { status, error: Detail { message, r#type, param, code } }
+        Self { status, error: Detail { message, r#type, param, code }, error_type: code }
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let message = error.to_string();
+        let (message, error_type) = (error.to_string(), tgi::classify(&error).1);
         let (status, code, param) = match error {
             Error::Malformed(_) => (StatusCode::BAD_REQUEST, "invalid_body", None),
             Error::Invalid { field, .. } => (StatusCode::BAD_REQUEST, "invalid_value", Some(field)),
+            Error::Template(_) => (StatusCode::BAD_REQUEST, "invalid_value", Some("messages".into())),
             Error::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", None),
             Error::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found", Some("model".into())),
             Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded", None),
             Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", None),
             Error::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", None),
         };
-        Self::new(status, code, message, param)
+        Self { error_type, ..Self::new(status, code, message, param) }
     }
 }
 
@@ -71,13 +75,13 @@ pub(super) fn not_found(message: String) -> Response {
     Failure::new(StatusCode::NOT_FOUND, "unknown_route", message, None).into_response()
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub(super) struct Models {
     object: &'static str,
     data: Vec<Model>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Model {
     id: String,
     object: &'static str,
@@ -85,8 +89,13 @@ struct Model {
     owned_by: &'static str,
     /// Null until the shards have told it.
     max_model_len: Option<u32>,
+    root: String,
+    /// Always null: there are no adapters.
+    parent: Option<String>,
 }
 
+/// Lists the served models.
+#[utoipa::path(get, path = "/v1/models", tag = "openai", responses((status = 200, description = "The list", body = Models)))]
 pub(super) async fn models(State(router): State<Router>) -> Json<Models> {
     let data = router.models().into_iter().map(|model| Model {
         id: model.name.clone(),
@@ -94,6 +103,8 @@ pub(super) async fn models(State(router): State<Router>) -> Json<Models> {
         created: model.created,
         owned_by: "shardfleet",
         max_model_len: model.engine.group().ok().map(|group| group.max_total_tokens),
+        root: model.name.clone(),
+        parent: None,
     });
     Json(Models { object: "list", data: data.collect() })
 }

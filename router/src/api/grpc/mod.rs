@@ -1,0 +1,153 @@
+//! The gRPC API, `shardfleet.v1`, with the standard health and reflection services.
+
+mod deadline;
+mod request;
+mod writer;
+
+use std::convert::Infallible;
+
+use deadline::Deadline;
+use futures_util::{StreamExt, stream::BoxStream};
+use shardfleet_proto::v1::{
+    self, DetokenizeRequest, DetokenizeResponse, FleetRequest, FleetResponse, GenerateRequest, GenerateResponse,
+    InfoRequest, InfoResponse, TokenizeRequest, TokenizeResponse,
+    text_generation_server::{SERVICE_NAME, TextGeneration, TextGenerationServer},
+    tokenize_request,
+};
+use tonic::{Code, Request, Response, Status, service::Routes};
+use tonic_health::{ServingStatus, server::HealthReporter};
+use writer::Writer;
+
+use super::{VERSION, reply};
+use crate::{Router, error::Error, generation::Generation};
+
+pub(super) fn routes(router: Router) -> (axum::Router, HealthReporter) {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let limit = router.options().payload_limit;
+    let routes = Routes::new(TextGenerationServer::new(Service(router)).max_decoding_message_size(limit))
+        .add_service(health)
+        .add_service(reflection().build_v1().expect("the descriptors are built in"))
+        .add_service(reflection().build_v1alpha().expect("the descriptors are built in"));
+    (routes.into_axum_router(), reporter)
+}
+
+/// Makes gRPC health say what `/health` says, for the whole server and for the service.
+pub(crate) async fn keep_health_true(router: &Router, reporter: HealthReporter) -> Infallible {
+    let mut reported = None;
+    loop {
+        let status = if router.health().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
+        if reported.replace(status) != Some(status) {
+            reporter.set_service_status("", status).await;
+            reporter.set_service_status(SERVICE_NAME, status).await;
+        }
+        router.health_changed().await;
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Malformed(_) | Error::Invalid { .. } | Error::Template(_) | Error::TooLarge(_) => {
+                Code::InvalidArgument
+            }
+            Error::UnknownModel { .. } => Code::NotFound,
+            Error::Overloaded(_) => Code::ResourceExhausted,
+            Error::Unavailable(_) => Code::Unavailable,
+            Error::Failed(_) => Code::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+struct Service(Router);
+
+#[tonic::async_trait]
+impl TextGeneration for Service {
+    type GenerateStreamStream = BoxStream<'static, Result<GenerateResponse, Status>>;
+
+    async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
+        let deadline = Deadline::of(&request);
+        let (generation, writer) = deadline.bound(self.start(request.into_inner(), false)).await??;
+        let wholes = deadline.bound(generation.collect()).await??;
+        let heavy = writer.is_heavy();
+        let render = move || {
+            let mut choices = wholes.into_iter().map(|(chunk, _)| writer.response(chunk));
+            let first = choices.next().expect("there is a choice");
+            GenerateResponse { other_choices: choices.collect(), ..first }
+        };
+        Ok(Response::new(reply::render(heavy, render).await))
+    }
+
+    async fn generate_stream(
+        &self,
+        request: Request<GenerateRequest>,
+    ) -> Result<Response<Self::GenerateStreamStream>, Status> {
+        let deadline = Deadline::of(&request);
+        let started = deadline.bound(self.start(request.into_inner(), true)).await??;
+        let stream = futures_util::stream::try_unfold(started, move |(mut generation, writer)| async move {
+            let chunk = deadline.bound(generation.next()).await?.transpose()?;
+            Ok(chunk.map(|chunk| (writer.response(chunk), (generation, writer))))
+        });
+        Ok(Response::new(stream.boxed()))
+    }
+
+    async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>, Status> {
+        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        let (field, prompt) = match request.input.ok_or_else(|| request::no_input("text or messages"))? {
+            tokenize_request::Input::Text(given) => ("text", request::text(given, request.add_special_tokens)),
+            tokenize_request::Input::Messages(given) => ("messages", request::conversation(given)?),
+        };
+        let tokenized = self.0.tokenize(Some(&request.model), field, prompt, request.return_spans);
+        let tokenized = deadline.bound(tokenized).await??;
+        let spans = tokenized.spans.iter().map(|span| v1::Span { start: span.start as u32, stop: span.end as u32 });
+        let rendered = if field == "messages" { tokenized.text } else { String::new() };
+        Ok(Response::new(TokenizeResponse { ids: tokenized.ids, rendered, spans: spans.collect() }))
+    }
+
+    async fn detokenize(&self, request: Request<DetokenizeRequest>) -> Result<Response<DetokenizeResponse>, Status> {
+        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        let text = self.0.detokenize(Some(&request.model), "ids", request.ids, request.skip_special_tokens);
+        Ok(Response::new(DetokenizeResponse { text: deadline.bound(text).await?? }))
+    }
+
+    async fn fleet(&self, _: Request<FleetRequest>) -> Result<Response<FleetResponse>, Status> {
+        let models = self.0.models().into_iter();
+        let models =
+            models.map(|model| v1::Model { name: model.name.clone(), replicas: vec![writer::replica(&model.engine)] });
+        Ok(Response::new(FleetResponse { models: models.collect() }))
+    }
+
+    async fn info(&self, request: Request<InfoRequest>) -> Result<Response<InfoResponse>, Status> {
+        let model = self.0.model(Some(&request.get_ref().model))?;
+        let group = model.engine.group()?;
+        Ok(Response::new(InfoResponse {
+            model: model.name.clone(),
+            revision: model.revision.clone().unwrap_or_default(),
+            version: VERSION.into(),
+            max_input_tokens: group.max_input_tokens,
+            max_total_tokens: group.max_total_tokens,
+            max_batch_prefill_tokens: group.max_batch_prefill_tokens,
+            max_batch_total_tokens: group.num_blocks * group.block_size,
+            max_concurrent_requests: self.0.options().max_concurrent_requests.try_into().unwrap_or(u32::MAX),
+            dtype: group.dtype.clone(),
+            device: group.device.clone(),
+            num_shard: group.size,
+            chat: model.tokenizer.has_chat_template(),
+        }))
+    }
+}
+
+impl Service {
+    async fn start(&self, mut request: GenerateRequest, streamed: bool) -> Result<(Generation, Writer), Error> {
+        let model = std::mem::take(&mut request.model);
+        let (logprobs, with_prompt) = (request.logprobs.unwrap_or_default(), request.return_prompt_tokens);
+        let (prompts, draft) = request::translate(request, streamed)?;
+        let (generation, context) = self.0.generate(Some(&model), prompts, draft).await?;
+        Ok((generation, Writer { context, logprobs, with_prompt: with_prompt || logprobs.prompt }))
+    }
+}

@@ -1,0 +1,99 @@
+//! Writes gRPC replies.
+
+use shardfleet_proto::v1::{self, FinishReason, GenerateResponse};
+
+use crate::{
+    chat::Call,
+    engine::Engine,
+    generation::{Chunk, Context, Finish, Reason, Token},
+};
+
+pub(super) struct Writer {
+    pub context: Context,
+    pub logprobs: v1::Logprobs,
+    pub with_prompt: bool,
+}
+
+impl Writer {
+    /// Whether a whole reply takes long to spell out.
+    pub fn is_heavy(&self) -> bool {
+        self.logprobs.output || self.with_prompt
+    }
+
+    pub fn response(&self, chunk: Chunk) -> GenerateResponse {
+        let with_prompt = self.with_prompt && chunk.first;
+        let prompt =
+            if with_prompt { self.context.scored_prompt(chunk.prompt, chunk.prompt_scores) } else { Vec::new() };
+        let prompt =
+            prompt.into_iter().enumerate().map(|(at, token)| self.token(token, self.logprobs.prompt && at > 0));
+        GenerateResponse {
+            index: chunk.index as u32,
+            text: chunk.said.text,
+            reasoning: chunk.said.reasoning,
+            tool_calls: chunk.said.calls.into_iter().map(call).collect(),
+            tokens: chunk.tokens.into_iter().map(|token| self.token(token, self.logprobs.output)).collect(),
+            prompt_tokens: prompt.collect(),
+            finish: chunk.finish.map(finish),
+            other_choices: Vec::new(),
+        }
+    }
+
+    fn token(&self, token: Token, scored: bool) -> v1::Token {
+        let tokenizer = &self.context.tokenizer;
+        let plain = |id, text, logprob| v1::Token {
+            id,
+            text,
+            logprob,
+            special: tokenizer.is_special(id),
+            alternatives: vec![],
+        };
+        let alternatives = token.alternatives.iter().filter(|_| scored);
+        let alternatives =
+            alternatives.map(|other| plain(other.id, tokenizer.token_text(other.id), Some(other.logprob)));
+        v1::Token {
+            alternatives: alternatives.collect(),
+            ..plain(token.id, token.text, scored.then_some(token.logprob))
+        }
+    }
+}
+
+fn finish(finish: Finish) -> v1::Finish {
+    let reason = match finish.reason {
+        Reason::Length => FinishReason::Length,
+        Reason::EndToken => FinishReason::EndToken,
+        Reason::StopString => FinishReason::StopString,
+        Reason::ToolCalls => FinishReason::ToolCalls,
+    };
+    v1::Finish {
+        reason: reason.into(),
+        prompt_tokens: finish.prompt_tokens as u32,
+        generated_tokens: finish.generated_tokens as u32,
+        cached_tokens: finish.cached_tokens as u32,
+        seed: finish.seed,
+    }
+}
+
+fn call(Call { index, id, name, arguments }: Call) -> v1::ToolCall {
+    v1::ToolCall {
+        index: index as u32,
+        id: id.unwrap_or_default(),
+        name: name.unwrap_or_default(),
+        arguments_json: arguments,
+    }
+}
+
+pub(super) fn replica(engine: &Engine) -> v1::Replica {
+    let (status, stats) = (engine.status(), engine.stats());
+    v1::Replica {
+        state: status.state.name().into(),
+        cause: (!status.state.is_ready()).then(|| status.state.to_string()),
+        restarts: stats.restarts,
+        queued: stats.load.queued as u64,
+        running: stats.load.running as u64,
+        preemptions: stats.load.preemptions,
+        steps: stats.steps,
+        kv_blocks_total: status.group.map_or(0, |group| group.num_blocks.into()),
+        kv_blocks_used: stats.load.blocks_used as u64,
+        shards: status.shards.iter().map(ToString::to_string).collect(),
+    }
+}

@@ -1,0 +1,167 @@
+//! `/tokenize` in TGI's shape and in vLLM's, TGI's `/chat_tokenize`, and vLLM's `/detokenize` and `/tokenizer_info`.
+
+use std::ops::Range;
+
+use axum::{
+    Json,
+    extract::State,
+    response::{IntoResponse, Response},
+};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{
+    body::{Body, required},
+    openai::{self, chat::ChatInput},
+    reply, tgi,
+};
+use crate::{Router, error::Error, request::Prompt, tokenize::Tokenized};
+
+/// TGI's request has `inputs`. vLLM's has `prompt`, or the `messages` and other fields of a chat request.
+#[derive(Deserialize, ToSchema)]
+struct TokenizeRequest {
+    model: Option<String>,
+    inputs: Option<String>,
+    prompt: Option<String>,
+    /// For `prompt`. The default is true.
+    add_special_tokens: Option<bool>,
+    return_token_strs: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum TokenizeReply {
+    Tgi(Vec<Span>),
+    Vllm { count: usize, max_model_len: u32, tokens: Vec<u32>, token_strs: Option<Vec<String>> },
+}
+
+/// A token, and the bytes of the input that it came from.
+#[derive(Serialize, ToSchema)]
+struct Span {
+    id: u32,
+    text: String,
+    start: usize,
+    stop: usize,
+}
+
+fn spans(Tokenized { ids, text, spans }: &Tokenized) -> Vec<Span> {
+    let span = |(&id, &Range { start, end }): (&u32, &Range<usize>)| {
+        let bytes = text.as_bytes().get(start..end).unwrap_or_default();
+        Span { id, text: String::from_utf8_lossy(bytes).into_owned(), start, stop: end }
+    };
+    ids.iter().zip(spans).map(span).collect()
+}
+
+/// Tokenizes text or a conversation.
+#[utoipa::path(post, path = "/tokenize", tag = "tokens", request_body = TokenizeRequest, responses(
+    (status = 200, description = "A list for `inputs`, and otherwise an object", body = TokenizeReply),
+    (status = 422, description = "`inputs` was refused", body = tgi::Failure),
+    (status = "default", description = "Refused", body = openai::Failure),
+))]
+pub(super) async fn tokenize(State(router): State<Router>, body: axum::body::Body) -> Response {
+    match Body::read(body, router.options().payload_limit).await {
+        Ok(body) if body.has("inputs") => as_tgi(&router, body).await.map_err(tgi::Failure::from).into_response(),
+        Ok(body) => as_vllm(&router, body).await.map_err(openai::Failure::from).into_response(),
+        Err(error) => openai::Failure::from(error).into_response(),
+    }
+}
+
+async fn as_tgi(router: &Router, body: Body) -> Result<Response, Error> {
+    let text = required("inputs", body.parse::<TokenizeRequest>()?.inputs)?;
+    let tokenized = router.tokenize(None, "inputs", Prompt::Text { text, add_special_tokens: true }, true).await?;
+    Ok(reply::render(true, move || Json(TokenizeReply::Tgi(spans(&tokenized))).into_response()).await)
+}
+
+async fn as_vllm(router: &Router, body: Body) -> Result<Response, Error> {
+    let request: TokenizeRequest = body.parse()?;
+    let (field, prompt) = match request.prompt {
+        Some(text) => ("prompt", Prompt::Text { text, add_special_tokens: request.add_special_tokens != Some(false) }),
+        None if body.has("messages") => ("messages", ChatInput::parse(&body)?.prompt()?),
+        None => return Err(Error::invalid("prompt", "is required, or else `messages` or `inputs`")),
+    };
+    let model = router.model(request.model.as_deref())?;
+    let max_model_len = model.engine.group()?.max_total_tokens;
+    let tokens = router.tokenize(Some(&model.name), field, prompt, false).await?.ids;
+    let render = move || {
+        let names = || tokens.iter().map(|&id| model.tokenizer.token_name(id).unwrap_or_default()).collect();
+        let token_strs = (request.return_token_strs == Some(true)).then(names);
+        Json(TokenizeReply::Vllm { count: tokens.len(), max_model_len, tokens, token_strs }).into_response()
+    };
+    Ok(reply::render(true, render).await)
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatTokenizeReply {
+    tokenize_response: Vec<Span>,
+    templated_text: String,
+}
+
+/// Renders a conversation by the chat template, and tokenizes it.
+#[utoipa::path(post, path = "/chat_tokenize", tag = "tokens", request_body = ChatInput, responses(
+    (status = 200, description = "The prompt", body = ChatTokenizeReply),
+    (status = "default", description = "Refused", body = tgi::Failure),
+))]
+pub(super) async fn chat_tokenize(
+    State(router): State<Router>,
+    body: axum::body::Body,
+) -> Result<Response, tgi::Failure> {
+    let body = Body::read(body, router.options().payload_limit).await?;
+    let model = body.parse::<TokenizeRequest>()?.model;
+    let tokenized = router.tokenize(model.as_deref(), "messages", ChatInput::parse(&body)?.prompt()?, true).await?;
+    let render = move || {
+        Json(ChatTokenizeReply { tokenize_response: spans(&tokenized), templated_text: tokenized.text }).into_response()
+    };
+    Ok(reply::render(true, render).await)
+}
+
+#[derive(Deserialize, ToSchema)]
+struct DetokenizeRequest {
+    model: Option<String>,
+    #[schema(value_type = Vec<u32>)]
+    tokens: Option<Vec<u32>>,
+    /// The default is false.
+    skip_special_tokens: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct DetokenizeReply {
+    prompt: String,
+}
+
+/// Gives the text of token ids.
+#[utoipa::path(post, path = "/detokenize", tag = "tokens", request_body = DetokenizeRequest, responses(
+    (status = 200, description = "The text", body = DetokenizeReply),
+    (status = "default", description = "Refused", body = openai::Failure),
+))]
+pub(super) async fn detokenize(
+    State(router): State<Router>,
+    body: axum::body::Body,
+) -> Result<Json<DetokenizeReply>, openai::Failure> {
+    let request: DetokenizeRequest = Body::read(body, router.options().payload_limit).await?.parse()?;
+    let (ids, skip) = (required("tokens", request.tokens)?, request.skip_special_tokens == Some(true));
+    Ok(Json(DetokenizeReply { prompt: router.detokenize(request.model.as_deref(), "tokens", ids, skip).await? }))
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct TokenizerInfo {
+    bos_token: Option<String>,
+    eos_token: Option<String>,
+    pad_token: Option<String>,
+    unk_token: Option<String>,
+    chat_template: Option<String>,
+}
+
+/// Describes the first model's tokenizer.
+///
+/// With it, lm-eval tokenizes through this server and needs no copy of the tokenizer.
+#[utoipa::path(get, path = "/tokenizer_info", tag = "tokens", responses(
+    (status = 200, description = "The description", body = TokenizerInfo),
+    (status = 503, description = "There is no model yet", body = openai::Failure),
+))]
+pub(super) async fn tokenizer_info(State(router): State<Router>) -> Result<Json<TokenizerInfo>, openai::Failure> {
+    let tokenizer = &router.model(None)?.tokenizer;
+    let [bos_token, eos_token, pad_token, unk_token] =
+        ["bos_token", "eos_token", "pad_token", "unk_token"].map(|name| tokenizer.named_token(name).map(String::from));
+    let chat_template = tokenizer.default_template().map(String::from);
+    Ok(Json(TokenizerInfo { bos_token, eos_token, pad_token, unk_token, chat_template }))
+}

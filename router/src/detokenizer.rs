@@ -1,0 +1,96 @@
+//! Folds the engine's updates for one choice into chunks: ids become text, stop strings cut it, and in a conversation
+//! it is split into reasoning, content and tool calls.
+
+use shardfleet_proto::shard::ScoredToken;
+use shardfleet_tokenizer::{Decoder, Tokenizer};
+
+use crate::{
+    chat::{Parser, Reading},
+    engine::Update,
+    generation::{Chunk, Finish, Reason, Stop, Token},
+    request::{Stopping, ValidRequest},
+    stop::StopMatcher,
+};
+
+pub(crate) struct Detokenizer {
+    decoder: Decoder,
+    /// Special tokens that the parser must see, with their text.
+    tags: Vec<(u32, &'static str)>,
+    stops: StopMatcher,
+    keep_stop: bool,
+    stop_tokens: Vec<u32>,
+    parser: Option<Parser>,
+    /// Gathered until the first token, so that they are reported in one piece.
+    prompt_scores: Vec<ScoredToken>,
+    prompt_tokens: usize,
+    pub generated_tokens: usize,
+    seed: Option<u64>,
+}
+
+impl Detokenizer {
+    pub fn new(tokenizer: &Tokenizer, request: &ValidRequest, stopping: &Stopping, reading: Option<&Reading>) -> Self {
+        let rules = &stopping.text;
+        let mut tags = reading.map(Reading::special_tags).unwrap_or_default();
+        tags.retain(|(id, _)| !request.tokens.end_tokens.contains(id));
+        Self {
+            decoder: tokenizer.decoder(&request.tokens.prompt, !rules.keep_special_tokens),
+            tags,
+            stops: StopMatcher::new(rules.stop.clone(), rules.keep_stop),
+            keep_stop: rules.keep_stop,
+            stop_tokens: stopping.stop_token_ids.clone(),
+            parser: reading.map(Reading::parser),
+            prompt_scores: Vec::new(),
+            prompt_tokens: request.tokens.prompt.len(),
+            generated_tokens: 0,
+            seed: (request.rules.temperature > 0.0).then_some(request.seed),
+        }
+    }
+
+    pub fn apply(&mut self, update: Update, chunk: &mut Chunk) {
+        self.prompt_scores.extend(update.prompt_scores);
+        let mut reason = update.finish.map(|finish| match finish {
+            shardfleet_scheduler::Finish::Length => Reason::Length,
+            shardfleet_scheduler::Finish::EndToken => Reason::EndToken,
+        });
+        if update.token.is_some() || reason.is_some() {
+            chunk.prompt_scores.append(&mut self.prompt_scores);
+        }
+        let mut released = String::new();
+        if let Some(ScoredToken { id, logprob, alternatives }) = update.token {
+            self.generated_tokens += 1;
+            let mut text = self.decode(id, reason.is_some());
+            if self.stops.push(&text, &mut released) {
+                reason = Some(Reason::StopString);
+                chunk.stop = self.stops.found.take().map(Stop::Text);
+                if self.keep_stop {
+                    text.truncate(released.len());
+                }
+            } else if self.stop_tokens.contains(&id) {
+                chunk.stop = Some(Stop::Token(id));
+            }
+            chunk.tokens.push(Token { id, text, logprob, alternatives });
+        }
+        if reason.is_some() {
+            self.stops.flush(&mut released);
+        }
+        match &mut self.parser {
+            Some(parser) => parser.push(&released, &mut chunk.said),
+            None => chunk.said.text.push_str(&released),
+        }
+        if let Some(reason) = reason {
+            let called = self.parser.as_mut().is_some_and(|parser| parser.finish(&mut chunk.said));
+            let reason = if called && reason != Reason::Length { Reason::ToolCalls } else { reason };
+            let Self { prompt_tokens, generated_tokens, seed, .. } = *self;
+            let Update { cached_tokens, started, .. } = update;
+            chunk.finish = Some(Finish { reason, prompt_tokens, generated_tokens, cached_tokens, seed, started });
+        }
+    }
+
+    fn decode(&mut self, id: u32, is_last: bool) -> String {
+        match self.tags.iter().find(|(tag, _)| *tag == id) {
+            Some((_, tag)) => self.decoder.finish() + tag,
+            None if is_last => self.decoder.push(id) + &self.decoder.finish(),
+            None => self.decoder.push(id),
+        }
+    }
+}
