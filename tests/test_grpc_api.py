@@ -92,3 +92,57 @@ def test_cancelling_a_call_frees_its_work(server, rpc):
     call.cancel()
     server.wait_for_idle()
     assert server.replica()["steps"] - steps < ENDLESS // 10
+
+
+def test_choices_share_the_prompt_and_are_those_of_http(server, rpc):
+    prompts = [digits(70, "shared"), "Once"]
+    request = {"prompts": {"prompts": [{"text": text} for text in prompts]}, "n": 2}
+    request |= {"sampling": {"seed": 1}, "stopping": {"max_tokens": 6}}
+    first = rpc.call("Generate", **request)
+    choices = [first, *first["other_choices"]]
+    assert [(each["index"], each["finish"]["cached_tokens"]) for each in choices] == list(enumerate([0, 64, 0, 0]))
+    over_http = server.post("/v1/completions", {"prompt": prompts, "n": 2, "seed": 1, "max_tokens": 6}).json()
+    pieces = list(rpc.stream("GenerateStream", request))
+    streamed = ["".join(piece["text"] for piece in pieces if piece["index"] == index) for index in range(4)]
+    assert [each["text"] for each in choices] == [each["text"] for each in over_http["choices"]] == streamed
+
+
+def test_a_tool_round_trip(rpc):
+    schema = '{"properties": {"city": {"const": "Paris"}}, "required": ["city"]}'
+    turns, tools = [{"role": "user", "content": "Is it warm?"}], [{"name": "weather", "parameters_json": schema}]
+    reply = rpc.call("Generate", messages={"messages": turns, "tools": tools, "required_tool": "weather"})
+    (call,) = reply["tool_calls"]
+    assert (call["name"], call["arguments_json"]) == ("weather", '{"city": "Paris"}')
+    assert reply["finish"]["reason"] == "FINISH_REASON_TOOL_CALLS"
+    turns += [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "17 C"},
+    ]
+    after_question = rpc.call("Tokenize", messages={"messages": turns, "tools": tools})["rendered"].split("warm?")[1]
+    assert "Paris" in after_question
+    assert "17 C" in after_question
+
+
+def test_constraints_and_reasoning(rpc):
+    for constraint in [{"json_schema": '{"const": 7}'}, {"choice": {"texts": ["7"]}}, {"grammar": 'root ::= "7"'}]:
+        assert rpc.call("Generate", text="Hi", constraint=constraint)["text"] == "7"
+    turns = {"messages": [{"role": "user", "content": "Hi"}]}
+    reply = rpc.call("Generate", messages=turns, constraint={"regex": "<think>Hm</think>Yes"})
+    assert (reply["reasoning"], reply["text"]) == ("Hm", "Yes")
+
+
+def test_spans_detokenize_and_fleet(rpc):
+    tokenized = rpc.call("Tokenize", text="one time", return_spans=True)
+    assert tokenized["spans"] == [{"start": 0, "stop": 3}, {"start": 3, "stop": 8}]
+    assert rpc.call("Detokenize", ids=tokenized["ids"])["text"] == "one time"
+    (model,) = rpc.call("Fleet")["models"]
+    assert (model["name"], model["replicas"][0]["state"]) == ("smol", "ready")
+
+
+def test_a_deadline_ends_a_call_and_frees_its_work(server, rpc):
+    with pytest.raises(grpc.RpcError) as caught:
+        rpc.open("Generate", {"text": "Hi", "stopping": {"max_tokens": ENDLESS, "ignore_eos": True}}, timeout=0.5)
+    assert caught.value.code().name == "DEADLINE_EXCEEDED"
+    steps = server.replica()["steps"]
+    server.wait_for_idle()
+    assert server.replica()["steps"] - steps < ENDLESS // 10

@@ -3,7 +3,9 @@
 import openai
 import pytest
 
+from reference.models import linked_copy, replace
 from support import PATIENCE, digits, words
+from support.client import ENDLESS
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Say hello."}]
@@ -176,3 +178,103 @@ def test_broken_json_gets_the_error_shape(server, route, body):
 def test_a_request_may_fill_the_context_exactly(services, tiny):
     reply = services.serve(tiny).ready().complete(digits(8190, 0), 2)
     assert (reply.usage["prompt_tokens"], len(reply.ids), reply.finish_reason) == (8190, 2, "length")
+
+
+def test_choices_are_independent_repeatable_and_share_the_prompt(server):
+    body = {"prompt": words(70, "choices"), "n": 3, "seed": 1, "temperature": 1, "max_tokens": 8, "ignore_eos": True}
+    whole = server.post(COMPLETIONS, body).json()
+    texts = [choice["text"] for choice in whole["choices"]]
+    assert ([choice["index"] for choice in whole["choices"]], len(set(texts))) == ([0, 1, 2], 3)
+    assert [whole["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion")] == [70, 24]
+    assert server.post(COMPLETIONS, {**body, "n": 1}).json()["choices"][0]["text"] == texts[0]
+
+    reply = server.post(COMPLETIONS, {**body, "stream": True, "stream_options": {"include_usage": True}})
+    *chunks, last = reply.events()
+    pieces = [choice for chunk in chunks for choice in chunk["choices"]]
+    assert ["".join(piece["text"] for piece in pieces if piece["index"] == index) for index in range(3)] == texts
+    assert sorted(piece["index"] for piece in pieces if piece["finish_reason"]) == [0, 1, 2]
+    assert (last["usage"]["total_tokens"], reply.data_lines().count("[DONE]")) == (94, 1)
+
+
+def test_a_list_of_prompts_gives_each_its_choices_in_order(server, tokenizer):
+    prompts = ["1, 2, 3,", "The capital of France is"]
+    expected = [prompt + server.complete(prompt, 3).text for prompt in prompts for _ in range(2)]
+    for given in (prompts, [tokenizer.encode(prompt).ids for prompt in prompts]):
+        body = {"prompt": given, "n": 2, "temperature": 0, "max_tokens": 3, "echo": True}
+        choices = server.post(COMPLETIONS, body).json()["choices"]
+        assert [(choice["index"], choice["text"]) for choice in choices] == list(enumerate(expected))
+
+
+def test_best_of_returns_the_likeliest(server):
+    body = {"prompt": "Once", "seed": 2, "temperature": 1, "max_tokens": 4, "ignore_eos": True}
+    choices = server.post(COMPLETIONS, {**body, "n": 4, "logprobs": 0}).json()["choices"]
+    choices.sort(key=lambda choice: -sum(choice["logprobs"]["token_logprobs"]))
+    best = server.post(COMPLETIONS, {**body, "n": 2, "best_of": 4}).json()
+    assert [choice["text"] for choice in best["choices"]] == [choice["text"] for choice in choices[:2]]
+    assert best["usage"]["completion_tokens"] == 16
+
+
+def test_the_models_defaults_fill_only_what_an_openai_request_leaves_out(services, tiny, tmp_path):
+    replace(linked_copy(tiny, tmp_path) / "generation_config.json", '{"top_k": 1, "max_new_tokens": 2}')
+    client = services.serve(tmp_path).ready()
+    greedy = client.complete("Hi", 12)
+    assert (
+        client.complete("Hi", 12, temperature=9, seed=1) == greedy != client.complete("Hi", 12, temperature=9, top_k=0)
+    )
+    parameters = {"temperature": 9, "seed": 1, "max_new_tokens": 12}
+    assert client.post("/generate", {"inputs": "Hi", "parameters": parameters}).json()["generated_text"] != greedy.text
+    replace(tmp_path / "generation_config.json", '{"top_p": 7}')
+    assert "generation_config.json: `top_p`" in services.serve(tmp_path).refusal()
+
+
+def test_a_prompt_is_truncated_on_request(server):
+    tail = digits(5, 1)
+    assert server.complete(digits(9000, 0) + tail, 3, truncate_prompt_tokens=5) == server.complete(tail, 3)
+
+
+def test_minus_one_truncates_to_what_fits(services, tiny):
+    client = services.serve(tiny, "--max-total-tokens", 64).ready()
+    assert client.complete(digits(99, 0), 10, truncate_prompt_tokens=-1).usage["prompt_tokens"] == 54
+
+
+def test_a_cache_salt_keeps_prefixes_apart(server):
+    salts = ["a", "b", None, "a"]
+    assert [server.complete(words(20, "salt"), 1, cache_salt=salt).cached_tokens for salt in salts] == [0, 0, 0, 16]
+
+
+def test_a_lower_priority_passes_the_queue(services, tiny):
+    client = services.serve(tiny, "--max-batch-size", 1).ready()
+    with client.stream("Hi", ENDLESS) as running:
+        running.wait_for_tokens(1)
+        with client.stream("Hi", ENDLESS) as earlier:
+            client.wait_for_replica(queued=1)
+            with client.stream("Hi", ENDLESS, priority=-1) as urgent:
+                client.wait_for_replica(queued=2)
+                running.close()
+                urgent.wait_for_tokens(5)
+                assert earlier.count == 0
+
+
+def test_the_stop_that_matched_and_running_usage_are_reported(server):
+    body = {"prompt": "1, 2, 3,", "temperature": 0, "stop": ["9", " 5"]}
+    assert server.post(COMPLETIONS, body).json()["choices"][0]["stop_reason"] == " 5"
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = server.post(COMPLETIONS, {**body, "stream": True, "stream_options": options}).events()
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    assert (counts[0], counts[-1], counts) == (1, 5, sorted(counts))
+
+
+def test_tokenize_and_detokenize(server, tokenizer):
+    text = "A 猫 is 12"
+    expected = tokenizer.encode(text)
+    reply = server.post("/tokenize", {"prompt": text, "return_token_strs": True}).json()
+    assert reply == {
+        "count": len(expected),
+        "max_model_len": 8192,
+        "tokens": expected.ids,
+        "token_strs": expected.tokens,
+    }
+    assert server.post("/detokenize", {"tokens": expected.ids}).json() == {"prompt": text}
+    assert "49152" in error_of(server.post("/detokenize", {"tokens": [49152]}))
+    in_chat = server.post(CHAT, {"messages": HELLO, "max_tokens": 0, "return_token_ids": True}).json()
+    assert server.post("/tokenize", {"messages": HELLO}).json()["tokens"] == in_chat["prompt_token_ids"]

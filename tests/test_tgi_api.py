@@ -88,3 +88,66 @@ def test_info_gives_the_limits(server):
     expected = {"model_id": "smol", "max_input_tokens": 8191, "max_total_tokens": 8192, "max_concurrent_requests": 128}
     assert expected.items() <= server.get("/info").json().items()
     assert (server.get("/health").status, server.get("/livez").status) == (200, 200)
+
+
+def test_the_root_route_gives_a_list_with_the_prompt_or_a_stream(server):
+    body, text = {"inputs": PROMPT, "parameters": {"max_new_tokens": 8}}, generate(server)["generated_text"]
+    for route in ("/", "/invocations"):
+        assert server.post(route, body).json() == [{"generated_text": PROMPT + text}]
+        assert server.post(route, {**body, "stream": True}).events()[-1]["generated_text"] == PROMPT + text
+    assert (server.get("/").status, server.get("/ping").status) == (200, 200)
+
+
+def test_invocations_also_takes_openai_bodies(server):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    objects = [
+        server.post("/invocations", {**body, "max_tokens": 1}).json()["object"] for body in (chat, {"prompt": "Hi"})
+    ]
+    assert objects == ["chat.completion", "text_completion"]
+
+
+def test_best_of_lists_the_losers(server):
+    details = generate(server, "Once upon a time", do_sample=True, best_of=3, details=True)["details"]
+    ranked = [details, *details["best_of_sequences"]]
+    means = [sum(token["logprob"] for token in each["tokens"]) / len(each["tokens"]) for each in ranked]
+    assert (len(means), means) == (3, sorted(means, reverse=True))
+    again = generate(server, "Once upon a time", do_sample=True, seed=ranked[2]["seed"])
+    assert again["generated_text"] == ranked[2]["generated_text"]
+
+
+def test_replies_carry_tgis_headers(server):
+    body = {"inputs": "猫 is", "parameters": {"max_new_tokens": 4}}
+    headers, streamed = server.post("/generate", body).headers, server.post("/generate_stream", body).headers
+    assert [(each["x-compute-type"], each["x-compute-characters"]) for each in (headers, streamed)] == [
+        ("1-cpu", "4")
+    ] * 2
+    parts = [int(headers[f"x-{name}-time"]) for name in ("validation", "queue", "inference")]
+    assert sum(parts) == pytest.approx(int(headers["x-total-time"]), abs=50)
+    assert int(float(headers["x-compute-time"]) * 1000) == pytest.approx(int(headers["x-total-time"]), abs=1)
+    assert int(headers["x-time-per-token"]) == parts[2] // 4
+    assert headers["x-generated-tokens"] == "4"
+
+
+def test_tokenize_gives_byte_offsets(server, tokenizer):
+    spans = server.post("/tokenize", {"inputs": "café time"}).json()
+    assert [span["id"] for span in spans] == tokenizer.encode("café time").ids
+    assert {key: spans[-1][key] for key in ("text", "start", "stop")} == {"text": " time", "start": 5, "stop": 10}
+    reply = server.post("/chat_tokenize", {"messages": [{"role": "user", "content": "Hi"}]}).json()
+    assert reply["templated_text"].endswith("Hi<|im_end|>\n<|im_start|>assistant\n")
+    assert "".join(span["text"] for span in reply["tokenize_response"]) == reply["templated_text"]
+
+
+def test_errors_have_tgis_types(server):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    for fields, kind in [
+        ({"tool_choice": "missing"}, "tool_error"),
+        ({"chat_template_kwargs": {"tools": 1}}, "template_error"),
+    ]:
+        assert server.post("/chat_tokenize", {**chat, **fields}).json(422)["error_type"] == kind
+
+
+def test_what_is_left_out_is_refused_by_name(server):
+    for name, value in [("watermark", True), ("adapter_id", "mine"), ("best_of", 2)]:
+        assert name in server.post("/generate", {"inputs": "Hi", "parameters": {name: value}}).json(422)["error"]
+    assert "Vertex" in server.post("/vertex", {}).json(404)["error"]["message"]
+    assert "KServe" in server.get("/v2/health/ready").json(404)["error"]["message"]

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lm_eval.models.huggingface import HFLM
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from . import DATA, templates
+from . import DATA, evaluation, templates
 from .models import SMOL_135M, SMOL_360M, Model
 from .random_llama import CHECKPOINTS, RandomLlama
 
@@ -93,6 +94,17 @@ def renderings(variant: templates.Variant, folder: Path) -> list[dict[str, Any]]
     ]
 
 
+def evaluated(source: Model) -> dict[str, Any]:
+    """What lm-eval's transformers back end scores."""
+    backend = HFLM(load_model(source.folder()), tokenizer=load_tokenizer(source.folder()), device="cpu")
+    return {
+        "model": source.hub_id,
+        "commit": source.commit,
+        "lm_eval": version("lm_eval"),
+        **evaluation.evaluate(backend),
+    }
+
+
 def layout(value: Any, indent: str = "") -> str:
     """JSON with a line for each key, and each list of numbers on one line."""
     inner = indent + " "
@@ -117,6 +129,7 @@ def main() -> None:
         save("templates", {"model": SMOL_135M.hub_id, "commit": SMOL_135M.commit, "variants": rendered})
         outputs = {name: random_checkpoint(each, Path(scratch, name)) for name, each in CHECKPOINTS.items()}
         save("random-llama", {"checkpoints": outputs})
+        save("lm-eval", evaluated(SMOL_135M))
         for source in (SMOL_135M, SMOL_360M):
             save(source.name, published(source))
 

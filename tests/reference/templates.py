@@ -109,3 +109,34 @@ VARIANTS = {
     "named-list": Variant(in_config=NAMED),
     "named-list-with-tools": Variant(in_config=NAMED, tools=True),
 }
+
+
+def _speaking(turn: str, opening: str = "") -> str:
+    """A template that lists the tools, and writes an assistant's `call` as `turn`."""
+    return (
+        "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
+        "{% for m in messages %}<s>{{ m.role }}{{ m.metadata }}: {{ m.content }}"
+        "{% for call in (m.tool_calls or []) | map(attribute='function') %}" + turn + "{% endfor %}</s>{% endfor %}"
+        "<s>assistant:" + opening
+    )
+
+
+HERMES = "<tool_call>{{ call | tojson }}</tool_call>"
+
+# One for each way of calling tools, with the tags that its family has as special tokens.
+DIALECTS = {
+    "hermes": (_speaking(HERMES), []),
+    "hermes-special": (_speaking(HERMES), ["<tool_call>", "</tool_call>"]),
+    "llama3": (_speaking("{# ipython #}{{ call | tojson }}"), ["<|python_tag|>"]),
+    "mistral-list": (_speaking("[TOOL_CALLS][{{ call | tojson }}]"), ["[TOOL_CALLS]"]),
+    "mistral-named": (
+        _speaking("[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}"),
+        ["[TOOL_CALLS]", "[ARGS]"],
+    ),
+    "glm4": (_speaking("{# <|observation|> #}"), ["<|assistant|>"]),
+}
+
+
+def thinking(opening: str) -> str:
+    """A template of a model that thinks. The assistant's turn starts with `opening`, unless thinking is off."""
+    return _speaking(HERMES, "{{ '<think></think>' if enable_thinking is false else '" + opening + "' }}")

@@ -23,7 +23,7 @@ class ReflectionClient:
         self._pool = descriptor_pool.DescriptorPool(database)
         self._service = self._pool.FindServiceByName(service)
 
-    def open(self, name: str, *requests: dict[str, Any]) -> Any:
+    def open(self, name: str, *requests: dict[str, Any], timeout: float = PATIENCE) -> Any:
         """Makes a call of whatever kind the method is, and gives grpc's own result."""
         method = self._service.methods_by_name[name]
         request_type = message_factory.GetMessageClass(method.input_type)
@@ -32,7 +32,7 @@ class ReflectionClient:
         path = f"/{self._service.full_name}/{name}"
         call = getattr(self.channel, kind)(path, request_type.SerializeToString, reply_type.FromString)
         messages = [json_format.ParseDict(request, request_type()) for request in requests]
-        return call(iter(messages) if method.client_streaming else messages[0], timeout=PATIENCE)
+        return call(iter(messages) if method.client_streaming else messages[0], timeout=timeout)
 
     def call(self, name: str, **request: Any) -> Any:
         return as_dict(self.open(name, request))
