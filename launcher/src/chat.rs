@@ -1,6 +1,6 @@
 //! `shardfleet chat`: a conversation in the terminal, over gRPC.
 
-use std::io::{IsTerminal, Write, stdout};
+use std::{io::{IsTerminal, Write, stdout}, pin::pin};
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
@@ -11,16 +11,32 @@ use shardfleet_proto::{
         text_generation_client::TextGenerationClient,
     },
 };
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tonic::{Code, Status, transport::Channel};
+use tokio::{io::{AsyncBufReadExt, BufReader}, signal::ctrl_c};
+use tonic::{Code, Request, Status, metadata::AsciiMetadataValue, service::{Interceptor, interceptor::InterceptedService}, transport::{Channel, Endpoint}};
 
-type Client = TextGenerationClient<Channel>;
+const HELP: &str = "/clear starts again, Ctrl-C stops a reply, and Ctrl-D leaves.";
+
+type Client = TextGenerationClient<InterceptedService<Channel, Authorization>>;
+
+struct Authorization(Option<AsciiMetadataValue>);
+
+impl Interceptor for Authorization {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(value) = &self.0 {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        Ok(request)
+    }
+}
 
 #[derive(Args)]
 pub struct ChatArgs {
     /// The server
     #[arg(long, default_value = "http://127.0.0.1:3000")]
     url: String,
+    /// The server's API key, if it has one
+    #[arg(long, env = "API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
     /// The served name [default: the server's first model]
     #[arg(long)]
     model: Option<String>,
@@ -38,12 +54,22 @@ pub struct ChatArgs {
 pub async fn run(args: ChatArgs) -> Result<()> {
     let url = if args.url.contains("://") { args.url.clone() } else { format!("http://{}", args.url) };
     let unreachable = |e| anyhow!("cannot reach {url} ({}): start `shardfleet serve`, or set --url", root_cause(&e));
-    let mut client = Client::connect(url.clone()).await.map_err(unreachable)?;
+    if url.starts_with("https://") {
+        bail!("`chat` does not speak TLS: use an OpenAI client, or a server without --tls-cert");
+    }
+    let key = args.api_key.as_ref().map(|key| format!("Bearer {}", key.trim()).parse()).transpose();
+    let key = Authorization(key.map_err(|_| anyhow!("--api-key must be printable ASCII"))?);
+    let channel = Endpoint::new(url.clone()).map_err(unreachable)?.connect().await.map_err(unreachable)?;
+    let mut client = TextGenerationClient::with_interceptor(channel, key);
     let info = client.info(InfoRequest { model: args.model.clone().unwrap_or_default() }).await;
-    let model = info.map_err(|status| anyhow!("{}", status.message()))?.into_inner().model;
+    let refused = |status: Status| match status.code() {
+        Code::Unimplemented => anyhow!("{url} is not a shardfleet router: give --url the address that `serve` printed"),
+        _ => anyhow!("{}", status.message()),
+    };
+    let model = info.map_err(refused)?.into_inner().model;
     let interactive = std::io::stdin().is_terminal();
     if interactive {
-        eprintln!("Chatting with {model}. /clear starts again, and Ctrl-D leaves.");
+        eprintln!("Chatting with {model}. {HELP}");
     }
 
     let opening = Vec::from_iter(args.system.clone().map(|content| message("system", content)));
@@ -52,9 +78,14 @@ pub async fn run(args: ChatArgs) -> Result<()> {
         if interactive {
             eprint!("\n> ");
         }
-        let Some(line) = lines.next_line().await? else { return Ok(()) };
+        let line = tokio::select! {
+            line = lines.next_line() => line?,
+            _ = ctrl_c() => None,
+        };
+        let Some(line) = line else { return Ok(()) };
         match line.trim() {
             "" => {}
+            "/help" => eprintln!("{HELP}"),
             "/clear" => messages.clone_from(&opening),
             _ => {
                 messages.push(message("user", line));
@@ -72,20 +103,24 @@ pub async fn run(args: ChatArgs) -> Result<()> {
 }
 
 fn message(role: &str, content: String) -> Message {
-    Message { role: role.to_owned(), content }
+    Message { role: role.to_owned(), content, ..Message::default() }
 }
 
 /// Prints the reply as it comes, and returns it.
 async fn reply(client: &mut Client, args: &ChatArgs, model: &str, messages: &[Message]) -> Result<String, Status> {
     let request = GenerateRequest {
         model: model.to_owned(),
-        input: Some(Input::Messages(Messages { messages: messages.to_vec() })),
+        input: Some(Input::Messages(Messages { messages: messages.to_vec(), ..Messages::default() })),
         sampling: Some(Sampling { temperature: Some(args.temperature), ..Sampling::default() }),
         stopping: Some(Stopping { max_tokens: args.max_tokens, ..Stopping::default() }),
-        logprobs: None,
+        ..GenerateRequest::default()
     };
     let (mut pieces, mut content) = (client.generate_stream(request).await?.into_inner(), String::new());
-    while let Some(piece) = pieces.message().await? {
+    let mut interrupted = pin!(ctrl_c());
+    while let Some(piece) = tokio::select! {
+        piece = pieces.message() => piece?,
+        _ = &mut interrupted => None,
+    } {
         show(&piece.text)?;
         content += &piece.text;
     }

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use shardfleet_checkpoint::{
-    DType, Files, HubOptions, ModelConfig, fetch,
+    DType, Files, ModelConfig, fetch,
     host::Host,
     plan::{Hardware, Plan, plan},
 };
@@ -66,8 +66,10 @@ impl PlanArgs {
 }
 
 pub async fn run(args: PlanArgs) -> Result<()> {
+    args.serve.foreign.check()?;
+    args.serve.replica.check()?;
     let (described, replica) = (args.described()?, &args.serve.replica);
-    let checkpoint = fetch(&args.serve.model.source()?, Files::Config, &HubOptions::from_env()).await?;
+    let checkpoint = fetch(&args.serve.model.source()?, Files::Config, &args.serve.model.hub()).await?;
     let config = ModelConfig::load_for_planning(&checkpoint.dir)?;
     let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;
     let plan = match described {

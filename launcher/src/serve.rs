@@ -7,6 +7,7 @@ use clap::Args;
 use shardfleet_checkpoint::plan::{Hardware, Plan};
 
 use crate::{
+    foreign::ForeignArgs,
     front::{Front, FrontArgs},
     logging::LogArgs,
     machine::{Machine, placement},
@@ -27,14 +28,17 @@ pub struct ServeArgs {
     pub replica: ReplicaArgs,
     #[command(flatten)]
     front: FrontArgs,
+    #[command(flatten)]
+    pub foreign: ForeignArgs,
 }
 
 pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
+    args.foreign.check()?;
     let (source, machine) = (args.model.source()?, Machine::find(&args.replica)?);
     let kernels = model::kernels()?.name();
     let mut signals = Signals::listen()?;
     let front = Front::bind(&args.front).await?;
-    let Some(model) = signals.unless_stopped(model::prepare(&source, &args.replica, machine)).await? else {
+    let Some(model) = signals.unless_stopped(model::prepare(&source, args.model.hub(), &args.replica, machine)).await? else {
         return Ok(());
     };
     model.machine.announce(model.plan.num_shard, kernels);

@@ -42,6 +42,10 @@ impl Encoder {
         Ok(Self(Arc::new(Kind::Remote(Box::new(Remote { client, address: address.clone(), model: model.to_owned() })))))
     }
 
+    pub fn is_remote(&self) -> bool {
+        matches!(*self.0, Kind::Remote(_))
+    }
+
     pub async fn encode(&self, input: Input) -> Result<Encoded, Error> {
         match &*self.0 {
             Kind::Local { tokenizer, small, large } => {
