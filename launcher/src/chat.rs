@@ -1,6 +1,9 @@
 //! `shardfleet chat`: a conversation in the terminal, over gRPC.
 
-use std::{io::{IsTerminal, Write, stdout}, pin::pin};
+use std::{
+    io::{IsTerminal, Write, stdout},
+    pin::pin,
+};
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
@@ -11,8 +14,16 @@ use shardfleet_proto::{
         text_generation_client::TextGenerationClient,
     },
 };
-use tokio::{io::{AsyncBufReadExt, BufReader}, signal::ctrl_c};
-use tonic::{Code, Request, Status, metadata::AsciiMetadataValue, service::{Interceptor, interceptor::InterceptedService}, transport::{Channel, Endpoint}};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    signal::ctrl_c,
+};
+use tonic::{
+    Code, Request, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::{Channel, Endpoint},
+};
 
 const HELP: &str = "/clear starts again, Ctrl-C stops a reply, and Ctrl-D leaves.";
 

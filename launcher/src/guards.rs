@@ -18,7 +18,13 @@ pub struct GuardArgs {
     #[arg(long, env = "SHARDFLEET_API_KEY_FILE", value_name = "FILE")]
     api_key_file: Option<PathBuf>,
     /// A PEM certificate chain, to serve TLS; read again when it changes
-    #[arg(long, env = "SHARDFLEET_TLS_CERT", visible_alias = "ssl-certfile", requires = "tls_key", value_name = "FILE")]
+    #[arg(
+        long,
+        env = "SHARDFLEET_TLS_CERT",
+        visible_alias = "ssl-certfile",
+        requires = "tls_key",
+        value_name = "FILE"
+    )]
     tls_cert: Option<PathBuf>,
     /// The certificate's PEM private key
     #[arg(long, env = "SHARDFLEET_TLS_KEY", visible_alias = "ssl-keyfile", requires = "tls_cert", value_name = "FILE")]

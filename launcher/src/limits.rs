@@ -40,5 +40,8 @@ impl LimitArgs {
 
 fn alternatives(text: &str) -> Result<usize, String> {
     use shardfleet_checkpoint::plan::MAX_ALTERNATIVES;
-    text.parse().ok().filter(|count| *count <= MAX_ALTERNATIVES).ok_or(format!("give a number from 0 to {MAX_ALTERNATIVES}"))
+    text.parse()
+        .ok()
+        .filter(|count| *count <= MAX_ALTERNATIVES)
+        .ok_or(format!("give a number from 0 to {MAX_ALTERNATIVES}"))
 }

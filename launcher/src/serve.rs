@@ -38,7 +38,8 @@ pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
     let kernels = model::kernels()?.name();
     let mut signals = Signals::listen()?;
     let front = Front::bind(&args.front).await?;
-    let Some(model) = signals.unless_stopped(model::prepare(&source, args.model.hub(), &args.replica, machine)).await? else {
+    let Some(model) = signals.unless_stopped(model::prepare(&source, args.model.hub(), &args.replica, machine)).await?
+    else {
         return Ok(());
     };
     model.machine.announce(model.plan.num_shard, kernels);

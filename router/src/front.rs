@@ -74,9 +74,20 @@ impl Router {
         self.remove_model(&name);
         let engine = Engine::spawn(name.clone(), replica, self.0.health_changed.clone());
         let (dialect, created) = (Dialect::of(&tokenizer), unix_seconds());
-        let encoder_fault = watch::Sender::new(encoder.is_remote().then(|| "the tokenizer has not answered yet".into()));
-        let model =
-            Arc::new(Model { name, revision, tokenizer, encoder, end_tokens, defaults, dialect, created, engine, encoder_fault });
+        let encoder_fault =
+            watch::Sender::new(encoder.is_remote().then(|| "the tokenizer has not answered yet".into()));
+        let model = Arc::new(Model {
+            name,
+            revision,
+            tokenizer,
+            encoder,
+            end_tokens,
+            defaults,
+            dialect,
+            created,
+            engine,
+            encoder_fault,
+        });
         if model.encoder.is_remote() {
             tokio::spawn(Model::watch_encoder(Arc::downgrade(&model), self.0.health_changed.clone()));
         }
@@ -141,7 +152,11 @@ impl Router {
         if self.0.admission.borrow().draining {
             return Err(Error::shutting_down());
         }
-        self.models().iter().map(|model| model.health()).reduce(|first, next| next.or(first)).unwrap_or_else(|| Err(no_models()))
+        self.models()
+            .iter()
+            .map(|model| model.health())
+            .reduce(|first, next| next.or(first))
+            .unwrap_or_else(|| Err(no_models()))
     }
 
     pub(crate) fn models(&self) -> Vec<Arc<Model>> {

@@ -1,6 +1,9 @@
 //! A served model: its name, its tokenizer and the engine of its replica.
 
-use std::{sync::{Arc, Weak}, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use shardfleet_proto::shard::Group;
 use shardfleet_tokenizer::{Encoded, Encoder, Input, Tokenizer};

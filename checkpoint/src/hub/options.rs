@@ -42,7 +42,8 @@ impl HubOptions {
             path(&["XDG_CACHE_HOME"]).unwrap_or_else(|| user_home.join(".cache")).join("huggingface")
         });
         let token_file = path(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home.join("token"));
-        let token = text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"]).or_else(|| std::fs::read_to_string(token_file).ok());
+        let token = text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"])
+            .or_else(|| std::fs::read_to_string(token_file).ok());
         let timeout = text(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|value| {
             let seconds = value.parse::<u32>().ok().filter(|&seconds| seconds > 0);
             if seconds.is_none() {
