@@ -74,5 +74,7 @@ def test_the_router_uses_the_service_and_outlives_it(services, server, smol):
     assert choices(client) == choices(server)
     service.kill()
     assert "tokenizer" in client.chat("Hi", max_tokens=1).json(503)["error"]["message"]
+    wait_until(lambda: client.health() == 503, "health to fail")
     start_tokenizer(services, smol, listen)
+    wait_until(lambda: client.health() == 200, "health to return")
     wait_until(lambda: client.chat("Hi", max_tokens=1).status == 200, "the router to reconnect")

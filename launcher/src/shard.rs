@@ -81,7 +81,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
     if !source.is_folder()? {
         enter(Phase::Downloading);
     }
-    let prepared = signals.unless_stopped(model::prepare(&source, &args.replica, machine)).await?;
+    let prepared = signals.unless_stopped(model::prepare(&source, args.model.hub(), &args.replica, machine)).await?;
     let Some(Model { checkpoint, config, machine, plan }) = prepared else { return Ok(()) };
     if !supervised {
         machine.announce(size, isa.name());
