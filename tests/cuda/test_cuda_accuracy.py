@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 
 import pytest
 
@@ -114,6 +115,22 @@ def test_seeded_sampling_draws_what_the_cpu_draws(host, model, against_cpu, shar
         assert len(same) >= len(prompts) - 2, rule
         for side in (lambda reply: reply.logprobs, lambda reply: [max(top.values()) for top in reply.alternatives]):
             compare.scores(str(rule), *([value for pair in same for value in side(pair[i])] for i in (0, 1)))
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_grammar_masks_hold_beside_free_requests(host, model, against_cpu, shards):
+    """Each token's mask follows from the token before, which is still on its way when the step is queued."""
+    client, prompts = host.serve(model, "--num-shard", shards).ready(), prompts_of([9], "masks")
+    pattern = "([a-c][0-9]-){5}"
+
+    def constrained(seed):
+        return client.complete("A code: ", 30, temperature=1, seed=seed, ignore_eos=False, guided_regex=pattern)
+
+    with client.stream(prompts[0], 40, logprobs=1) as free:
+        free.wait_for_tokens(1)
+        for reply in in_parallel(constrained, range(3)):
+            assert re.fullmatch(pattern, reply.text), reply.text
+        against_cpu().greedy("the free request", prompts, [free.result()])
 
 
 def test_the_worst_load_allocates_nothing(host, model):
