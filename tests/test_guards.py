@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import socket
 import ssl
 import subprocess
@@ -176,12 +177,12 @@ def test_each_reply_has_a_request_id(server, guarded):
     ("sent", "answer"),
     [
         (b"", b""),
-        (b"PRI * HTTP/2", b""),
+        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x00\x00.\x04.*"),  # The server's SETTINGS frame.
         (b"GET /health HTTP/1.1\r\nHost: x\r\n", b""),
         (
             b"POST /generate HTTP/1.1\r\nAuthorization: Bearer first-secret\r\nContent-Type: application/json\r\n"
             b"Content-Length: 99\r\n\r\n{",
-            b"HTTP/1.1 408",
+            b"HTTP/1.1 408.*",
         ),
     ],
 )
@@ -189,7 +190,7 @@ def test_a_client_that_stalls_is_let_go(guarded, sent, answer):
     host, port = guarded.ready().address.split(":")
     with socket.create_connection((host, int(port)), PATIENCE) as connection:
         connection.sendall(sent)
-        assert connection.makefile("rb").read()[:12] == answer
+        assert re.fullmatch(answer, connection.makefile("rb").read(), re.DOTALL)
 
 
 def test_the_read_timeout_does_not_cut_a_long_reply(services, smol):

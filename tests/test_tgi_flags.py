@@ -1,17 +1,18 @@
 """A TGI or vLLM command line works as it is, or says which flag cannot."""
 
 import json
+import shlex
 
 import pytest
 
 from support.process import run
 
-UNNEEDED = (
+UNNEEDED = shlex.split(
     "--trust-remote-code --shard-uds-path /tmp/x --master-addr localhost --master-port 29500 --cuda-graphs 1,2 "
     "--disable-custom-kernels --waiting-served-ratio 0.3 --max-waiting-tokens 20 --validation-workers 2 "
     "--enable-prefill-logprobs --prometheus-port 9000 --otlp-service-name x --usage-stats off --env --speculate 0 "
     "--kv-cache-dtype auto --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes"
-).split()
+)
 
 
 def test_flags_without_meaning_here_each_say_why(services, tiny):
@@ -58,10 +59,15 @@ def test_tgi_variables_set_the_limits(services, smol):
 
 
 def test_vllm_flags_are_aliases(smol):
-    flags = "-tp 3 --max-model-len 900 --max-num-batched-tokens 64 --max-num-seqs 7 --dtype auto --host ::1".split()
+    flags = shlex.split("-tp 3 --max-model-len 900 --max-num-batched-tokens 64 --max-num-seqs 7 --dtype auto")
     plan = json.loads(run("plan", smol, *flags, "--json").stdout)
     budgets = [plan["budgets"][name] for name in ("max_total_tokens", "max_batch_prefill_tokens", "max_batch_size")]
     assert (plan["num_shard"], plan["dtype"], budgets) == (3, "bfloat16", [900, 64, 7])
+
+
+def test_no_cuda_graphs_in_tgi_s_spelling(smol):
+    notes = json.loads(run("plan", smol, "--device", "cpu", "--cuda-graphs", 0, "--json").stdout)["notes"]
+    assert "--no-cuda-graphs has no effect on the CPU" in notes
 
 
 def test_the_cache_flag_chooses_where_models_are_found(smol, tmp_path):

@@ -132,6 +132,8 @@ async fn reply(client: &mut Client, args: &ChatArgs, model: &str, messages: &[Me
         piece = pieces.message() => piece?,
         _ = &mut interrupted => None,
     } {
+        // Shown, since a silent model looks stuck, but no part of the conversation.
+        show(&piece.reasoning)?;
         show(&piece.text)?;
         content += &piece.text;
     }

@@ -53,7 +53,6 @@ const TGI: &[Setting] = &[
     ("shard-uds-path", Value, PRIVATE_SOCKETS),
     ("master-addr", Value, PRIVATE_SOCKETS),
     ("master-port", Value, PRIVATE_SOCKETS),
-    ("cuda-graphs", Value, Unneeded("graphs are recorded for every batch size; --no-cuda-graphs turns them off")),
     ("disable-custom-kernels", Switch, Unneeded("there is one set of kernels, chosen for the device")),
     ("validation-workers", Value, Unneeded("encoding threads follow from the number of cores")),
     ("waiting-served-ratio", Value, NO_PAUSES),

@@ -34,6 +34,7 @@ pub struct ServeArgs {
 
 pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
     args.foreign.check()?;
+    args.replica.gpu.explain_unneeded();
     let (source, machine) = (args.model.source()?, Machine::find(&args.replica)?);
     let kernels = model::kernels()?.name();
     let mut signals = Signals::listen()?;

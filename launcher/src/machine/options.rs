@@ -13,6 +13,9 @@ pub struct GpuArgs {
     /// Launch each kernel by itself instead of replaying recorded graphs
     #[arg(long, env = "SHARDFLEET_NO_CUDA_GRAPHS", visible_alias = "enforce-eager", value_parser = BoolishValueParser::new())]
     no_cuda_graphs: bool,
+    /// TGI's list of batch sizes, of which only 0, for no graphs, means anything here
+    #[arg(long, env = "CUDA_GRAPHS", hide = true)]
+    cuda_graphs: Option<String>,
     /// Finish each step before the next is queued
     #[arg(long, env = "SHARDFLEET_NO_OVERLAP", value_parser = BoolishValueParser::new())]
     no_overlap: bool,
@@ -36,11 +39,21 @@ impl GpuArgs {
         self.cuda_memory_fraction.unwrap_or(1.0)
     }
 
+    fn graphs(&self) -> bool {
+        !self.no_cuda_graphs && self.cuda_graphs.as_deref() != Some("0")
+    }
+
+    pub fn explain_unneeded(&self) {
+        if self.cuda_graphs.as_deref().is_some_and(|sizes| sizes != "0") {
+            tracing::info!("--cuda-graphs is not needed: a GPU records graphs for every batch size");
+        }
+    }
+
     /// The switches that are on, as a child takes them.
     pub fn switches(&self) -> impl Iterator<Item = &'static str> {
         let switches = [
             ("--share-gpus", self.choice.share_gpus),
-            ("--no-cuda-graphs", self.no_cuda_graphs),
+            ("--no-cuda-graphs", !self.graphs()),
             ("--no-overlap", self.no_overlap),
             ("--no-split-kv", self.no_split_kv),
         ];
@@ -57,7 +70,7 @@ impl GpuArgs {
             ordinal,
             memory_fraction: self.fraction(),
             pool_given,
-            graphs: !self.no_cuda_graphs,
+            graphs: self.graphs(),
             overlap: !self.no_overlap,
             split_kv: !self.no_split_kv,
             share_gpu: self.choice.share_gpus,
