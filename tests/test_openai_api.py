@@ -77,6 +77,18 @@ def test_models_are_listed_and_named(server):
     assert "other" in error_of(server.chat("Hi", model="other"), 404)
 
 
+def test_a_model_is_retrieved_by_a_name_with_slashes(services, tiny):
+    client = services.serve(tiny, "--served-model-name", "some/one").ready()
+    (listed,) = client.get("/v1/models").json()["data"]
+    assert client.get("/v1/models/some/one").json() == client.get("/v1/models/some%2Fone").json() == listed
+    assert "other" in error_of(client.get("/v1/models/other"), 404)
+
+
+def test_a_wrong_method_is_explained(server):
+    reply = server.get(CHAT)
+    assert ("GET" in error_of(reply, 405), reply.headers["Allow"]) == (True, "POST")
+
+
 def test_null_means_absent(server):
     nulls = dict.fromkeys(["temperature", "stop", "max_tokens", "tools", "seed", "stream", "n"])
     assert server.chat("Hi", **nulls, logit_bias={2: 100}).json()["choices"][0]["finish_reason"] == "stop"
@@ -156,7 +168,7 @@ def test_echo_scores_every_prompt_token_even_when_it_is_cached(server, tokenizer
         (COMPLETIONS, {"logprobs": 1000}, ["logprobs"]),
         (COMPLETIONS, {"suffix": "the end"}, ["suffix"]),
         (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, ["role", "wizard"]),
-        (CHAT, {"messages": []}, ["messages"]),
+        (CHAT, {"messages": []}, ["messages", "empty"]),
         (CHAT, {"temperature": -1}, ["temperature"]),
         (CHAT, {"temperature": "hot"}, ["temperature"]),
         (CHAT, {"top_p": 1.5}, ["top_p"]),

@@ -12,7 +12,7 @@ mod tokens;
 
 use axum::{
     extract::Request,
-    http::header::CONTENT_TYPE,
+    http::{StatusCode, header::CONTENT_TYPE},
     response::Response,
     routing::{get, post},
 };
@@ -31,6 +31,7 @@ pub(crate) fn routes(router: Router) -> (axum::Router, HealthReporter) {
         .route("/v1/chat/completions", post(openai::chat::chat))
         .route("/v1/completions", post(openai::completions::completions))
         .route("/v1/models", get(openai::models))
+        .route("/v1/models/{*id}", get(openai::model))
         .route("/", get(status::health).post(tgi::root))
         .route("/invocations", post(tgi::invocations))
         .route("/generate", post(tgi::generate))
@@ -47,8 +48,14 @@ pub(crate) fn routes(router: Router) -> (axum::Router, HealthReporter) {
         .route("/openapi.json", get(openapi::document))
         .route("/api-doc/openapi.json", get(openapi::document))
         .route("/docs", get(openapi::page))
+        .method_not_allowed_fallback(wrong_method)
         .with_state(router);
     (http.merge(grpc).fallback(no_such_route), health)
+}
+
+async fn wrong_method(request: Request) -> Response {
+    let message = format!("{} does not take {}: /docs lists the routes", request.uri().path(), request.method());
+    openai::unknown_route(StatusCode::METHOD_NOT_ALLOWED, message)
 }
 
 async fn no_such_route(request: Request) -> Response {
@@ -62,5 +69,5 @@ async fn no_such_route(request: Request) -> Response {
     if request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
         return tonic::Status::unimplemented(message).into_http();
     }
-    openai::not_found(message)
+    openai::unknown_route(StatusCode::NOT_FOUND, message)
 }

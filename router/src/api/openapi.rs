@@ -15,6 +15,7 @@ use super::{openai, status, tgi, tokens};
         openai::chat::chat,
         openai::completions::completions,
         openai::models,
+        openai::model,
         tgi::generate,
         tgi::generate_stream,
         tgi::root,

@@ -35,7 +35,7 @@ pub(crate) struct Conversation {
 impl Conversation {
     pub fn new(messages: Vec<Message>, tools: Tools, rendering: Rendering) -> Result<Self, Error> {
         if messages.is_empty() {
-            return Err(Error::invalid("messages", "is required"));
+            return Err(Error::invalid("messages", "is empty, but at least 1 message is needed"));
         }
         let Rendering { variables, add_generation_prompt, continue_final_message, postscript } = rendering;
         let add_generation_prompt = add_generation_prompt.unwrap_or(!continue_final_message);

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Router,
     api::{
-        body::{Body, Unsupported},
+        body::{Body, Unsupported, required},
         structured::Structured,
     },
     chat::{self, Call, Conversation, Rendering, Said, ToolChoice, Tools},
@@ -95,7 +95,7 @@ impl ChatInput {
             postscript: self.tool_prompt.filter(|_| !tools.is_empty()),
         };
         let tools = Tools::new(tools, choice, self.parallel_tool_calls)?;
-        Ok(Prompt::Chat(Box::new(Conversation::new(self.messages.unwrap_or_default(), tools, rendering)?)))
+        Ok(Prompt::Chat(Box::new(Conversation::new(required("messages", self.messages)?, tools, rendering)?)))
     }
 }
 

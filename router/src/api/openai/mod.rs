@@ -8,7 +8,7 @@ mod fields;
 
 use axum::{
     Json,
-    extract::State,
+    extract::{Path, State, rejection::PathRejection},
     http::StatusCode,
     response::{IntoResponse, Response},
 };
@@ -71,8 +71,8 @@ impl IntoResponse for Failure {
     }
 }
 
-pub(super) fn not_found(message: String) -> Response {
-    Failure::new(StatusCode::NOT_FOUND, "unknown_route", message, None).into_response()
+pub(super) fn unknown_route(status: StatusCode, message: String) -> Response {
+    Failure::new(status, "unknown_route", message, None).into_response()
 }
 
 #[derive(Serialize, ToSchema)]
@@ -82,7 +82,7 @@ pub(super) struct Models {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Model {
+pub(super) struct Model {
     id: String,
     object: &'static str,
     created: u64,
@@ -97,7 +97,27 @@ struct Model {
 /// Lists the served models.
 #[utoipa::path(get, path = "/v1/models", tag = "openai", responses((status = 200, description = "The list", body = Models)))]
 pub(super) async fn models(State(router): State<Router>) -> Json<Models> {
-    let data = router.models().into_iter().map(|model| Model {
+    Json(Models { object: "list", data: router.models().iter().map(|model| describe(model)).collect() })
+}
+
+/// Describes one served model.
+#[utoipa::path(get, path = "/v1/models/{id}", tag = "openai",
+    params(("id" = String, Path, description = "The served name, whose slashes need no escaping")),
+    responses(
+        (status = 200, description = "The model", body = Model),
+        (status = "default", description = "Refused", body = Failure),
+    ),
+)]
+pub(super) async fn model(
+    State(router): State<Router>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<Model>, Failure> {
+    let Path(id) = id.map_err(|_| Error::invalid("model", "is not UTF-8"))?;
+    Ok(Json(describe(&*router.model(Some(&id))?)))
+}
+
+fn describe(model: &crate::model::Model) -> Model {
+    Model {
         id: model.name.clone(),
         object: "model",
         created: model.created,
@@ -105,6 +125,5 @@ pub(super) async fn models(State(router): State<Router>) -> Json<Models> {
         max_model_len: model.engine.group().ok().map(|group| group.max_total_tokens),
         root: model.name.clone(),
         parent: None,
-    });
-    Json(Models { object: "list", data: data.collect() })
+    }
 }
