@@ -95,6 +95,11 @@ def test_a_key_file_reloads_without_dropping_a_stream(services, smol, tmp_path):
         stream.wait_for_tokens(stream.count + 5)
 
 
+def test_vllm_s_key_variable_closes_the_server_too(services, tiny):
+    server = services.serve(tiny, env={"VLLM_API_KEY": "inherited"}).ready()
+    assert [status_with(server, key) for key in ("inherited", "other")] == [200, 401]
+
+
 def certify(folder, name):
     certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
@@ -138,7 +143,9 @@ def test_tls_carries_http_and_grpc_and_renews_without_dropping_a_stream(services
 def test_faulty_guard_settings_stop_the_start(services, tiny, tmp_path):
     (certificate, key), (_, other_key) = certify(tmp_path, "one"), certify(tmp_path, "other")
     (empty := tmp_path / "empty").write_text("# nobody\n")
+    (joined := tmp_path / "joined").write_text("one,two\n")
     for flags, cause in [
+        (("--api-key-file", joined), "its own line"),
         (("--api-key", ""), "--api-key is not valid"),
         (("--api-key-file", empty), "holds no key"),
         (("--api-key-file", tmp_path / "absent"), "cannot read --api-key-file"),

@@ -157,3 +157,9 @@ def test_each_of_three_shards_holds_a_third_of_the_weights(services, smol, tiny)
         print(f"a shard holds {share:.3f} of the weights, and {peak:.3f} at its peak")
         assert 0.3 < share < 0.4
         assert peak < 0.6
+
+
+def test_a_memory_fraction_that_is_too_small_is_named(smol):
+    result = run("plan", smol, "--gpu-memory", "8GiB", "--cuda-memory-fraction", 0.1)
+    assert result.returncode == 1
+    assert "--cuda-memory-fraction 1 " in result.stderr

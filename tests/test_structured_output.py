@@ -184,3 +184,11 @@ def test_memory_levels_off_under_unique_schemas(services, tiny):
     growth = memory_after(range(400, 1400)) - settled
     print(f"grew by {growth} bytes, from {settled}")
     assert growth < 1000 * 25_000, "the allocator settles slowly, but keeping each grammar would take far more"
+
+
+def test_a_rule_in_another_spelling_is_never_dropped(server):
+    schema = {"type": "object", "properties": {"z": {"const": 1}}, "required": ["z"], "additionalProperties": False}
+    refusal = server.chat("Hi", max_tokens=1, structured_outputs={"json_schema": schema}).json(400)
+    assert refusal["error"]["param"] == "structured_outputs"
+    reply = server.chat("Hi", max_tokens=60, response_format={"type": "json_object", "schema": schema}).json()
+    assert json.loads(reply["choices"][0]["message"]["content"]) == {"z": 1}

@@ -11,7 +11,8 @@ UNNEEDED = shlex.split(
     "--trust-remote-code --shard-uds-path /tmp/x --master-addr localhost --master-port 29500 --cuda-graphs 1,2 "
     "--disable-custom-kernels --waiting-served-ratio 0.3 --max-waiting-tokens 20 --validation-workers 2 "
     "--enable-prefill-logprobs --prometheus-port 9000 --otlp-service-name x --usage-stats off --env --speculate 0 "
-    "--kv-cache-dtype auto --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes"
+    "--kv-cache-dtype auto --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes "
+    "--seed 0 --swap-space 4 --disable-log-requests --pipeline-parallel-size 1 --quantization None"
 )
 
 
@@ -59,7 +60,7 @@ def test_tgi_variables_set_the_limits(services, smol):
 
 
 def test_vllm_flags_are_aliases(smol):
-    flags = shlex.split("-tp 3 --max-model-len 900 --max-num-batched-tokens 64 --max-num-seqs 7 --dtype auto")
+    flags = shlex.split("-tp 3 --max_model_len 900 --max-num-batched-tokens 64 --max-num-seqs 7 --dtype auto")
     plan = json.loads(run("plan", smol, *flags, "--json").stdout)
     budgets = [plan["budgets"][name] for name in ("max_total_tokens", "max_batch_prefill_tokens", "max_batch_size")]
     assert (plan["num_shard"], plan["dtype"], budgets) == (3, "bfloat16", [900, 64, 7])

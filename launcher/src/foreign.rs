@@ -28,10 +28,11 @@ type Setting = (&'static str, Form, Verdict);
 const ON: &[&str] = &["true", "1"];
 const PRIVATE_SOCKETS: Verdict = Unneeded("shards meet on private sockets, which cannot collide");
 const NO_PAUSES: Verdict = Unneeded("prompts join running streams in every step, so nothing waits for a batch");
+const LOG_LEVEL: Verdict = Unneeded("--log-level governs all logs, and none holds a prompt");
 const ALWAYS_ON: Verdict = Unneeded("it is always on");
 const FROM_TEMPLATE: Verdict = Unneeded("the format is detected from the chat template");
 const NO_ADAPTERS: Verdict = Refused(&[], "LoRA adapters are not supported; merge the adapter into the model");
-const NO_QUANTISING: Verdict = Refused(&[], "quantisation is not supported; serve 16-bit weights");
+const NO_QUANTISING: Verdict = Refused(&["none"], "quantisation is not supported; serve 16-bit weights");
 const ROPE: Verdict = Refused(&[], "RoPE scaling is read from config.json; set `rope_scaling` in a copy of the model");
 const NO_WATERMARK: Verdict = Refused(&[], "watermarking is not supported");
 const NO_TUNNEL: Verdict = Refused(&[], "there is no built-in tunnel; run ngrok beside the server");
@@ -78,6 +79,20 @@ const FLAGS_ONLY: &[Setting] = &[
     ("env", Switch, Unneeded("`shardfleet doctor` describes the machine")),
     ("data-parallel-size", Value, Refused(&["1"], "a server has one replica; run several behind a load balancer")),
     ("quantization", Value, NO_QUANTISING),
+    ("pipeline-parallel-size", Value, Refused(&["1"], "only tensor parallelism is supported; use --num-shard")),
+    ("distributed-executor-backend", Value, Refused(&["mp"], "across hosts, run `shardfleet shard` on each")),
+    ("seed", Value, Unneeded("each request has its own seed; send `seed` for a repeatable reply")),
+    ("swap-space", Value, Unneeded("a preempted request is recomputed, not swapped")),
+    ("block-size", Value, Unneeded("KV blocks have 16 tokens")),
+    ("load-format", Value, Refused(&["auto", "safetensors"], "weights are read from safetensors")),
+    ("tokenizer-mode", Value, Refused(&["auto"], "tokenizer.json is used")),
+    ("generation-config", Value, Refused(&["auto"], "the model's generation_config.json always gives the defaults")),
+    ("guided-decoding-backend", Value, Unneeded("grammars always use llguidance")),
+    ("allowed-origins", Value, Refused(&[], "give each origin to --cors-allow-origin")),
+    ("config", Value, Refused(&[], "give the settings as flags or environment variables")),
+    ("disable-log-requests", Switch, LOG_LEVEL),
+    ("disable-log-stats", Switch, LOG_LEVEL),
+    ("uvicorn-log-level", Value, LOG_LEVEL),
     ("enable-prefix-caching", Switch, ALWAYS_ON),
     ("no-enable-prefix-caching", Switch, Refused(&[], CACHE_STAYS)),
     ("enable-chunked-prefill", Switch, ALWAYS_ON),
@@ -95,12 +110,13 @@ const FLAGS_ONLY: &[Setting] = &[
     ("root-path", Value, Refused(&["/"], "routes are served from /; have the proxy strip its prefix")),
 ];
 
-/// Spells vLLM's `-tp` and `-dp` in a way that clap can read.
+/// Spells vLLM's `-tp`, `-dp` and `--names_with_underscores` in a way that clap can read.
 pub fn respell(argument: OsString) -> OsString {
     let long = |text: &str| {
         let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
         let short = [("-tp", "--tensor-parallel-size"), ("-dp", "--data-parallel-size")];
-        short.iter().find(|(short, _)| *short == name).map(|(_, long)| format!("{long}{value}").into())
+        let long = short.iter().find(|(short, _)| *short == name).map(|(_, long)| (*long).to_owned());
+        long.or_else(|| name.starts_with("--").then(|| name.replace('_', "-"))).map(|long| (long + value).into())
     };
     argument.to_str().and_then(long).unwrap_or(argument)
 }

@@ -40,7 +40,7 @@ pub struct GuardArgs {
 impl GuardArgs {
     pub fn guards(&self) -> Result<Guards> {
         let options = GuardOptions {
-            api_keys: self.api_key.clone(),
+            api_keys: self.keys(),
             api_key_file: self.api_key_file.clone(),
             tls: self.tls_cert.clone().zip(self.tls_key.clone()),
             cors_origins: self.cors_allow_origin.clone(),
@@ -49,8 +49,14 @@ impl GuardArgs {
         Guards::new(options).map_err(|error| anyhow!(error))
     }
 
+    /// Ignoring vLLM's variable would open a server that its operator believes closed.
+    fn keys(&self) -> Vec<String> {
+        let inherited = std::env::var_os("VLLM_API_KEY").filter(|_| self.api_key.is_empty());
+        self.api_key.iter().cloned().chain(inherited.map(|key| key.to_string_lossy().into_owned())).collect()
+    }
+
     pub fn has_keys(&self) -> bool {
-        !self.api_key.is_empty() || self.api_key_file.is_some()
+        !self.keys().is_empty() || self.api_key_file.is_some()
     }
 
     pub fn scheme(&self) -> &'static str {

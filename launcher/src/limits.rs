@@ -15,7 +15,7 @@ pub struct LimitArgs {
     #[arg(long, env = "MAX_STOP_SEQUENCES", default_value_t = RequestLimits::default().max_stop_sequences, value_name = "N")]
     max_stop_sequences: usize,
     /// The most alternatives beside a token
-    #[arg(long, env = "MAX_TOP_N_TOKENS", default_value_t = RequestLimits::default().max_top_n_tokens, value_parser = alternatives, value_name = "N")]
+    #[arg(long, env = "MAX_TOP_N_TOKENS", alias = "max-logprobs", default_value_t = RequestLimits::default().max_top_n_tokens, value_parser = alternatives, value_name = "N")]
     max_top_n_tokens: usize,
     /// The most prompts in one request
     #[arg(long, env = "MAX_CLIENT_BATCH_SIZE", default_value_t = RequestLimits::default().max_client_batch_size, value_parser = positive, value_name = "N")]

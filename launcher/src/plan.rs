@@ -61,6 +61,10 @@ impl PlanArgs {
         let machine = machine.for_model(config, replica)?;
         let mut plan = machine.plan(config, dtype, replica)?;
         plan.notes.push(format!("it would run on {}", machine.describe(plan.num_shard)));
+        if !plan.hardware.is_cpu() {
+            plan.notes
+                .push("this counts each GPU's whole memory; `shardfleet doctor` shows how much is free now".into());
+        }
         Ok(plan)
     }
 }

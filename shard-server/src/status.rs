@@ -49,7 +49,7 @@ impl Failure {
         Self { cause: Cause::Other, message: message.to_string() }
     }
 
-    pub(crate) fn departure(rank: usize) -> Self {
+    pub fn departure(rank: usize) -> Self {
         Self {
             cause: Cause::Peers(vec![rank]),
             message: format!("rank {rank} has left the group, or stopped answering"),

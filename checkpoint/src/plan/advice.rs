@@ -34,7 +34,13 @@ pub struct Suggestion {
 impl Shortfall {
     pub(super) fn of(asked: &Problem<'_>) -> Self {
         let least = asked.plan_with(*asked.shard_counts().end(), asked.least_pool());
-        let candidates = [smaller_budgets(asked), narrower_dtype(asked), more_gpus(asked), more_memory(asked, &least)];
+        let candidates = [
+            smaller_budgets(asked),
+            narrower_dtype(asked),
+            whole_gpus(asked),
+            more_gpus(asked),
+            more_memory(asked, &least),
+        ];
         let suggestions = candidates.into_iter().flatten().filter_map(|changed| {
             let Problem { dtype, hardware, wishes, .. } = changed;
             Some(Suggestion {
@@ -100,6 +106,11 @@ fn narrower_dtype<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
     if solved(&narrower).is_some() { Some(narrower) } else { smaller_budgets(&narrower) }
 }
 
+fn whole_gpus<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
+    let Hardware::Gpus { count, memory_bytes, fraction } = asked.hardware else { return None };
+    (fraction < 1.0).then_some(Problem { hardware: Hardware::Gpus { count, memory_bytes, fraction: 1.0 }, ..*asked })
+}
+
 /// CPU shards share one memory, so only GPUs gain by splitting further.
 fn more_gpus<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
     let Hardware::Gpus { count, memory_bytes, fraction } = asked.hardware else { return None };
@@ -136,6 +147,9 @@ fn describe(asked: &Problem<'_>, changed: &Problem<'_>) -> String {
         }
         (Hardware::Gpus { count: before, .. }, Hardware::Gpus { count, .. }) if count != before => {
             words.push(format!("--gpu-count {count}"));
+        }
+        (Hardware::Gpus { fraction: before, .. }, Hardware::Gpus { fraction, .. }) if fraction != before => {
+            words.push(format!("--cuda-memory-fraction {fraction}"));
         }
         (_, Hardware::Gpus { memory_bytes, .. }) => words.push(format!("--gpu-memory {}GiB", memory_bytes >> 30)),
     }

@@ -157,7 +157,7 @@ mod tests {
 
     #[test]
     fn where_all_blame_one_another_the_rank_that_gave_up_speaks() {
-        let left = Failure { cause: Cause::Peers(vec![0]), message: "rank 0 has left the group".into() };
+        let left = Failure::departure(0);
         let endings = vec![Ending { failure: Some(left), ..ended(1, exited(1), "") }, follower(0, 1)];
         assert!(Report::new(endings, &cpus(), false).to_string().contains("waited for rank 1"));
     }

@@ -23,7 +23,8 @@ pub(super) struct Format {
     r#type: FormatType,
     /// OpenAI's place for `{name, schema}`.
     json_schema: Option<Value>,
-    /// TGI's place for a schema, a regular expression or `{name, schema}`.
+    /// TGI's place for a schema, a regular expression or `{name, schema}`. llama.cpp calls it `schema`.
+    #[serde(alias = "schema")]
     value: Option<Value>,
 }
 
@@ -82,6 +83,15 @@ struct Outputs {
 
 impl Structured {
     pub fn constraint(self) -> Result<Option<Constraint>, Error> {
+        // Unknown keys are ignored, so a misspelt one would otherwise leave the reply free without a word.
+        if let Some(Outputs { json: None, json_object: None, regex: None, choice: None, grammar: None }) =
+            self.structured_outputs
+        {
+            return Err(Error::invalid(
+                "structured_outputs",
+                "needs one of `json`, `json_object`, `regex`, `choice` and `grammar`",
+            ));
+        }
         let Outputs { json, json_object, regex, choice, grammar } = self.structured_outputs.unwrap_or_default();
         let given = [
             self.response_format.and_then(|format| format.constraint("response_format").transpose()),

@@ -8,7 +8,7 @@ use subtle::{Choice, ConstantTimeEq};
 
 use super::reload::Reloading;
 
-const FORM: &str = "a key is printable ASCII, without spaces or quotes, and not empty";
+const FORM: &str = "a key is printable ASCII, without spaces, commas or quotes, and not empty";
 
 pub(super) struct Keys {
     fixed: Vec<Digest>,
@@ -17,7 +17,10 @@ pub(super) struct Keys {
 
 impl Keys {
     pub fn new(keys: &[String], file: Option<PathBuf>) -> Result<Self, String> {
-        let fixed = keys.iter().map(|key| digest_of(key).ok_or_else(|| format!("--api-key is not valid: {FORM}")));
+        let fixed = keys.iter().map(|key| {
+            digest_of(key)
+                .ok_or_else(|| format!("--api-key is not valid (it may come from API_KEY or VLLM_API_KEY): {FORM}"))
+        });
         let file = file.map(|path| Reloading::new(vec![("--api-key-file", path)], |files| parse_file(&files[0])));
         let keys = Self { fixed: fixed.collect::<Result<_, _>>()?, file: file.transpose()? };
         // Later, emptying the file revokes its keys. At the start it can only be a mistake.
@@ -39,7 +42,7 @@ impl Keys {
 
 fn digest_of(key: &str) -> Option<Digest> {
     let key = key.trim().as_bytes();
-    let is_valid = !key.is_empty() && key.iter().all(|byte| byte.is_ascii_graphic() && !b"\"'".contains(byte));
+    let is_valid = !key.is_empty() && key.iter().all(|byte| byte.is_ascii_graphic() && !b"\"',".contains(byte));
     is_valid.then(|| digest(&SHA256, key))
 }
 
@@ -48,5 +51,10 @@ fn parse_file(bytes: &[u8]) -> Result<Vec<Digest>, String> {
     let text = str::from_utf8(bytes).map_err(|_| "--api-key-file is not UTF-8 text: save it as UTF-8")?;
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
     let keys = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
-    keys.map(|(key, line)| digest_of(key).ok_or_else(|| format!("line {line} of --api-key-file: {FORM}"))).collect()
+    keys.map(|(key, line)| {
+        digest_of(key).ok_or_else(|| {
+            format!("line {line} of --api-key-file: {FORM}; give each key and each comment its own line")
+        })
+    })
+    .collect()
 }
