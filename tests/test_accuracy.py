@@ -1,5 +1,6 @@
 """Output agrees with transformers in fp32, on any number of shards."""
 
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -102,3 +103,11 @@ def test_shards_agree_with_one_shard_and_exactly_with_themselves(services, smol,
     # A second group has nothing cached, and cuts the prompts elsewhere.
     client = services.serve(smol, "--num-shard", count, "--max-batch-prefill-tokens", 37).ready()
     assert in_parallel(lambda index: sample(client, index), range(6))[:4] == alone
+
+
+@pytest.mark.parametrize("kernels", ["portable", *(["avx2"] if " avx2 " in Path("/proc/cpuinfo").read_text() else [])])
+def test_slower_instruction_sets_agree_with_the_fastest(services, smol, one_shard, kernels):
+    process = services.serve(smol, env={"SHARDFLEET_CPU_KERNELS": kernels})
+    ids, expected = one_shard
+    check_scores(kernels, process.ready().score(ids[:150]), expected[:149], BETWEEN_SHARD_COUNTS)
+    assert any(event.get("kernels") == kernels for event in process.events)
