@@ -203,7 +203,9 @@ fn assert_sound(plan: &Plan, wishes: &Wishes) {
     let mut totals = plan.shards.iter().map(|shard| shard.total_bytes());
     match plan.hardware {
         Hardware::Cpu { memory_bytes, .. } => assert!(totals.sum::<u64>() + ROUTER_BYTES <= memory_bytes),
-        Hardware::Gpus { memory_bytes, .. } => assert!(totals.all(|bytes| bytes * 10 <= memory_bytes * 9)),
+        Hardware::Gpus { memory_bytes, fraction, .. } => {
+            assert!(totals.all(|bytes| bytes as f64 <= memory_bytes as f64 * fraction))
+        }
     }
 }
 
