@@ -106,6 +106,7 @@ def test_shards_agree_with_one_shard_and_exactly_with_themselves(services, smol,
 
 
 @pytest.mark.parametrize("kernels", ["portable", *(["avx2"] if " avx2 " in Path("/proc/cpuinfo").read_text() else [])])
+@pytest.mark.slow
 def test_slower_instruction_sets_agree_with_the_fastest(services, smol, one_shard, kernels):
     process = services.serve(smol, env={"SHARDFLEET_CPU_KERNELS": kernels})
     ids, expected = one_shard

@@ -78,6 +78,7 @@ def test_every_rpc_needs_a_key_apart_from_health(guarded):
     assert run(*chat, "--api-key", "second-secret", stdin="hi\n").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_key_file_reloads_without_dropping_a_stream(services, smol, tmp_path):
     keys = tmp_path / "my keys.txt"
     keys.write_bytes("\ufeff# staff\r\n\r\n  old \r\n".encode())
@@ -200,6 +201,7 @@ def test_a_client_that_stalls_is_let_go(guarded, sent, answer):
         assert re.fullmatch(answer, connection.makefile("rb").read(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_read_timeout_does_not_cut_a_long_reply(services, smol):
     server = services.serve(smol, "--read-timeout", 0.5).ready()
     assert len(server.complete("hello", 300).ids) == 300

@@ -104,6 +104,7 @@ def test_a_running_stream_gets_a_token_for_each_chunk_of_a_long_prompt(services,
         assert running.count - before >= length // budget - 3  # Two steps are in flight, and one may have passed.
 
 
+@pytest.mark.slow
 def test_huge_bodies_are_refused_while_others_are_served(server):
     limit, done = 2_000_000, threading.Event()
 

@@ -117,6 +117,7 @@ def test_a_fenced_router_returns_when_its_successor_has_gone(services, tiny, exp
     assert old.complete("Hello", 20, **SEEDED) == expected
 
 
+@pytest.mark.slow
 def test_a_service_says_which_address_it_is_waiting_for(services, tiny):
     cluster = Cluster(services, tiny)
     router, follower = cluster.router(), cluster.shard(1)

@@ -159,6 +159,7 @@ def test_a_grammar_survives_preemption(services, noise, tiny):
     assert all(re.fullmatch(LONG["guided_regex"], choice["text"]) for choice in choices)
 
 
+@pytest.mark.slow
 def test_a_grammar_survives_a_killed_shard(services, server, smol):
     process = services.serve(smol)
     client = process.ready()
