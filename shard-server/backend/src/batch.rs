@@ -15,6 +15,8 @@ pub struct Span {
     pub count: usize,
     /// How many rows, from the end, need a final hidden state. The rest need only their keys and values.
     pub outputs: usize,
+    /// The position at which the second text of a pair starts: rows before it are in segment 0, the rest in 1.
+    pub second_segment: Option<usize>,
 }
 
 /// A row whose logits are wanted.

@@ -4,6 +4,44 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
+use crate::Quantized;
+
+/// A rank's part of a linear layer.
+#[derive(Clone)]
+pub struct HostLinear<'a> {
+    pub weight: HostWeight<'a>,
+    /// One row, with a column for each output. Where ranks' products are summed, only one of them has it.
+    pub bias: Option<HostMatrix<'a>>,
+}
+
+impl<'a> From<HostMatrix<'a>> for HostLinear<'a> {
+    fn from(weight: HostMatrix<'a>) -> Self {
+        Self { weight: HostWeight::Dense(weight), bias: None }
+    }
+}
+
+#[derive(Clone)]
+pub enum HostWeight<'a> {
+    Dense(HostMatrix<'a>),
+    Quantized(&'a dyn Quantized),
+}
+
+impl HostWeight<'_> {
+    pub fn outputs(&self) -> usize {
+        match self {
+            Self::Dense(matrix) => matrix.rows.len(),
+            Self::Quantized(matrix) => matrix.outputs(),
+        }
+    }
+
+    pub fn inputs(&self) -> usize {
+        match self {
+            Self::Dense(matrix) => matrix.columns.len(),
+            Self::Quantized(matrix) => matrix.layout().inputs,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     Bf16,

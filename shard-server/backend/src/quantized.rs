@@ -1,0 +1,131 @@
+//! Integer weights in the one form that every back end reads, whatever format they came in.
+
+use std::ops::Range;
+
+/// In [`Layout::order`], a packed column that stands for no input. Its input counts as zero.
+pub const PADDING: u32 = u32::MAX;
+
+/// The group sizes that kernels have, largest first.
+pub const GROUP_SIZES: [usize; 3] = [128, 64, 32];
+
+/// Where the inputs of a quantised weight lie once packed: in groups of one size, each with one scale for an output.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    /// 4 or 8.
+    pub bits: usize,
+    /// The width of the buffer that the weight reads.
+    pub inputs: usize,
+    /// One of [`GROUP_SIZES`].
+    pub group_size: usize,
+    /// For each packed group, the source's group whose scale and zero point it keeps.
+    pub source_groups: Vec<u32>,
+    /// For each packed column, its input or [`PADDING`]. Absent where columns are the inputs in order, then padding.
+    pub order: Option<Vec<u32>>,
+}
+
+impl Layout {
+    /// The tightest layout for inputs that belong to these groups of the source, a group for each input.
+    ///
+    /// The source's groups may be cut by a slice, scattered by act-order, or as wide as the row. Each becomes whole
+    /// packed groups, padded if need be.
+    pub fn new(bits: usize, group_of_input: &[u32]) -> Self {
+        let mut sorted: Vec<u32> = (0..group_of_input.len() as u32).collect();
+        sorted.sort_by_key(|&input| group_of_input[input as usize]);
+        let groups = || sorted.chunk_by(|&a, &b| group_of_input[a as usize] == group_of_input[b as usize]);
+        const SCALE_BITS: usize = 32;
+        let row_bits =
+            |size: &usize| groups().map(|it| it.len().div_ceil(*size)).sum::<usize>() * (size * bits + SCALE_BITS);
+        let group_size = GROUP_SIZES.into_iter().min_by_key(row_bits).expect("there are sizes");
+
+        let (mut source_groups, mut order) = (Vec::new(), Vec::new());
+        for inputs in groups().flat_map(|group| group.chunks(group_size)) {
+            source_groups.push(group_of_input[inputs[0] as usize]);
+            order.extend(inputs);
+            order.resize(source_groups.len() * group_size, PADDING);
+        }
+        let inputs = group_of_input.len();
+        let in_order = order.iter().copied().take(inputs).eq(0..inputs as u32);
+        Self { bits, inputs, group_size, source_groups, order: (!in_order).then_some(order) }
+    }
+
+    pub fn groups(&self) -> usize {
+        self.source_groups.len()
+    }
+
+    /// Packed columns, padding included.
+    pub fn columns(&self) -> usize {
+        self.groups() * self.group_size
+    }
+
+    /// The input of a packed column, unless it is padding.
+    #[inline]
+    pub fn input(&self, column: usize) -> Option<usize> {
+        let input = self.order.as_ref().map_or(column, |order| order[column] as usize);
+        (input < self.inputs).then_some(input)
+    }
+}
+
+/// A weight is `(code - zero) * scale`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Grid {
+    /// Has at most 16 significant bits, as any f16 or bf16 does, and may be negative.
+    pub scale: f32,
+    pub zero: u8,
+}
+
+impl Grid {
+    /// Both in one word: the zero point takes the place of the scale's lowest eight bits.
+    pub fn to_bits(self) -> u32 {
+        self.scale.to_bits().wrapping_add(0x80) & !0xff | u32::from(self.zero)
+    }
+
+    #[inline(always)]
+    pub fn from_bits(bits: u32) -> Self {
+        Self { scale: f32::from_bits(bits & !0xff), zero: bits as u8 }
+    }
+
+    #[inline(always)]
+    pub fn value(self, code: u8) -> f32 {
+        (f32::from(code) - f32::from(self.zero)) * self.scale
+    }
+}
+
+/// A rank's part of a quantised weight, which a back end reads a few outputs at a time and from several threads.
+pub trait Quantized: Sync {
+    fn layout(&self) -> &Layout;
+    fn outputs(&self) -> usize;
+    /// Writes `[outputs, packed columns]` unsigned codes, a byte each, and `[outputs, packed groups]` grids.
+    /// Padding has its group's zero point as its code. Sixteen outputs at a time suit every source.
+    fn read(&self, outputs: Range<usize>, codes: &mut [u8], grids: &mut [Grid]);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn groups_of(inputs: Range<u32>, size: u32) -> Vec<u32> {
+        inputs.map(|input| input / size).collect()
+    }
+
+    #[test]
+    fn whole_groups_stay_as_they_are_and_cut_ones_keep_their_scale() {
+        let whole = Layout::new(4, &groups_of(256..640, 128));
+        assert_eq!((whole.group_size, &whole.source_groups[..], &whole.order), (128, &[2, 3, 4][..], &None));
+        let cut = Layout::new(4, &groups_of(64..256, 128));
+        assert_eq!((cut.group_size, &cut.source_groups[..], &cut.order), (64, &[0, 1, 1][..], &None));
+        let per_channel = Layout::new(8, &[0; 250]);
+        assert_eq!((per_channel.columns(), per_channel.input(249), per_channel.input(250)), (256, Some(249), None));
+    }
+
+    #[test]
+    fn scattered_groups_hold_each_input_once_beside_its_own_scale() {
+        let group_of_input: Vec<u32> = (0..333u32).map(|input| input.wrapping_mul(2_654_435_761) >> 29).collect();
+        let layout = Layout::new(4, &group_of_input);
+        let mut seen = vec![0; 333];
+        for (column, input) in (0..layout.columns()).filter_map(|column| Some((column, layout.input(column)?))) {
+            assert_eq!(layout.source_groups[column / layout.group_size], group_of_input[input]);
+            seen[input] += 1;
+        }
+        assert_eq!(seen, [1; 333]);
+    }
+}
