@@ -5,16 +5,18 @@
 
 use std::ops::Range;
 
-use shardfleet_backend::{self as backend, AttentionShape, Backend, Batch, Graph, Holds, Limits, Masks};
+use shardfleet_backend::{
+    self as backend, Activation, AttentionShape, Backend, Batch, Graph, Holds, Limits, Masks, Norm,
+};
 use shardfleet_checkpoint::{ModelConfig, Slice};
 
 use crate::{Assignment, Failure, loader::Loader};
 
 struct Layer<B: Backend> {
-    input_layernorm: B::Vector,
+    input_layernorm: Norm<B::Vector>,
     qkv_proj: B::Matrix,
     o_proj: B::Matrix,
-    post_attention_layernorm: B::Vector,
+    post_attention_layernorm: Norm<B::Vector>,
     gate_up_proj: B::Matrix,
     down_proj: B::Matrix,
 }
@@ -40,10 +42,9 @@ struct Buffers<B: Backend> {
 pub struct Decoder<B: Backend> {
     embed_tokens: B::Matrix,
     layers: Vec<Layer<B>>,
-    norm: B::Vector,
+    norm: Norm<B::Vector>,
     /// Absent where the embedding serves as the output layer.
     lm_head: Option<B::Matrix>,
-    epsilon: f32,
     buffers: Buffers<B>,
 }
 
@@ -56,6 +57,7 @@ pub fn limits(assignment: &Assignment) -> Result<Limits, Failure> {
         sequence_tokens: budgets.max_total_tokens,
         step_tokens: budgets.max_batch_prefill_tokens + budgets.max_batch_size,
         widest_input: config.hidden_size.max(slices[*rank].mlp.len()).max(slices[*rank].heads.len() * config.head_dim),
+        emitted_width: 0,
         vocab: slices.into_iter().map(|slice| slice.vocab).collect(),
     })
 }
@@ -68,7 +70,13 @@ pub fn attention_shape(config: &ModelConfig, slice: &Slice, blocks: usize) -> At
         blocks,
         head_dim: config.head_dim,
         groups: slice.kv_heads.clone().map(|kv| local(kv * group_size)..local((kv + 1) * group_size)).collect(),
-        inverse_frequencies: config.rope.inverse_frequencies(config.head_dim),
+        rotation: shardfleet_backend::Rotation {
+            inverse_frequencies: config.rope.inverse_frequencies(config.head_dim),
+            interleaved: false,
+            scale: 1.0,
+        },
+        windows: vec![None; config.num_layers],
+        causal: true,
     }
 }
 
@@ -95,12 +103,24 @@ impl<B: Backend> Layer<B> {
         let up = matrix("mlp.up_proj", mlp, hidden)?.outputs(slice.mlp.clone());
         let down = matrix("mlp.down_proj", hidden, mlp)?.inputs(slice.mlp.clone());
         Ok(Self {
-            input_layernorm: backend.vector(&vector("input_layernorm")?.view())?,
-            qkv_proj: backend.matrix(&[q.view(), k.view(), v.view()])?,
-            o_proj: backend.matrix(&[o.view()])?,
-            post_attention_layernorm: backend.vector(&vector("post_attention_layernorm")?.view())?,
-            gate_up_proj: backend.gated_matrix(&gate.view(), &up.view())?,
-            down_proj: backend.matrix(&[down.view()])?,
+            input_layernorm: Norm {
+                weight: backend.vector(&vector("input_layernorm")?.view())?,
+                bias: None,
+                centred: false,
+                in_place: false,
+                epsilon: config.rms_norm_eps,
+            },
+            qkv_proj: backend.matrix(&[q.view().into(), k.view().into(), v.view().into()], Activation::Identity)?,
+            o_proj: backend.matrix(&[o.view().into()], Activation::Identity)?,
+            post_attention_layernorm: Norm {
+                weight: backend.vector(&vector("post_attention_layernorm")?.view())?,
+                bias: None,
+                centred: false,
+                in_place: false,
+                epsilon: config.rms_norm_eps,
+            },
+            gate_up_proj: backend.gated_matrix(&gate.view().into(), &up.view().into())?,
+            down_proj: backend.matrix(&[down.view().into()], Activation::Identity)?,
         })
     }
 }
@@ -130,7 +150,7 @@ impl<B: Backend> Decoder<B> {
         let (config, loader) = (&assignment.config, Loader::open(assignment)?);
         let mut vocabulary = |name: &str| -> Result<B::Matrix, Failure> {
             let table = loader.matrix(name, config.vocab_size, config.hidden_size)?.outputs(slice.vocab.clone());
-            Ok(backend.matrix(&[table.view()])?)
+            Ok(backend.matrix(&[table.view().into()], Activation::Identity)?)
         };
         let embed_tokens = vocabulary("model.embed_tokens")?;
         let lm_head = (!config.tie_word_embeddings).then(|| vocabulary("lm_head")).transpose()?;
@@ -138,9 +158,14 @@ impl<B: Backend> Decoder<B> {
         Ok(Self {
             embed_tokens,
             layers: layers.collect::<Result<_, _>>()?,
-            norm: backend.vector(&loader.vector("model.norm", config.hidden_size)?.view())?,
+            norm: Norm {
+                weight: backend.vector(&loader.vector("model.norm", config.hidden_size)?.view())?,
+                bias: None,
+                centred: false,
+                in_place: false,
+                epsilon: config.rms_norm_eps,
+            },
             lm_head,
-            epsilon: config.rms_norm_eps,
             buffers: Buffers::new(backend, config, slice, limits)?,
         })
     }
@@ -176,9 +201,9 @@ impl<B: Backend> Decoder<B> {
         backend.embed(&self.embed_tokens, residual)?;
         backend.all_reduce(residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            backend.add_norm(residual, (index > 0).then_some(delta), &layer.input_layernorm, self.epsilon, normed)?;
+            backend.add_norm(residual, (index > 0).then_some(delta), &layer.input_layernorm, normed)?;
             backend.linear(normed, &layer.qkv_proj, qkv)?;
-            backend.rotate_and_store(qkv, kv, index)?;
+            backend.rotate_and_store(qkv, None, kv, index)?;
             if index + 1 == self.layers.len() {
                 backend.keep_outputs([qkv, residual])?;
             }
@@ -186,12 +211,12 @@ impl<B: Backend> Decoder<B> {
             backend.linear(attended, &layer.o_proj, delta)?;
             backend.all_reduce(delta)?;
 
-            backend.add_norm(residual, Some(delta), &layer.post_attention_layernorm, self.epsilon, normed)?;
+            backend.add_norm(residual, Some(delta), &layer.post_attention_layernorm, normed)?;
             backend.linear(normed, &layer.gate_up_proj, gated)?;
             backend.linear(gated, &layer.down_proj, delta)?;
             backend.all_reduce(delta)?;
         }
-        backend.add_norm(residual, Some(delta), &self.norm, self.epsilon, normed)
+        backend.add_norm(residual, Some(delta), &self.norm, normed)
     }
 }
 

@@ -198,7 +198,7 @@ impl<B: Backend> Runner<B> {
         sequence.length += usize::from(work.sample);
 
         let outputs = if work.score { count } else { usize::from(work.sample) };
-        self.batch.spans.push(Span { slot, start, count, outputs });
+        self.batch.spans.push(Span { slot, start, count, outputs, second_segment: None });
         let scores = scored(work, sequence.prompt_length);
         self.shares.push_back(Share { sequence: work.sequence, scores: scores.len(), samples: work.sample.into() });
         let positions = scores.chain(work.sample.then_some(end));

@@ -27,7 +27,7 @@ fn best_seconds(rounds: usize, mut work: impl FnMut() -> Result<()>) -> Result<f
 
 fn limits() -> Limits {
     let vocab = std::iter::once(0..1).collect();
-    Limits { sequences: 1, sequence_tokens: CONTEXT, step_tokens: 512, widest_input: MLP, vocab }
+    Limits { sequences: 1, sequence_tokens: CONTEXT, step_tokens: 512, widest_input: MLP, emitted_width: 0, vocab }
 }
 
 fn products(isa: Isa) -> Result<()> {
@@ -38,8 +38,11 @@ fn products(isa: Isa) -> Result<()> {
     for (inputs, outputs) in [(HIDDEN, MLP), (MLP, HIDDEN)] {
         let (stored_as, load_as) = (Precision::Bf16, Precision::Bf16);
         let host =
-            [HostMatrix { bytes: &bytes, stored_as, load_as, stride: inputs, rows: 0..outputs, columns: 0..inputs }];
-        let matrices = (0..COPIES).map(|_| cpu.matrix(&host)).collect::<Result<Vec<_>>>()?;
+            [HostMatrix { bytes: &bytes, stored_as, load_as, stride: inputs, rows: 0..outputs, columns: 0..inputs }
+                .into()];
+        let matrices = (0..COPIES)
+            .map(|_| cpu.matrix(&host, shardfleet_backend::Activation::Identity))
+            .collect::<Result<Vec<_>>>()?;
         for rows in [1, 16, 128, 512] {
             let (mut input, mut out) =
                 (cpu.buffer(rows, inputs, Holds::Operands)?, cpu.buffer(rows, outputs, Holds::Operands)?);
@@ -59,17 +62,25 @@ fn products(isa: Isa) -> Result<()> {
 fn attention(isa: Isa) -> Result<()> {
     let mut cpu = Cpu::new(isa, 1, 0, limits())?;
     let (blocks, groups) = (CONTEXT / BLOCK_SIZE, vec![0..3, 3..6, 6..9]);
-    let shape = AttentionShape { layers: 1, blocks, head_dim: HEAD_DIM, groups, inverse_frequencies: Vec::new() };
+    let shape = AttentionShape {
+        layers: 1,
+        blocks,
+        head_dim: HEAD_DIM,
+        groups,
+        rotation: shardfleet_backend::Rotation { inverse_frequencies: Vec::new(), interleaved: false, scale: 1.0 },
+        windows: vec![None; 1],
+        causal: true,
+    };
     let mut pool = cpu.kv_pool(shape)?;
     cpu.open(Slot(0), &[0; CONTEXT], CONTEXT, SamplingRules::default());
     cpu.add_blocks(Slot(0), &(0..blocks as u32).collect::<Vec<_>>());
     for (start, count) in [(0, 512), (512, 512), (CONTEXT - 1, 1)] {
         let mut batch = Batch::with_limits(&limits());
-        batch.spans.push(Span { slot: Slot(0), start, count, outputs: 0 });
+        batch.spans.push(Span { slot: Slot(0), start, count, outputs: 0, second_segment: None });
         cpu.begin(&batch)?;
         let (mut qkv, mut out) =
             (cpu.buffer(count, 15 * HEAD_DIM, Holds::Operands)?, cpu.buffer(count, HIDDEN, Holds::Operands)?);
-        cpu.rotate_and_store(&mut qkv, &mut pool, 0)?;
+        cpu.rotate_and_store(&mut qkv, None, &mut pool, 0)?;
         let seconds = best_seconds(30, || cpu.attend(&qkv, &pool, 0, &mut out))?;
         let operations = 4 * HIDDEN * (start + 1..=start + count).sum::<usize>();
         println!(

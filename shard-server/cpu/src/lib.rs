@@ -14,8 +14,8 @@ use std::{ops::Range, sync::Mutex};
 
 pub use kernels::simd::Isa;
 use shardfleet_backend::{
-    AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, Holds, HostMatrix, Limits, Masks, Result,
-    SamplingRules, Slot,
+    Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, Holds, HostLinear, HostMatrix,
+    Limits, Masks, Norm, Pooling, Result, SamplingRules, Slot,
 };
 pub use shared_memory::{Segment, SharedMemory};
 
@@ -103,18 +103,24 @@ impl Cpu {
     }
 }
 
+fn dense<'a>(part: &HostLinear<'a>) -> HostMatrix<'a> {
+    let shardfleet_backend::HostWeight::Dense(matrix) = &part.weight else { todo!() };
+    matrix.clone()
+}
+
 impl Backend for Cpu {
     type Matrix = Matrix;
     type Vector = Region<f32>;
     type Buffer = Buffer;
     type KvPool = KvPool;
 
-    fn matrix(&mut self, parts: &[HostMatrix<'_>]) -> Result<Matrix> {
+    fn matrix(&mut self, parts: &[HostLinear<'_>], _: Activation) -> Result<Matrix> {
+        let parts = &parts.iter().map(dense).collect::<Vec<_>>();
         Matrix::stacked(self.isa, &mut self.arena, &mut self.pool, parts)
     }
 
-    fn gated_matrix(&mut self, gate: &HostMatrix<'_>, up: &HostMatrix<'_>) -> Result<Matrix> {
-        Matrix::gated(self.isa, &mut self.arena, &mut self.pool, gate, up)
+    fn gated_matrix(&mut self, gate: &HostLinear<'_>, up: &HostLinear<'_>) -> Result<Matrix> {
+        Matrix::gated(self.isa, &mut self.arena, &mut self.pool, &dense(gate), &dense(up))
     }
 
     fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Region<f32>> {
@@ -183,14 +189,30 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn add_positions(&mut self, _: &Matrix, _: Option<&Matrix>, _: &mut Buffer) -> Result<()> {
+        todo!()
+    }
+
+    fn pool(&mut self, _: &Buffer, _: Pooling, _: &mut Buffer) -> Result<()> {
+        todo!()
+    }
+
+    fn emit(&mut self, _: &Buffer) -> Result<()> {
+        todo!()
+    }
+
+    fn emitted(&self) -> &[f32] {
+        todo!()
+    }
+
     fn add_norm(
         &mut self,
         residual: &mut Buffer,
         delta: Option<&Buffer>,
-        weight: &Region<f32>,
-        epsilon: f32,
+        norm: &Norm<Region<f32>>,
         out: &mut Buffer,
     ) -> Result<()> {
+        let (weight, epsilon) = (&norm.weight, norm.epsilon);
         add_norm(self.isa, &mut self.pool, residual, delta, weight, epsilon, out);
         Ok(())
     }
@@ -200,7 +222,13 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn rotate_and_store(&mut self, qkv: &mut Buffer, pool: &mut KvPool, layer: usize) -> Result<()> {
+    fn rotate_and_store(
+        &mut self,
+        qkv: &mut Buffer,
+        _: Option<&[Norm<Region<f32>>; 2]>,
+        pool: &mut KvPool,
+        layer: usize,
+    ) -> Result<()> {
         pool.rotate_and_store(self.isa, &mut self.pool, qkv, &self.places, layer);
         Ok(())
     }

@@ -125,7 +125,7 @@ impl Attention {
             shape,
         };
         uploader.write(&this.groups, 0, &groups);
-        uploader.write(&this.inverse_frequencies, 0, &this.shape.inverse_frequencies);
+        uploader.write(&this.inverse_frequencies, 0, &this.shape.rotation.inverse_frequencies);
         uploader.flush()?;
         Ok(this)
     }

@@ -7,8 +7,8 @@ use std::{
 };
 
 use shardfleet_backend::{
-    AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Error, Graph, Holds, HostMatrix, Limits, Masks,
-    Precision, Result, SamplingRules, Slot,
+    Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Error, Graph, Holds, HostLinear,
+    HostMatrix, Limits, Masks, Norm, Pooling, Precision, Result, SamplingRules, Slot,
 };
 
 use crate::{
@@ -189,18 +189,24 @@ fn blame(peers: Option<&Nccl>, error: Error, waited: Duration) -> Error {
     }
 }
 
+fn dense<'a>(part: &HostLinear<'a>) -> HostMatrix<'a> {
+    let shardfleet_backend::HostWeight::Dense(matrix) = &part.weight else { todo!() };
+    matrix.clone()
+}
+
 impl Backend for Cuda {
     type Matrix = Matrix;
     type Vector = Array<f32>;
     type Buffer = Buffer;
     type KvPool = KvPool;
 
-    fn matrix(&mut self, parts: &[HostMatrix<'_>]) -> Result<Matrix> {
+    fn matrix(&mut self, parts: &[HostLinear<'_>], _: Activation) -> Result<Matrix> {
+        let parts = &parts.iter().map(dense).collect::<Vec<_>>();
         Matrix::load(&self.context, &mut self.uploader, self.precision, parts)
     }
 
-    fn gated_matrix(&mut self, gate: &HostMatrix<'_>, up: &HostMatrix<'_>) -> Result<Matrix> {
-        Ok(Matrix { gated: true, ..self.matrix(&[gate.clone(), up.clone()])? })
+    fn gated_matrix(&mut self, gate: &HostLinear<'_>, up: &HostLinear<'_>) -> Result<Matrix> {
+        Ok(Matrix { gated: true, ..self.matrix(&[gate.clone(), up.clone()], Activation::Identity)? })
     }
 
     fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Array<f32>> {
@@ -282,14 +288,30 @@ impl Backend for Cuda {
         self.kernels.embed.launch([rows, 1], params)
     }
 
+    fn add_positions(&mut self, _: &Matrix, _: Option<&Matrix>, _: &mut Buffer) -> Result<()> {
+        todo!()
+    }
+
+    fn pool(&mut self, _: &Buffer, _: Pooling, _: &mut Buffer) -> Result<()> {
+        todo!()
+    }
+
+    fn emit(&mut self, _: &Buffer) -> Result<()> {
+        todo!()
+    }
+
+    fn emitted(&self) -> &[f32] {
+        todo!()
+    }
+
     fn add_norm(
         &mut self,
         residual: &mut Buffer,
         delta: Option<&Buffer>,
-        weight: &Array<f32>,
-        epsilon: f32,
+        norm: &Norm<Array<f32>>,
         out: &mut Buffer,
     ) -> Result<()> {
+        let (weight, epsilon) = (&norm.weight, norm.epsilon);
         let rows = self.step.rows;
         let params = NormParams {
             residual: residual.floats(rows),
@@ -324,7 +346,13 @@ impl Backend for Cuda {
         self.silu_multiply(out)
     }
 
-    fn rotate_and_store(&mut self, qkv: &mut Buffer, pool: &mut KvPool, layer: usize) -> Result<()> {
+    fn rotate_and_store(
+        &mut self,
+        qkv: &mut Buffer,
+        _: Option<&[Norm<Array<f32>>; 2]>,
+        pool: &mut KvPool,
+        layer: usize,
+    ) -> Result<()> {
         self.attention().rotate_and_store(&self.step, qkv, pool, layer)
     }
 

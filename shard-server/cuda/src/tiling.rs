@@ -128,7 +128,13 @@ mod tests {
             let tiler = Tiler::new(&head_groups(&[0..1, 1..2 + random(0, 20)]), 1 + random(1, 40), case % 5 != 0);
             let span = |slot| {
                 let count = if random(10 + slot, 3) == 0 { random(30 + slot, 90) } else { 1 };
-                Span { slot: Slot(slot), start: random(50 + slot, 1 << random(70 + slot, 15)), count, outputs: 0 }
+                Span {
+                    slot: Slot(slot),
+                    start: random(50 + slot, 1 << random(70 + slot, 15)),
+                    count,
+                    outputs: 0,
+                    second_segment: None,
+                }
             };
             let spans: Vec<_> = (0..1 + random(2, 12)).map(span).collect();
             let rows: Vec<_> = spans.iter().flat_map(|s| (s.start..s.start + s.count).map(|at| (s.slot, at))).collect();

@@ -63,7 +63,7 @@ impl KvPool {
         }
         let mut rotations = arena.zeros(positions * head_dim)?;
         for (position, row) in rotations.chunks_exact_mut(head_dim).enumerate() {
-            for (pair, frequency) in shape.inverse_frequencies.iter().enumerate() {
+            for (pair, frequency) in shape.rotation.inverse_frequencies.iter().enumerate() {
                 (row[head_dim / 2 + pair], row[pair]) = (position as f32 * frequency).sin_cos();
             }
         }

@@ -166,7 +166,7 @@ fn plain_attention(shape: &AttentionShape, qkv: &[Vec<f32>], position: usize) ->
     let head = |position: usize, index: usize| qkv[position][index * dim..][..dim].to_vec();
     let rotated = |position: usize, index: usize| {
         let mut head = head(position, index);
-        for (pair, frequency) in shape.inverse_frequencies.iter().enumerate() {
+        for (pair, frequency) in shape.rotation.inverse_frequencies.iter().enumerate() {
             let ((sin, cos), a, b) = ((position as f32 * frequency).sin_cos(), head[pair], head[pair + dim / 2]);
             (head[pair], head[pair + dim / 2]) = (a * cos - b * sin, b * cos + a * sin);
         }
@@ -220,7 +220,15 @@ fn attention_matches_the_twin_however_it_is_chunked() {
     let cases = [(64, vec![0..3, 3..6], 70), (6, vec![0..1, 1..2], 33), (80, vec![0..1, 1..15, 15..17], 17)];
     for (head_dim, groups, tokens) in cases {
         let inverse_frequencies = (0..head_dim / 2).map(|pair| 0.7f32.powi(pair as i32)).collect();
-        let shape = AttentionShape { layers: 2, blocks: 19, head_dim, groups, inverse_frequencies };
+        let shape = AttentionShape {
+            layers: 2,
+            blocks: 19,
+            head_dim,
+            groups,
+            rotation: shardfleet_backend::Rotation { inverse_frequencies, interleaved: false, scale: 1.0 },
+            windows: vec![None; 2],
+            causal: true,
+        };
         let mut qkv = random(&mut rng, tokens, (shape.query_heads() + 2 * shape.kv_heads()) * head_dim);
         qkv.iter_mut().flatten().for_each(|value| *value *= 3.0);
         for isa in Isa::available() {

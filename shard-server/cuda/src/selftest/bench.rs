@@ -4,8 +4,8 @@ use std::{ops::Range, time::Duration};
 
 use half::{bf16, f16};
 use shardfleet_backend::{
-    AttentionShape, BLOCK_SIZE, Backend, Batch, Holds, HostMatrix, Limits, Pick, Precision, Result, SamplingRules,
-    Slot, Span, random_bits, random_key,
+    Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Holds, HostLinear, HostMatrix, Limits, Norm, Pick,
+    Precision, Result, SamplingRules, Slot, Span, random_bits, random_key,
 };
 use shardfleet_cpu::{Cpu, Isa};
 
@@ -27,7 +27,14 @@ pub fn limits(
     widest_input: usize,
     vocab: usize,
 ) -> Limits {
-    Limits { sequences, sequence_tokens, step_tokens, widest_input, vocab: std::iter::once(0..vocab).collect() }
+    Limits {
+        sequences,
+        sequence_tokens,
+        step_tokens,
+        widest_input,
+        emitted_width: 0,
+        vocab: std::iter::once(0..vocab).collect(),
+    }
 }
 
 pub fn gpu(setup: Setup, graphs: bool, rank: usize, limits: &Limits) -> Result<Cuda> {
@@ -82,10 +89,27 @@ impl Weight {
     }
 }
 
+pub fn dense<B: Backend>(device: &mut B, parts: &[HostMatrix<'_>]) -> Result<B::Matrix> {
+    device.matrix(&parts.iter().cloned().map(HostLinear::from).collect::<Vec<_>>(), Activation::Identity)
+}
+
+pub fn rms_norm<B: Backend>(device: &mut B, seed: usize, width: usize, epsilon: f32) -> Result<Norm<B::Vector>> {
+    let weight = device.vector(&Weight::new(seed, 1, width, 1.0).whole())?;
+    Ok(Norm { weight, bias: None, centred: false, in_place: false, epsilon })
+}
+
 pub fn attention_shape(blocks: usize, head_dim: usize, groups: &[Range<usize>]) -> AttentionShape {
     let frequency = |pair: usize| 10_000f32.powf(-2.0 * pair as f32 / head_dim as f32);
     let inverse_frequencies = (0..head_dim / 2).map(frequency).collect();
-    AttentionShape { layers: 1, blocks, head_dim, groups: groups.to_vec(), inverse_frequencies }
+    AttentionShape {
+        layers: 1,
+        blocks,
+        head_dim,
+        groups: groups.to_vec(),
+        rotation: shardfleet_backend::Rotation { inverse_frequencies, interleaved: false, scale: 1.0 },
+        windows: vec![None; 1],
+        causal: true,
+    }
 }
 
 /// Groups of these sizes, one after another.
@@ -94,7 +118,7 @@ pub fn groups(sizes: &[usize]) -> Vec<Range<usize>> {
 }
 
 pub fn span(slot: usize, start: usize, count: usize, outputs: usize) -> Span {
-    Span { slot: Slot(slot), start, count, outputs }
+    Span { slot: Slot(slot), start, count, outputs, second_segment: None }
 }
 
 /// A batch that samples after each span.

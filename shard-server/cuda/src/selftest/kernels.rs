@@ -49,7 +49,7 @@ fn limits() -> Limits {
 }
 
 fn embed(device: &mut impl Device) -> Rows {
-    let table = device.matrix(&[Weight::new(0, VOCAB, WIDE, 1.0).whole()])?;
+    let table = bench::dense(device, &[Weight::new(0, VOCAB, WIDE, 1.0).whole()])?;
     let mut out = device.buffer(ROWS, WIDE, Holds::Sums)?;
     device.begin_rows(&[7, 0, 42, 7, 13])?;
     device.embed(&table, &mut out)?;
@@ -60,7 +60,7 @@ fn embed(device: &mut impl Device) -> Rows {
 fn long_upload(setup: Setup) -> Outcome {
     const LENGTH: usize = STAGING_BYTES / 4 + 5000;
     fn ends(device: &mut impl Device) -> Rows {
-        let table = device.matrix(&[Weight::new(0, VOCAB, 8, 1.0).whole()])?;
+        let table = bench::dense(device, &[Weight::new(0, VOCAB, 8, 1.0).whole()])?;
         let mut out = device.buffer(2 * ROWS, 8, Holds::Sums)?;
         device.open_in_one_block(0, &tokens(0, 997, VOCAB).repeat(LENGTH / 997 + 1)[..LENGTH], 1, Default::default());
         let spans = vec![span(0, 0, ROWS, ROWS), span(0, LENGTH - ROWS, ROWS, ROWS)];
@@ -73,13 +73,13 @@ fn long_upload(setup: Setup) -> Outcome {
 }
 
 fn add_norm(device: &mut impl Device) -> Rows {
-    let weight = device.vector(&Weight::new(0, 1, WIDE, 1.0).whole())?;
+    let weight = bench::rms_norm(device, 0, WIDE, 0.25)?;
     let (mut residual, delta) =
         (device.filled(1, ROWS, WIDE, Holds::Sums)?, device.filled(2, ROWS, WIDE, Holds::Sums)?);
     let (mut out, mut rows) = (device.buffer(ROWS, WIDE, Holds::Operands)?, Vec::new());
     device.begin_rows(&[0; ROWS])?;
     for delta in [None, Some(&delta)] {
-        device.add_norm(&mut residual, delta, &weight, 0.25, &mut out)?;
+        device.add_norm(&mut residual, delta, &weight, &mut out)?;
         rows.extend([device.read(&out, ROWS)?, device.read(&residual, ROWS)?].concat());
     }
     Ok(rows)
@@ -88,7 +88,7 @@ fn add_norm(device: &mut impl Device) -> Rows {
 /// Stacks two parts of a tensor, for outputs of both kinds.
 fn linear(device: &mut impl Device) -> Rows {
     let tensor = Weight::new(0, 120, 210, 1.0);
-    let weight = device.matrix(&[tensor.part(3..67, 5..204), tensor.part(70..107, 5..204)])?;
+    let weight = bench::dense(device, &[tensor.part(3..67, 5..204), tensor.part(70..107, 5..204)])?;
     let (input, mut rows) = (device.filled(1, ROWS, 199, Holds::Operands)?, Vec::new());
     device.begin_rows(&[0; ROWS])?;
     for holds in [Holds::Sums, Holds::Operands] {
@@ -100,7 +100,8 @@ fn linear(device: &mut impl Device) -> Rows {
 }
 
 fn gated(device: &mut impl Device) -> Rows {
-    let weight = device.gated_matrix(&Weight::new(0, WIDE, 20, 0.5).whole(), &Weight::new(1, WIDE, 20, 0.5).whole())?;
+    let weight = device
+        .gated_matrix(&Weight::new(0, WIDE, 20, 0.5).whole().into(), &Weight::new(1, WIDE, 20, 0.5).whole().into())?;
     let (input, mut out) = (device.filled(2, ROWS, 20, Holds::Operands)?, device.buffer(ROWS, WIDE, Holds::Operands)?);
     device.begin_rows(&[0; ROWS])?;
     device.linear(&input, &weight, &mut out)?;
@@ -116,7 +117,7 @@ fn rotate(device: &mut impl Device) -> Rows {
     device.open_in_one_block(1, &[0; BLOCK_SIZE], 1, SamplingRules::default());
     let spans = vec![span(0, FAR, ROWS, ROWS), span(1, 6, ROWS, ROWS)];
     device.begin(&Batch { spans, picks: vec![], patience: PATIENCE })?;
-    device.rotate_and_store(&mut qkv, &mut pool, 0)?;
+    device.rotate_and_store(&mut qkv, None, &mut pool, 0)?;
     Ok(device.read(&qkv, 2 * ROWS)?.into_iter().map(|row| row[..heads * head_dim].to_vec()).collect())
 }
 
@@ -147,7 +148,7 @@ fn attend(device: &mut impl Device, head_dim: usize, sizes: &[usize], first_bloc
         let mut out = device.buffer(count, out_width, Holds::Operands)?;
         device.write(&mut qkv, &numbers(seed, count * width))?;
         device.begin(&batch)?;
-        device.rotate_and_store(&mut qkv, &mut pool, 0)?;
+        device.rotate_and_store(&mut qkv, None, &mut pool, 0)?;
         device.keep_outputs([&mut qkv, &mut residual])?;
         device.attend(&qkv, &pool, 0, &mut out)?;
         rows.extend([device.read(&out, kept)?, device.read(&residual, kept)?].concat());

@@ -27,7 +27,14 @@ const PAGES: usize = 9;
 
 fn limits(ranks: usize) -> Limits {
     let vocab = (0..ranks).map(|rank| VOCAB * rank / ranks..VOCAB * (rank + 1) / ranks).collect();
-    Limits { sequences: 4, sequence_tokens: 16 * PAGES, step_tokens: 160, widest_input: 2 * KV_HEADS * HEAD_DIM, vocab }
+    Limits {
+        sequences: 4,
+        sequence_tokens: 16 * PAGES,
+        step_tokens: 160,
+        widest_input: 2 * KV_HEADS * HEAD_DIM,
+        emitted_width: 0,
+        vocab,
+    }
 }
 
 fn on_cpu() -> Result<Vec<Vec<f32>>> {
@@ -66,11 +73,14 @@ fn generate<B: Backend>(device: &mut B, rank: usize, ranks: usize) -> Result<Vec
     let [q, k, v] = [0, 1, 2].map(|seed| Weight::new(seed, 2 * KV_HEADS * HEAD_DIM, HIDDEN, 0.125));
     let parts =
         [q.part(own(2 * KV_HEADS), 0..HIDDEN), k.part(own(KV_HEADS), 0..HIDDEN), v.part(own(KV_HEADS), 0..HIDDEN)];
-    let qkv_proj = device.matrix(&parts)?;
-    let o_proj = device
-        .matrix(&[Weight::new(3, HIDDEN, 2 * KV_HEADS * HEAD_DIM, 0.03125).part(0..HIDDEN, own(2 * KV_HEADS))])?;
-    let table = device.matrix(&[Weight::new(4, VOCAB, HIDDEN, 0.125).part(limits.vocab[rank].clone(), 0..HIDDEN)])?;
-    let norm = device.vector(&Weight::new(5, 1, HIDDEN, 1.0).whole())?;
+    let qkv_proj = bench::dense(device, &parts)?;
+    let o_proj = bench::dense(
+        device,
+        &[Weight::new(3, HIDDEN, 2 * KV_HEADS * HEAD_DIM, 0.03125).part(0..HIDDEN, own(2 * KV_HEADS))],
+    )?;
+    let table =
+        bench::dense(device, &[Weight::new(4, VOCAB, HIDDEN, 0.125).part(limits.vocab[rank].clone(), 0..HIDDEN)])?;
+    let norm = bench::rms_norm(device, 5, HIDDEN, 1e-5)?;
     let mut pool = device.kv_pool(attention_shape(PROMPTS.len() * PAGES, HEAD_DIM, &groups(&vec![2; kv_heads])))?;
 
     let mut buffer = |width, holds| device.buffer(limits.step_tokens, width, holds);
@@ -95,14 +105,14 @@ fn generate<B: Backend>(device: &mut B, rank: usize, ranks: usize) -> Result<Vec
         device.run(Graph::Layers, |device| {
             device.embed(&table, &mut residual)?;
             device.all_reduce(&mut residual)?;
-            device.add_norm(&mut residual, None, &norm, 1e-5, &mut normed)?;
+            device.add_norm(&mut residual, None, &norm, &mut normed)?;
             device.linear(&normed, &qkv_proj, &mut qkv)?;
-            device.rotate_and_store(&mut qkv, &mut pool, 0)?;
+            device.rotate_and_store(&mut qkv, None, &mut pool, 0)?;
             device.keep_outputs([&mut qkv, &mut residual])?;
             device.attend(&qkv, &pool, 0, &mut attended)?;
             device.linear(&attended, &o_proj, &mut delta)?;
             device.all_reduce(&mut delta)?;
-            device.add_norm(&mut residual, Some(&delta), &norm, 1e-5, &mut normed)
+            device.add_norm(&mut residual, Some(&delta), &norm, &mut normed)
         })?;
         device.gather(&normed, picks.clone(), &mut picked)?;
         device.linear(&picked, &table, &mut logits)?;

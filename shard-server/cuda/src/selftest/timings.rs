@@ -95,7 +95,7 @@ impl Rig {
     /// Each row is the one before it, moved along by one.
     fn matrix(&mut self, outputs: usize) -> Result<Matrix> {
         let weight = Weight::new(0, 1, outputs + self.hidden, 0.015625);
-        self.gpu.matrix(&[HostMatrix { stride: 1, ..weight.part(0..outputs, 0..self.hidden) }])
+        bench::dense(&mut self.gpu, &[HostMatrix { stride: 1, ..weight.part(0..outputs, 0..self.hidden) }])
     }
 
     fn embed(mut self) -> Outcome {
@@ -105,10 +105,10 @@ impl Rig {
     }
 
     fn add_norm(mut self) -> Outcome {
-        let weight = self.gpu.vector(&Weight::new(0, 1, self.hidden, 1.0).whole())?;
+        let weight = bench::rms_norm(&mut self.gpu, 0, self.hidden, 1e-5)?;
         let (mut residual, delta) = (self.buffer(self.hidden, Holds::Sums)?, self.buffer(self.hidden, Holds::Sums)?);
         let mut out = self.buffer(self.hidden, Holds::Operands)?;
-        let seconds = self.time(|gpu| gpu.add_norm(&mut residual, Some(&delta), &weight, 1e-5, &mut out))?;
+        let seconds = self.time(|gpu| gpu.add_norm(&mut residual, Some(&delta), &weight, &mut out))?;
         self.against_memory(seconds, self.shape.rows * self.hidden * (3 * 4 + 2))
     }
 
@@ -152,7 +152,7 @@ impl Rig {
                 .add_blocks(Slot(slot), &(0..pages).map(|page| (page * sequences + slot) as u32).collect::<Vec<_>>());
             for (start, count) in (0..length).step_by(rows).map(|start| (start, rows.min(length - start))) {
                 self.gpu.begin(&sampling_batch(vec![span(slot, start, count, count)]))?;
-                self.gpu.rotate_and_store(&mut qkv, &mut pool, 0)?;
+                self.gpu.rotate_and_store(&mut qkv, None, &mut pool, 0)?;
             }
         }
         Ok((pool, qkv))
@@ -160,7 +160,7 @@ impl Rig {
 
     fn rotate(mut self) -> Outcome {
         let (mut pool, mut qkv) = self.filled_pool(1, self.shape.rows)?;
-        let seconds = self.time(|gpu| gpu.rotate_and_store(&mut qkv, &mut pool, 0))?;
+        let seconds = self.time(|gpu| gpu.rotate_and_store(&mut qkv, None, &mut pool, 0))?;
         self.against_memory(seconds, 2 * self.shape.rows * qkv.row_bytes())
     }
 
