@@ -1,53 +1,31 @@
 """Output agrees with transformers in fp32, on any number of shards."""
 
 from pathlib import Path
-from statistics import fmean
 
 import pytest
 
 import reference
-from reference.models import SMOL_135M, SMOL_360M, edit_json
+from reference.models import GPT2, SMOL_135M, SMOL_360M, edit_json
 from reference.random_llama import CHECKPOINTS
 from support import in_parallel, words
+from support.accuracy import NEAR_TIE, check_greedy, check_scores
 
-MEAN_DIFFERENCE = 0.01
 BETWEEN_SHARD_COUNTS = 0.005
-# No single token may be far out either, since a mean would hide one wrong position.
-WORST_DIFFERENCE = 0.1
-# Two choices this close may swap places.
-NEAR_TIE = 0.02
 
 
-def check_scores(label, ours, theirs, limit=MEAN_DIFFERENCE):
-    differences = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
-    print(f"{label}: logprobs differ by {fmean(differences):.6f} on average, {max(differences):.5f} at most")
-    assert fmean(differences) < limit
-    assert max(differences) < WORST_DIFFERENCE
-
-
-def check_greedy(client, expected):
-    """After a near-tie goes the other way, this goes on from the reference's token, so every position is checked."""
-    done, ids = 0, expected["ids"]
-    while done < len(ids):
-        reply = client.complete(expected["prompt_ids"] + ids[:done], len(ids) - done, logprobs=1)
-        assert len(reply.ids) == len(ids) - done
-        for position, (token, logprob) in enumerate(zip(reply.ids, reply.logprobs, strict=True), done):
-            done = position + 1
-            assert logprob == pytest.approx(expected["logprobs"][position], abs=WORST_DIFFERENCE)
-            if token != ids[position]:
-                assert token == expected["runners_up"][position]
-                assert expected["margins"][position] < NEAR_TIE
-                print(f"a near-tie went the other way at position {position}")
-                break
-
-
-@pytest.mark.parametrize("model", [SMOL_135M, pytest.param(SMOL_360M, marks=pytest.mark.slow)], ids=lambda m: m.name)
+@pytest.mark.parametrize(
+    "model",
+    [SMOL_135M, *(pytest.param(each, marks=pytest.mark.slow) for each in (SMOL_360M, GPT2))],
+    ids=lambda m: m.name,
+)
 def test_published_models_agree_with_transformers(services, model):
     expected = reference.load(model.name)
     assert expected["commit"] == model.commit
     client = services.serve(model.folder()).ready()
     check_scores(model.name, client.score(expected["scored"]["ids"]), expected["scored"]["logprobs"])
     in_parallel(lambda continuation: check_greedy(client, continuation), expected["greedy"])
+    for each in expected["greedy"][:3]:
+        assert client.post("/tokenize", {"prompt": each["input"]["prompt"]}).json()["tokens"] == each["prompt_ids"]
 
 
 def test_text_and_messages_give_the_text_that_transformers_does(server):

@@ -68,6 +68,7 @@ def test_13b_does_not_fit_one_24_gib_gpu_and_the_advice_does(tmp_path):
     assert "24.2" in message  # 13,015,864,320 parameters of two bytes, in GiB.
     suggestions = suggested_flags(message)
     assert any(flags.get("--num-shard") == "2" for flags in suggestions)
+    assert {"--quantize": "int8"} in suggestions
     for flags in suggestions:
         plan(model, *flatten(given | flags))
 
@@ -92,6 +93,18 @@ def test_72b_on_80_gib_gpus_matches_a_calculation(tmp_path, gpus):
         assert 70 * GIB < shard["weights_bytes"] + shard["workspace_bytes"] + shard["kv_bytes"] <= 80 * GIB
 
 
+def test_72b_in_gptq_int4_fits_two_gpus_and_splits_between_groups(tmp_path):
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    model = described(tmp_path, {**QWEN2_72B, "architectures": ["Qwen2ForCausalLM"], "quantization_config": gptq})
+    result = plan(model, "--gpu-count", 2, "--gpu-memory", "32GiB")
+    assert (result["weights"], result["num_shard"]) == ("GPTQ int4", 2)
+    for shard, groups in zip(result["shards"], (115, 116), strict=True):
+        assert shard["slice"]["mlp"]["end"] - shard["slice"]["mlp"]["start"] == groups * 128
+        packed = 80 * 8192 * (128 * (32 + 4 + 4 + 32) + 3 * groups * 128) // 128 * (64 + 4)
+        vectors = (161 * 8192 + 80 * 128 * (32 + 4 + 4)) * 4  # Norms, and the biases of Q, K and V.
+        assert shard["weights_bytes"] == packed + vectors + 152064 * 8192 * 2
+
+
 def test_scarce_memory_lowers_the_defaults_but_never_a_given_budget(smol):
     # This holds the weights, but not 8192 tokens of KV at 23,040 bytes each.
     given = {"--memory": "480MiB"}
@@ -101,8 +114,9 @@ def test_scarce_memory_lowers_the_defaults_but_never_a_given_budget(smol):
     given["--max-total-tokens"] = 8192
     message = refusal(smol, *flatten(given))
     assert all(re.search(rf"{part} +[\d.]+ ?MiB", message) for part in ("weights", "workspace", "KV")), message
-    (flags,) = suggested_flags(message)
-    assert plan(smol, *flatten(given | flags))["budgets"]["max_total_tokens"] == int(flags["--max-total-tokens"])
+    shorter, *quantised = suggested_flags(message)
+    assert plan(smol, *flatten(given | shorter))["budgets"]["max_total_tokens"] == int(shorter["--max-total-tokens"])
+    assert quantised == [{"--quantize": "int8"}, {"--quantize": "int4"}]
 
 
 def test_the_table_names_each_budget(smol):

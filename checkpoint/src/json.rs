@@ -14,6 +14,9 @@ use crate::Error;
 /// Several times the largest published weight index.
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
+const BROKEN_LINK: &str = "this is a link to a file that is not there. A snapshot of the hub's cache links to \
+    ../../blobs, so mount the whole cache, or copy the folder with `cp -L`";
+
 pub(crate) type Object = Map<String, Value>;
 
 /// Refuses the stand-in that a clone without Git LFS leaves in a file's place.
@@ -28,9 +31,14 @@ pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), Error>
 
 /// The object in a file, or `None` if there is no such file.
 pub(crate) fn read(path: &Path) -> Result<Option<Object>, Error> {
-    let file = match File::open(path) {
+    let file = match path.metadata() {
+        Err(e) if e.kind() == ErrorKind::NotFound && path.is_symlink() => {
+            return Err(Error::file(path, BROKEN_LINK));
+        }
         Err(e) if e.kind() == ErrorKind::NotFound => return Ok(None),
-        opened => opened.map_err(Error::io(path))?,
+        // Opening a pipe would wait for ever.
+        Ok(metadata) if !metadata.is_file() => return Err(Error::file(path, "this is not a regular file")),
+        _ => File::open(path).map_err(Error::io(path))?,
     };
     let mut bytes = Vec::new();
     file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;

@@ -10,16 +10,20 @@ pub mod host;
 mod hub;
 mod json;
 pub mod plan;
-mod rope;
 mod size;
 mod slice;
 mod weights;
 
-pub use config::ModelConfig;
+pub use config::{
+    Block, Family, Method, Mlp, ModelConfig, Packing, Quantization, Quantize, Rope, RopeScaling, ZeroPoints,
+};
 pub use dtype::DType;
 pub use error::Error;
 pub use hub::{Checkpoint, Files, HubOptions, Source, fetch};
-pub use rope::{Rope, RopeScaling};
 pub use size::Size;
 pub use slice::Slice;
-pub use weights::{Tensor, Weights};
+pub use weights::{Integers, Tensor, Weights};
+
+fn short_digest(digest: ring::digest::Digest) -> String {
+    digest.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}

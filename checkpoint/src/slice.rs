@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Error, ModelConfig};
+use crate::{Error, ModelConfig, Quantization};
 
 /// Kernels work on tiles of this many columns, so cuts fall on its multiples where they can.
 const TILE: usize = 32;
@@ -35,11 +35,13 @@ impl Slice {
         }
         let heads = share(config.num_heads, rank, size);
         let group = config.num_heads / config.num_kv_heads;
+        // A cut inside a group of quantised inputs would leave both sides with padding.
+        let scale_group = config.quantization.and_then(Quantization::group_size).unwrap_or(TILE);
         Ok(Self {
             kv_heads: heads.start / group..heads.end.div_ceil(group),
             heads,
-            mlp: tiled_share(config.intermediate_size, rank, size),
-            vocab: tiled_share(config.vocab_size, rank, size),
+            mlp: tiled_share(config.intermediate_size, &[scale_group.max(TILE), TILE], rank, size),
+            vocab: tiled_share(config.vocab_size, &[TILE], rank, size),
         })
     }
 }
@@ -48,11 +50,9 @@ fn share(count: usize, rank: usize, size: usize) -> Range<usize> {
     count * rank / size..count * (rank + 1) / size
 }
 
-fn tiled_share(count: usize, rank: usize, size: usize) -> Range<usize> {
-    let tiles = count.div_ceil(TILE);
-    if tiles < size {
-        return share(count, rank, size);
-    }
-    let tiles = share(tiles, rank, size);
-    tiles.start * TILE..count.min(tiles.end * TILE)
+/// Cuts at multiples of the first of `tiles` that gives every rank something.
+fn tiled_share(count: usize, tiles: &[usize], rank: usize, size: usize) -> Range<usize> {
+    let tile = tiles.iter().copied().find(|&tile| count.div_ceil(tile) >= size).unwrap_or(1);
+    let tiles = share(count.div_ceil(tile), rank, size);
+    tiles.start * tile..count.min(tiles.end * tile)
 }

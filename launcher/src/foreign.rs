@@ -32,22 +32,19 @@ const LOG_LEVEL: Verdict = Unneeded("--log-level governs all logs, and none hold
 const ALWAYS_ON: Verdict = Unneeded("it is always on");
 const FROM_TEMPLATE: Verdict = Unneeded("the format is detected from the chat template");
 const NO_ADAPTERS: Verdict = Refused(&[], "LoRA adapters are not supported; merge the adapter into the model");
-const NO_QUANTISING: Verdict = Refused(&["none"], "quantisation is not supported; serve 16-bit weights");
 const ROPE: Verdict = Refused(&[], "RoPE scaling is read from config.json; set `rope_scaling` in a copy of the model");
 const NO_WATERMARK: Verdict = Refused(&[], "watermarking is not supported");
 const NO_TUNNEL: Verdict = Refused(&[], "there is no built-in tunnel; run ngrok beside the server");
 const NO_TRACES: Verdict = Refused(&[], "traces are not exported");
-const TEMPLATE: Verdict = Refused(&[], "tokenizer files and templates come from the model; edit a copy of its folder");
 const CACHE_STAYS: &str = "the prefix cache is always on and changes no output; `cache_salt` keeps requests apart";
 const CHUNKS_STAY: &str = "long prompts are always chunked; raise --max-batch-prefill-tokens to take them in one step";
 
 /// Each is also read from the environment, under its name in capitals.
 const TGI: &[Setting] = &[
     ("trust-remote-code", Switch, Unneeded("no code from a checkpoint ever runs")),
-    ("tokenizer-config-path", Value, TEMPLATE),
+    ("tokenizer-config-path", Value, Refused(&[], "tokenizer files come from the model; see --chat-template")),
     ("lora-adapters", Value, NO_ADAPTERS),
     ("kv-cache-dtype", Value, Refused(&["auto"], "the KV cache is always 16-bit")),
-    ("quantize", Value, NO_QUANTISING),
     ("rope-scaling", Value, ROPE),
     ("rope-factor", Value, ROPE),
     ("speculate", Value, Refused(&["0"], "speculative decoding is not supported")),
@@ -78,7 +75,6 @@ const TGI: &[Setting] = &[
 const FLAGS_ONLY: &[Setting] = &[
     ("env", Switch, Unneeded("`shardfleet doctor` describes the machine")),
     ("data-parallel-size", Value, Refused(&["1"], "a server has one replica; run several behind a load balancer")),
-    ("quantization", Value, NO_QUANTISING),
     ("pipeline-parallel-size", Value, Refused(&["1"], "only tensor parallelism is supported; use --num-shard")),
     ("distributed-executor-backend", Value, Refused(&["mp"], "across hosts, run `shardfleet shard` on each")),
     ("seed", Value, Unneeded("each request has its own seed; send `seed` for a repeatable reply")),
@@ -98,7 +94,6 @@ const FLAGS_ONLY: &[Setting] = &[
     ("enable-chunked-prefill", Switch, ALWAYS_ON),
     ("no-enable-chunked-prefill", Switch, Refused(&[], CHUNKS_STAY)),
     ("otlp-traces-endpoint", Value, NO_TRACES),
-    ("chat-template", Value, TEMPLATE),
     ("default-chat-template-kwargs", Value, Refused(&[], "send `chat_template_kwargs` with each request")),
     ("enable-auto-tool-choice", Switch, ALWAYS_ON),
     ("tool-call-parser", Value, FROM_TEMPLATE),

@@ -7,16 +7,16 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use shardfleet_checkpoint::{Checkpoint, ModelConfig, Source};
+use shardfleet_checkpoint::{Checkpoint, ModelConfig};
 use shardfleet_proto::transport::Address;
 use shardfleet_router::{GenerationDefaults, ModelHandle, ModelSpec, ReplicaSpec, Router, RouterOptions};
-use shardfleet_tokenizer::{Encoder, Tokenizer};
+use shardfleet_tokenizer::Encoder;
 use tokio::{net::TcpListener, task::JoinHandle};
 
 use crate::{
     guards::GuardArgs,
     limits::LimitArgs,
-    options::{AddressArgs, GraceArgs, TokenArgs, positive, timeout},
+    options::{AddressArgs, GraceArgs, ModelArgs, TokenArgs, positive, timeout},
     signals::{Signals, Stop},
 };
 
@@ -91,14 +91,13 @@ impl<'a> Front<'a> {
 
     pub async fn add_model(
         &self,
-        source: &Source,
+        model: &ModelArgs,
         (checkpoint, config): (&Checkpoint, &ModelConfig),
         shards: Vec<Address>,
         epoch: u64,
     ) -> Result<Served> {
-        let name = self.args.served_model_name.clone().unwrap_or_else(|| source.model_id.clone());
-        let dir = checkpoint.dir.clone();
-        let tokenizer = tokio::task::spawn_blocking(move || Tokenizer::load(&dir)).await??;
+        let name = self.args.served_model_name.clone().unwrap_or(model.source()?.model_id);
+        let tokenizer = model.tokenizer(&checkpoint.dir).await?;
         let chats = tokenizer.has_chat_template();
         if !chats {
             tracing::warn!("the model has no chat template, so it serves completions and refuses chat");

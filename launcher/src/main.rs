@@ -12,6 +12,7 @@ mod machine;
 mod model;
 mod options;
 mod plan;
+mod quantize;
 mod router;
 mod selftest;
 mod serve;

@@ -33,7 +33,7 @@ pub fn kernels() -> Result<Isa> {
 /// Plans before it fetches the weights, so that a model that cannot run costs no download.
 pub async fn prepare(source: &Source, hub: HubOptions, args: &ReplicaArgs, machine: Machine) -> Result<Model> {
     let metadata = fetch(source, Files::Metadata, &hub).await?;
-    let config = ModelConfig::load(&metadata.dir)?;
+    let config = args.quantize.apply(ModelConfig::load(&metadata.dir)?)?;
     args.check()?;
     args.wishes().check(&config)?;
     let machine = machine.for_model(&config, args)?;

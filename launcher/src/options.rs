@@ -5,7 +5,7 @@
 use std::{
     env,
     net::{IpAddr, Ipv4Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -13,6 +13,9 @@ use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
 use shardfleet_checkpoint::{DType, HubOptions, Source, plan::Wishes};
 use shardfleet_proto::transport::ClusterToken;
+use shardfleet_tokenizer::Tokenizer;
+
+use crate::quantize::QuantizeArg;
 
 const DEFAULT_PORT: u16 = 3000;
 
@@ -31,11 +34,20 @@ pub struct ModelArgs {
     /// The download cache [default: HF_HUB_CACHE, or under HF_HOME]
     #[arg(long, env = "WEIGHTS_CACHE_OVERRIDE", aliases = ["weights-cache-override", "download-dir"], value_name = "FOLDER")]
     huggingface_hub_cache: Option<PathBuf>,
+    /// A Jinja chat template to use in place of the model's: its file, or its text
+    #[arg(long, env = "SHARDFLEET_CHAT_TEMPLATE", value_name = "FILE")]
+    chat_template: Option<String>,
 }
 
 impl ModelArgs {
     pub fn hub(&self) -> HubOptions {
         self.huggingface_hub_cache.clone().into_iter().fold(HubOptions::from_env(), HubOptions::with_cache)
+    }
+
+    /// Loads the tokenizer in a model's folder, off the async threads.
+    pub async fn tokenizer(&self, dir: &Path) -> Result<Tokenizer> {
+        let (dir, template) = (dir.to_owned(), self.chat_template.clone().filter(|template| !template.is_empty()));
+        Ok(tokio::task::spawn_blocking(move || Tokenizer::load_with_template(&dir, template.as_deref())).await??)
     }
 
     pub fn source(&self) -> Result<Source> {
@@ -63,6 +75,9 @@ pub struct ReplicaArgs {
     #[arg(long, env = "DTYPE", default_value = "auto", value_parser = dtype)]
     // The full path keeps clap from reading `None` as "the flag is absent".
     pub dtype: std::option::Option<DType>,
+    /// Round the weights to int8 or int4 while loading; GPTQ and AWQ checkpoints are recognised without it
+    #[arg(long, short, env = "QUANTIZE", alias = "quantization", default_value = "none", value_parser = QuantizeArg::parse, value_name = "MODE")]
+    pub quantize: QuantizeArg,
     /// Shards that share the forward pass, up to the number of query heads
     #[arg(long, env = "NUM_SHARD", visible_alias = "tensor-parallel-size", value_name = "N")]
     num_shard: Option<usize>,

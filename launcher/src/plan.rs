@@ -74,7 +74,7 @@ pub async fn run(args: PlanArgs) -> Result<()> {
     args.serve.replica.check()?;
     let (described, replica) = (args.described()?, &args.serve.replica);
     let checkpoint = fetch(&args.serve.model.source()?, Files::Config, &args.serve.model.hub()).await?;
-    let config = ModelConfig::load_for_planning(&checkpoint.dir)?;
+    let config = replica.quantize.apply(ModelConfig::load_for_planning(&checkpoint.dir)?)?;
     let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;
     let plan = match described {
         None => args.plan_here(&config, dtype)?,

@@ -33,7 +33,7 @@ pub async fn run(args: RouterArgs) -> Result<()> {
     let front = Front::bind(&args.front).await?;
     let added = async {
         let checkpoint = fetch(&source, Files::Metadata, &args.model.hub()).await?;
-        front.add_model(&source, (&checkpoint, &ModelConfig::load(&checkpoint.dir)?), args.shards, epoch).await
+        front.add_model(&args.model, (&checkpoint, &ModelConfig::load(&checkpoint.dir)?), args.shards, epoch).await
     };
     let Some(served) = signals.unless_stopped(added).await? else { return Ok(()) };
     tracing::info!(epoch, "waiting for the shards");

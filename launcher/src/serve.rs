@@ -57,7 +57,7 @@ pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
     })?;
     let outcome = async {
         let served =
-            front.add_model(&source, (&model.checkpoint, &model.config), supervisor.addresses(), EPOCH).await?;
+            front.add_model(&args.model, (&model.checkpoint, &model.config), supervisor.addresses(), EPOCH).await?;
         let handle = served.handle.clone();
         front.run(served, signals, supervisor.keep_alive(|| handle.tokens_served())).await
     };
@@ -83,6 +83,7 @@ fn shard_arguments(model: &Model, replica: &ReplicaArgs, log: &LogArgs) -> Vec<O
     let flags = [
         format!("--device={}", if hardware.is_cpu() { "cpu" } else { "cuda" }),
         format!("--dtype={dtype}"),
+        format!("--quantize={}", model.plan.quantize.map_or("none", |mode| mode.name())),
         format!("--num-shard={num_shard}"),
         format!("--threads={threads}"),
         format!("--max-input-tokens={}", budgets.max_input_tokens),

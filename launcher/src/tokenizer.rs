@@ -4,7 +4,6 @@ use anyhow::Result;
 use clap::Args;
 use shardfleet_checkpoint::{Files, fetch};
 use shardfleet_proto::transport::{Address, Listener};
-use shardfleet_tokenizer::Tokenizer;
 
 use crate::{
     options::{ModelArgs, TokenArgs},
@@ -29,7 +28,7 @@ pub async fn run(args: TokenizerArgs) -> Result<()> {
     let (source, mut signals) = (args.model.source()?, Signals::listen()?);
     let listener = Listener::bind(&args.listen, args.token.token()?).await?;
     let serving = async {
-        let tokenizer = Tokenizer::load(&fetch(&source, Files::Metadata, &args.model.hub()).await?.dir)?;
+        let tokenizer = args.model.tokenizer(&fetch(&source, Files::Metadata, &args.model.hub()).await?.dir).await?;
         tracing::info!(address = %listener.address(), "listening");
         let name = args.served_model_name.unwrap_or(source.model_id);
         Ok(shardfleet_tokenizer::serve(listener, name, tokenizer).await?)

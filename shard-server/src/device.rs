@@ -6,7 +6,7 @@ use std::{
 };
 
 use shardfleet_backend::{BLOCK_SIZE, Backend, MAX_ALTERNATIVES, Precision};
-use shardfleet_checkpoint::{DType, Slice, plan};
+use shardfleet_checkpoint::{DType, Slice, Weights, plan};
 use shardfleet_cpu::{Cpu, Segment, SharedMemory};
 use shardfleet_cuda::{Cuda, NCCL_ADVICE};
 use shardfleet_proto::shard::{Gpu, Group, StepResult};
@@ -64,7 +64,7 @@ fn start_cpu(
 ) -> Result<(Loaded<Cpu>, Group), Failure> {
     let assignment = &options.assignment;
     let mut loaded = Loaded::new(Cpu::new(isa, threads, assignment.rank, limits(assignment)?)?, assignment)?;
-    let mut group = describe(assignment, "cpu");
+    let mut group = describe(assignment, "cpu")?;
     if assignment.size > 1 {
         enter(Phase::MeetingPeers);
         // The name is needed only until every rank has opened it.
@@ -96,7 +96,7 @@ fn start_cuda(
     tracing::info!("rank {rank} opened {gpu}, compute capability {}, for {}", gpu.capability, assignment.dtype);
     let mut loaded = Loaded::new(backend, &assignment)?;
 
-    let mut group = describe(&assignment, "cuda");
+    let mut group = describe(&assignment, "cuda")?;
     let (planned, kv_heads) = (group.num_blocks as usize, Slice::of(config, rank, size)?.kv_heads.len());
     group.num_blocks = loaded.backend.pool_blocks(planned, config.num_layers, kv_heads, config.head_dim)? as u32;
     if size > 1 {
@@ -113,12 +113,12 @@ fn start_cuda(
     Ok((loaded, group))
 }
 
-fn describe(assignment: &Assignment, device: &str) -> Group {
-    let Assignment { config, budgets, dtype, size, .. } = assignment;
-    Group {
+fn describe(assignment: &Assignment, device: &str) -> Result<Group, Failure> {
+    let Assignment { dir, config, budgets, dtype, size, .. } = assignment;
+    Ok(Group {
         id: rand::random(),
         size: *size as u32,
-        fingerprint: config.fingerprint(*dtype),
+        fingerprint: format!("{}-{}", config.fingerprint(*dtype), Weights::open(dir)?.fingerprint()?),
         dtype: dtype.to_string(),
         device: device.to_owned(),
         vocab_size: config.vocab_size as u32,
@@ -129,7 +129,7 @@ fn describe(assignment: &Assignment, device: &str) -> Group {
         max_input_tokens: budgets.max_input_tokens as u32,
         max_total_tokens: budgets.max_total_tokens as u32,
         max_alternatives: MAX_ALTERNATIVES as u32,
-    }
+    })
 }
 
 /// Runs steps in order. Where the device queues work, the next forward pass is queued before a step is collected.

@@ -183,7 +183,7 @@ fn disagreement(group: &Group, request: &JoinRequest) -> Option<String> {
             ("--num-shard", group.size.to_string()),
             ("--device", group.device.clone()),
             ("--dtype", group.dtype.clone()),
-            ("--model-id (by its fingerprint)", group.fingerprint.clone()),
+            ("the fingerprint of --model-id and --quantize", group.fingerprint.clone()),
             ("--max-total-tokens", group.max_total_tokens.to_string()),
             ("--max-input-tokens", group.max_input_tokens.to_string()),
             ("--max-batch-prefill-tokens", group.max_batch_prefill_tokens.to_string()),

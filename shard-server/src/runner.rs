@@ -50,7 +50,7 @@ impl<B: Backend> Loaded<B> {
 
     pub fn with_pool(mut self, assignment: &Assignment, blocks: usize) -> Result<Runner<B>, Failure> {
         Ok(Runner {
-            kv: self.backend.kv_pool(attention_shape(&assignment.config, &self.slice, blocks))?,
+            kv: self.backend.kv_pool(attention_shape(assignment, &self.slice, blocks))?,
             // At half load a hash map reuses its deleted entries instead of growing.
             sequences: HashMap::with_capacity(2 * self.limits.sequences),
             free_slots: (0..self.limits.sequences).rev().map(Slot).collect(),

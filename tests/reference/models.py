@@ -22,15 +22,22 @@ class Model:
     name: str
     hub_id: str
     commit: str
+    files: tuple[str, ...] = FILES
 
     def folder(self) -> Path:
         """The snapshot in the hub cache. Asking by commit makes no request once the files are there."""
-        paths = [Path(hf_hub_download(self.hub_id, name, revision=self.commit)) for name in FILES]
+        paths = [Path(hf_hub_download(self.hub_id, name, revision=self.commit)) for name in self.files]
         return paths[0].parent
 
 
 SMOL_135M = Model("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
 SMOL_360M = Model("smollm2-360m", "HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951")
+GPT2 = Model(
+    "gpt2",
+    "openai-community/gpt2",
+    "607a30d783dfa663caf39e06633721c8d4cfcd7e",
+    tuple(name for name in FILES if name != "special_tokens_map.json"),
+)
 
 
 def linked_copy(source: Path, folder: Path) -> Path:

@@ -9,6 +9,7 @@ mod service;
 mod settings;
 mod spelling;
 mod template;
+mod tiktoken;
 mod tokenizer;
 mod vocabulary;
 mod wire;
@@ -70,7 +71,7 @@ pub enum Error {
     Load { path: PathBuf, cause: String },
     #[error(
         "this model has no chat template: send a plain prompt, serve an instruction-tuned model, \
-         or put a chat_template.jinja in the model's folder"
+         or start the server with --chat-template"
     )]
     NoTemplate,
     #[error("the chat template refused this conversation: {0}")]

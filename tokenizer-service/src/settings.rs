@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::{Map, Value};
 
-use crate::Error;
+use crate::{Error, tiktoken};
 
 /// Several times the largest published `tokenizer.json`.
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -26,7 +26,37 @@ pub(crate) struct TemplateSource {
 pub(crate) struct Settings {
     /// Template variables such as `bos_token`, each a string, or a list of them.
     pub special_tokens: Map<String, Value>,
-    pub templates: Vec<TemplateSource>,
+    /// Where the vocabulary may be a tiktoken file, the tokens to add to it, by id.
+    pub tiktoken_additions: Option<Map<String, Value>>,
+    config: Map<String, Value>,
+    config_path: PathBuf,
+}
+
+impl TemplateSource {
+    /// What `--chat-template` gives: a file, or as vLLM also allows, the template itself.
+    pub fn given(file_or_text: &str) -> Result<Self, Error> {
+        let path = Path::new(file_or_text);
+        if !path.exists() && ["{{", "{%"].iter().any(|mark| file_or_text.contains(mark)) {
+            return Ok(Self { name: DEFAULT, path: "--chat-template".into(), text: file_or_text.to_owned() });
+        }
+        let absent = || {
+            Error::load(
+                path,
+                "--chat-template must be a file of Jinja or the template itself, and there is no such file",
+            )
+        };
+        let text = read_text(path)?.ok_or_else(absent)?;
+        if !["{{", "{%"].iter().any(|mark| text.contains(mark)) {
+            return Err(Error::load(path, "--chat-template must be a file of Jinja, and this has no {{ }} or {% %}"));
+        }
+        if serde_json::from_str::<Map<String, Value>>(&text).is_ok() {
+            return Err(Error::load(
+                path,
+                "--chat-template must be a file of Jinja, and this is JSON: save its template alone",
+            ));
+        }
+        Ok(Self { name: DEFAULT, path: path.to_owned(), text })
+    }
 }
 
 impl Settings {
@@ -41,11 +71,15 @@ impl Settings {
                 special_tokens.insert(name, token);
             }
         }
-        let mut templates = template_files(dir)?;
-        if templates.is_empty() {
-            templates = embedded_templates(&config, &config_path)?;
-        }
-        Ok(Self { special_tokens, templates })
+        let is_tiktoken = config.get("tokenizer_class").is_some_and(|class| class == tiktoken::CLASS);
+        let added = || config.get("added_tokens_decoder").and_then(Value::as_object).cloned().unwrap_or_default();
+        Ok(Self { special_tokens, tiktoken_additions: is_tiktoken.then(added), config, config_path })
+    }
+
+    /// The checkpoint's own templates. Those in files of their own win.
+    pub fn templates(&self, dir: &Path) -> Result<Vec<TemplateSource>, Error> {
+        let in_files = template_files(dir)?;
+        if in_files.is_empty() { embedded_templates(&self.config, &self.config_path) } else { Ok(in_files) }
     }
 
     /// The text of every named special token.
@@ -114,9 +148,14 @@ fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
 
 /// A text file without its byte-order mark, or `None` if there is no such file.
 pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Error> {
-    let file = match File::open(path) {
+    let file = match path.metadata() {
+        Err(e) if e.kind() == ErrorKind::NotFound && path.is_symlink() => {
+            return Err(Error::load(path, "it is a link to a file that is not there: mount or copy that too"));
+        }
         Err(e) if e.kind() == ErrorKind::NotFound => return Ok(None),
-        opened => opened.map_err(|e| Error::load(path, e))?,
+        // Opening a pipe would wait for ever.
+        Ok(metadata) if !metadata.is_file() => return Err(Error::load(path, "it is not a regular file")),
+        _ => File::open(path).map_err(|e| Error::load(path, e))?,
     };
     let mut text = String::new();
     file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text).map_err(|e| Error::load(path, e))?;

@@ -109,6 +109,16 @@ fn byte_of(letter: char) -> Option<u8> {
     }
 }
 
+pub(crate) fn letter_of(byte: u8) -> char {
+    let code = match u32::from(byte) {
+        code @ 0..=0x20 => code + 0x100,
+        code @ 0x7f..=0xa0 => code - 0x7f + 0x121,
+        0xad => 0x143,
+        printable => printable,
+    };
+    char::from_u32(code).expect("it is below the surrogates")
+}
+
 fn fallback_byte(token: &str) -> Option<u8> {
     let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()

@@ -26,7 +26,7 @@ pub(crate) struct Templates {
 }
 
 impl Templates {
-    pub fn new(settings: Settings) -> Result<Self, Error> {
+    pub fn new(settings: Settings, sources: &[TemplateSource]) -> Result<Self, Error> {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.expect("the delimiters are the default ones"));
@@ -36,10 +36,10 @@ impl Templates {
         for (name, token) in settings.special_tokens {
             environment.add_global(name, Serde(token));
         }
-        let source = settings.templates.iter().map(|template| template.text.as_str()).collect();
-        let default = settings.templates.iter().find(|each| each.name == DEFAULT).map(|each| each.text.clone());
+        let source = sources.iter().map(|template| template.text.as_str()).collect();
+        let default = sources.iter().find(|each| each.name == DEFAULT).map(|each| each.text.clone());
         let mut templates = Self { environment, source, default };
-        for source in &settings.templates {
+        for source in sources {
             let broken = |e| Error::load(&source.path, format!("the chat template is broken: {e}"));
             templates.compile(source).and_then(|()| templates.try_out(source.name)).map_err(broken)?;
         }

@@ -4,7 +4,12 @@ use std::{ops::Range, path::Path, sync::Arc};
 
 use serde_json::{Map, Value};
 
-use crate::{Decoder, Encoded, Error, Input, settings::Settings, template::Templates, vocabulary::Vocabulary};
+use crate::{
+    Decoder, Encoded, Error, Input,
+    settings::{Settings, TemplateSource},
+    template::Templates,
+    vocabulary::Vocabulary,
+};
 
 /// A loaded tokenizer. Clones share it.
 #[derive(Clone)]
@@ -18,11 +23,29 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Loads the tokenizer files of a checkpoint folder. A template may be absent, but not broken.
     pub fn load(dir: &Path) -> Result<Self, Error> {
+        Self::load_with_template(dir, None)
+    }
+
+    /// With a template, given as its file or its text, the checkpoint's own are not read.
+    pub fn load_with_template(dir: &Path, template: Option<&str>) -> Result<Self, Error> {
         let settings = Settings::load(dir)?;
-        let vocabulary = Vocabulary::load(&dir.join("tokenizer.json"), settings.special_texts())?;
+        let sources = match template {
+            Some(given) => vec![TemplateSource::given(given)?],
+            None => settings.templates(dir)?,
+        };
+        Self::new(dir, settings, &sources)
+    }
+
+    /// For those who need only the tokens, and so should not fail on a template that the router has replaced.
+    pub fn load_without_templates(dir: &Path) -> Result<Self, Error> {
+        Self::new(dir, Settings::load(dir)?, &[])
+    }
+
+    fn new(dir: &Path, settings: Settings, sources: &[TemplateSource]) -> Result<Self, Error> {
+        let vocabulary = Vocabulary::load(dir, &settings)?;
         let end_token = settings.special_tokens.get("eos_token").and_then(|token| vocabulary.id(token.as_str()?));
         let named_tokens = Arc::new(settings.special_tokens.clone());
-        let templates = if settings.templates.is_empty() { None } else { Some(Arc::new(Templates::new(settings)?)) };
+        let templates = if sources.is_empty() { None } else { Some(Arc::new(Templates::new(settings, sources)?)) };
         Ok(Self { vocabulary: Arc::new(vocabulary), templates, end_token, named_tokens })
     }
 

@@ -4,9 +4,14 @@ use std::{collections::HashSet, ops::Range, path::Path};
 
 use tokenizers::{AddedToken, Encoding};
 
-use crate::{Error, settings::read_text, spelling::Spelling};
+use crate::{
+    Error,
+    settings::{Settings, read_text},
+    spelling::Spelling,
+    tiktoken,
+};
 
-const MISSING: &str = "there is no such file. If the model has only a tokenizer.model, convert it: python -c \
+const MISSING: &str = "there is no such file. If the model has only a SentencePiece tokenizer.model, convert it: python -c \
     \"from transformers import AutoTokenizer as T; T.from_pretrained('FOLDER').save_pretrained('FOLDER')\"";
 
 pub(crate) struct Vocabulary {
@@ -16,10 +21,18 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// Loads the file. Those of `named_special` that it holds count as special, whether or not it says so.
-    pub fn load<'a>(path: &Path, named_special: impl Iterator<Item = &'a str>) -> Result<Self, Error> {
+    /// The tokens that `settings` names count as special, whether or not the vocabulary says so.
+    pub fn load(dir: &Path, settings: &Settings) -> Result<Self, Error> {
+        let (path, original) = (dir.join("tokenizer.json"), dir.join("tokenizer.model"));
+        match (read_text(&path)?, &settings.tiktoken_additions) {
+            (Some(text), _) => Self::parse(&text, &path, settings),
+            (None, Some(added)) => Self::parse(&tiktoken::as_tokenizer_json(&original, added)?, &original, settings),
+            (None, None) => Err(Error::load(&path, MISSING)),
+        }
+    }
+
+    fn parse(text: &str, path: &Path, settings: &Settings) -> Result<Self, Error> {
         let failed = |e| Error::load(path, e);
-        let text = read_text(path)?.ok_or_else(|| Error::load(path, MISSING))?;
         let mut inner: tokenizers::Tokenizer = text.parse().map_err(failed)?;
         // Settings left over from training would clip or pad every prompt unnoticed.
         inner.with_truncation(None).map_err(failed)?.with_padding(None);
@@ -31,7 +44,7 @@ impl Vocabulary {
         let added = inner.get_added_tokens_decoder();
         let mut special: HashSet<u32> = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
         let mut unlisted = Vec::new();
-        for text in named_special {
+        for text in settings.special_texts() {
             let Some(id) = inner.token_to_id(text) else { continue };
             if special.insert(id) && !added.contains_key(&id) {
                 unlisted.push(AddedToken::from(text, true));
@@ -71,7 +84,9 @@ impl Vocabulary {
     }
 }
 
-/// How many tokens to drop: a client that applies the template itself has already written the start token.
+/// How many tokens to drop: a client that applies the template itself has already written the start tokens.
 fn doubled_start(encoding: &Encoding) -> usize {
-    matches!((encoding.get_ids(), encoding.get_special_tokens_mask()), ([a, b, ..], [1, 0, ..]) if a == b).into()
+    let added = encoding.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();
+    let (start, text) = encoding.get_ids().split_at(added);
+    if text.starts_with(start) { added } else { 0 }
 }

@@ -81,7 +81,9 @@ impl Repository {
     }
 
     pub fn holding(&self, commit: &str, files: Files) -> Holding {
-        let mut required: Vec<String> = files.required().iter().map(|&file| file.to_owned()).collect();
+        let choose =
+            |names: &&[&str]| names.iter().find(|name| self.has(commit, name)).unwrap_or(&names[0]).to_string();
+        let mut required: Vec<String> = files.required().iter().map(choose).collect();
         if files == Files::All && !self.has(commit, SINGLE_FILE) {
             match Index::read(&self.snapshot(commit)) {
                 Ok(Some(index)) => required.extend(index.files().map(str::to_owned)),
@@ -91,7 +93,9 @@ impl Repository {
         let settled = |file: &&str| self.has(commit, file) || self.is_known_absent(commit, file);
         match required.into_iter().find(|file| !self.has(commit, file)) {
             Some(file) => Holding::Lacks(file),
-            None if files.optional().iter().all(settled) => Holding::Everything,
+            None if files.optional().iter().chain(files.required().iter().map(|names| &names[0])).all(settled) => {
+                Holding::Everything
+            }
             None => Holding::Enough,
         }
     }

@@ -14,8 +14,9 @@ use std::{
 
 use crate::{
     Error,
+    config::quantization::SIDE_FILES,
     weights::{
-        CONVERT_PICKLES,
+        convert_pickles,
         index::{INDEX_FILE, Index, SINGLE_FILE, stays_inside},
     },
 };
@@ -29,6 +30,8 @@ const QUICK: Duration = Duration::from_secs(2);
 /// How long it then waits for optional files that whoever filled the cache left out.
 const TOP_UP: Duration = Duration::from_secs(10);
 const PROBE: Duration = Duration::from_secs(5);
+/// How the address of a model's page starts. Only the id is taken from it: requests still go to `HF_ENDPOINT`.
+const HUB_PAGES: [&str; 4] = ["huggingface.co/", "www.huggingface.co/", "hf.co/", "hf://"];
 
 /// A model as the user names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,8 +62,12 @@ pub struct Checkpoint {
 }
 
 impl Files {
-    fn required(self) -> &'static [&'static str] {
-        if self == Self::Config { &["config.json"] } else { &["config.json", "tokenizer.json"] }
+    /// For each file that must be there, the names that will do, best first.
+    fn required(self) -> &'static [&'static [&'static str]] {
+        match self {
+            Self::Config => &[&["config.json"]],
+            Self::Metadata | Self::All => &[&["config.json"], &["tokenizer.json", "tokenizer.model"]],
+        }
     }
 
     fn optional(self) -> &'static [&'static str] {
@@ -72,6 +79,8 @@ impl Files {
                 "special_tokens_map.json",
                 "chat_template.jinja",
                 "additional_chat_templates/tool_use.jinja",
+                SIDE_FILES[0].0,
+                SIDE_FILES[1].0,
             ],
         }
     }
@@ -79,6 +88,7 @@ impl Files {
 
 /// Finds a model's files, downloading those that the cache lacks.
 pub async fn fetch(source: &Source, files: Files, hub: &HubOptions) -> Result<Checkpoint, Error> {
+    let source = &source.plain();
     let model = &source.model_id;
     if source.is_folder()? {
         if let Some(revision) = &source.revision {
@@ -96,12 +106,34 @@ impl Source {
         self.revision.as_deref().unwrap_or("main")
     }
 
+    /// The same model by its id, where it was given as the address of its page, or with a slash at the end.
+    fn plain(&self) -> Self {
+        let typed = self.model_id.trim();
+        if Path::new(&self.model_id).exists() {
+            return self.clone();
+        }
+        let address = typed.strip_prefix("https://").or(typed.strip_prefix("http://")).unwrap_or(typed);
+        let page = HUB_PAGES.iter().find_map(|site| address.strip_prefix(site));
+        let path = page.map_or(typed, |page| page.split(['?', '#']).next().unwrap_or_default()).trim_end_matches('/');
+        let view = ["/tree/", "/blob/", "/resolve/"].iter().find_map(|view| page.and(path.split_once(view)));
+        let (id, revision) = view.map_or((path, None), |(id, rest)| (id, rest.split('/').next()));
+        if !is_hub_id(id) {
+            return self.clone();
+        }
+        let revision = self.revision.clone().or(revision.map(|revision| revision.replace("%2F", "/")));
+        Self { model_id: id.to_owned(), revision }
+    }
+
     fn error(&self, reason: impl ToString) -> Error {
         Error::Fetch { model: self.model_id.clone(), reason: reason.to_string() }
     }
 
     /// Whether this names a folder rather than a model on the hub. It is an error to be neither.
     pub fn is_folder(&self) -> Result<bool, Error> {
+        self.plain().locate()
+    }
+
+    fn locate(&self) -> Result<bool, Error> {
         let path = Path::new(&self.model_id);
         match path.metadata() {
             Ok(metadata) if metadata.is_dir() => Ok(true),
@@ -120,6 +152,7 @@ impl Source {
 impl HubOptions {
     /// Whether the cache alone could serve `source`.
     pub fn has_cached(&self, source: &Source) -> bool {
+        let source = source.plain();
         let repository = Repository::new(&self.cache, &source.model_id);
         let commit = repository.commit_of(source.revision());
         commit.is_some_and(|commit| !matches!(repository.holding(&commit, Files::All), Holding::Lacks(_)))
@@ -132,7 +165,7 @@ impl HubOptions {
                 return Err(Failure::Lasting("HF_HUB_OFFLINE is set".into()));
             }
             let client = Client::new(self)?;
-            match source {
+            match source.map(Source::plain) {
                 Some(source) => client.resolve(&source.model_id, source.revision()).await.map(drop),
                 None => client.ping().await,
             }
@@ -221,11 +254,17 @@ impl Job<'_> {
             return Ok(());
         }
         let snapshot = Snapshot { client, repository, model: self.model, commit };
-        let require = async |file: &str| match snapshot.obtain(file).await? {
-            true => Ok(()),
-            false => {
-                Err(Failure::Lasting(format!("it has no {file} at the commit {commit}, and cannot be served without")))
+        let require = async |names: &[&str]| {
+            for name in names {
+                if snapshot.obtain(name).await? {
+                    return Ok(());
+                }
             }
+            let hint = if names == ["config.json"] { ". LoRA adapters and GGUF files are not supported" } else { "" };
+            let names = names.join(" or ");
+            Err(Failure::Lasting(format!(
+                "it has no {names} at the commit {commit}, and cannot be served without{hint}"
+            )))
         };
         // Optional files come first, so that an interrupted run never leaves a snapshot that looks usable without them.
         for file in self.files.optional() {
@@ -233,8 +272,8 @@ impl Job<'_> {
                 snapshot.obtain(file).await?;
             }
         }
-        for file in self.files.required() {
-            require(file).await?;
+        for names in self.files.required() {
+            require(names).await?;
         }
         if self.files != Files::All {
             return Ok(());
@@ -246,11 +285,14 @@ impl Job<'_> {
         snapshot.obtain(INDEX_FILE).await?;
         let index = Index::read(&repository.snapshot(commit))?.ok_or_else(|| {
             Failure::Lasting(format!(
-                "it has neither {SINGLE_FILE} nor {INDEX_FILE}. If it has pytorch_model.bin: {CONVERT_PICKLES}"
+                "it has neither {SINGLE_FILE} nor {INDEX_FILE}. If it has pytorch_model.bin, fetch it with \
+                 `hf download {} --local-dir FOLDER`, and serve that folder: {}",
+                self.model,
+                convert_pickles("FOLDER")
             ))
         })?;
         for file in Vec::from_iter(index.files()) {
-            require(file).await?;
+            require(&[file]).await?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::{
     BLOCK_SIZE, Budgets, Hardware, Plan, ROUTER_BYTES, ShardPlan, Wishes,
     solve::{Problem, USEFUL_TOKENS, largest_pool},
 };
-use crate::{DType, Size};
+use crate::{DType, ModelConfig, Quantization, Quantize, Size};
 
 /// A prefill budget and batch size that need hardly any workspace.
 const SMALL_STEP: (usize, usize) = (64, 8);
@@ -25,6 +25,7 @@ pub struct Suggestion {
     /// How they differ from what was asked.
     pub change: String,
     pub dtype: DType,
+    pub quantize: Option<Quantize>,
     pub hardware: Hardware,
     pub wishes: Wishes,
     /// What they give.
@@ -34,9 +35,13 @@ pub struct Suggestion {
 impl Shortfall {
     pub(super) fn of(asked: &Problem<'_>) -> Self {
         let least = asked.plan_with(*asked.shard_counts().end(), asked.least_pool());
+        let rounded = |mode| asked.config.quantized(mode).filter(|config| fewer_bits(config, asked.config));
+        let (int8, int4) = (rounded(Quantize::Int8), rounded(Quantize::Int4));
         let candidates = [
             smaller_budgets(asked),
             narrower_dtype(asked),
+            int8.as_ref().and_then(|config| trimmed(Problem { config, ..*asked })),
+            int4.as_ref().and_then(|config| trimmed(Problem { config, ..*asked })),
             whole_gpus(asked),
             more_gpus(asked),
             more_memory(asked, &least),
@@ -46,6 +51,7 @@ impl Shortfall {
             Some(Suggestion {
                 change: describe(asked, &changed),
                 dtype,
+                quantize: changed.config.quantize(),
                 hardware,
                 wishes,
                 budgets: solved(&changed)?.budgets,
@@ -102,8 +108,17 @@ fn shrink<'a>(asked: &Problem<'a>, pool: usize, step: Option<(usize, usize)>) ->
 }
 
 fn narrower_dtype<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
-    let narrower = (asked.dtype == DType::F32).then_some(Problem { dtype: DType::Bf16, ..*asked })?;
-    if solved(&narrower).is_some() { Some(narrower) } else { smaller_budgets(&narrower) }
+    (asked.dtype == DType::F32).then_some(Problem { dtype: DType::Bf16, ..*asked }).and_then(trimmed)
+}
+
+fn fewer_bits(config: &ModelConfig, than: &ModelConfig) -> bool {
+    let bits = |config: &ModelConfig| config.quantization.map_or(16, Quantization::bits);
+    bits(config) < bits(than)
+}
+
+/// `problem`, with smaller budgets if it needs them.
+fn trimmed(problem: Problem<'_>) -> Option<Problem<'_>> {
+    if solved(&problem).is_some() { Some(problem) } else { smaller_budgets(&problem) }
 }
 
 fn whole_gpus<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
@@ -156,6 +171,9 @@ fn describe(asked: &Problem<'_>, changed: &Problem<'_>) -> String {
     if changed.dtype != asked.dtype {
         words.push(format!("--dtype {}", changed.dtype));
     }
+    if let Some(mode) = changed.config.quantize().filter(|&mode| Some(mode) != asked.config.quantize()) {
+        words.push(format!("--quantize {}", mode.name()));
+    }
     for ((flag, after), (_, before)) in changed.wishes.flags().into_iter().zip(asked.wishes.flags()) {
         words.extend(after.filter(|_| after != before).map(|value| format!("{flag} {value}")));
     }
@@ -164,10 +182,12 @@ fn describe(asked: &Problem<'_>, changed: &Problem<'_>) -> String {
 
 impl fmt::Display for Shortfall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Plan { hardware, shards, dtype, budgets, num_shard, .. } = &self.least;
+        let Plan { hardware, shards, dtype, weights: form, budgets, num_shard, .. } = &self.least;
         let load = |bytes: fn(&ShardPlan) -> u64| Size(hardware.load(shards, bytes));
         let (weights, usable) = (load(|shard| shard.weights_bytes), Size(hardware.usable_bytes()));
-        if weights.0 > usable.0 {
+        if weights.0 > usable.0 && *form != dtype.to_string() {
+            write!(f, "the {form} weights do not fit")?;
+        } else if weights.0 > usable.0 {
             write!(f, "the {}-bit weights ({dtype}) do not fit", 8 * dtype.bytes())?;
         } else {
             write!(f, "the model and its budgets do not fit")?;

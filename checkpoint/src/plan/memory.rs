@@ -51,14 +51,6 @@ impl Shard<'_> {
         2 * wide(self.slice.heads.len() + self.slice.kv_heads.len()) * wide(self.config.head_dim)
     }
 
-    /// Its slice of every matrix, and the whole of every norm in f32.
-    fn weights(&self) -> u128 {
-        let (layers, hidden) = (wide(self.config.num_layers), wide(self.config.hidden_size));
-        let embeddings = wide(self.slice.vocab.len()) * if self.config.tie_word_embeddings { 1 } else { 2 };
-        let rows = layers * (self.attention_width() + 3 * wide(self.slice.mlp.len())) + embeddings;
-        rows * hidden * wide(self.dtype.bytes()) + (2 * layers + 1) * hidden * 4
-    }
-
     /// A key and a value of 16 bits. The CPU pads a head to whole tiles.
     fn kv_per_token(&self) -> u128 {
         let head = self.config.head_dim.next_multiple_of(if self.hardware.is_cpu() { 32 } else { 1 });
@@ -82,7 +74,8 @@ impl Shard<'_> {
         let sampler_rows = picks.min(MOST_SAMPLED_ROWS) * if in_group { 3 } else { 2 } + sequences;
         let sampling = if self.rank == 0 { 4 * vocab * sampler_rows } else { 0 };
         let tokens_and_block_tables = sequences * (4 * context + context / 4);
-        activations + logits + sampling + tokens_and_block_tables + GPU_RESERVE_BYTES
+        let unpacking = self.gpu_unpacking(wide(budgets.max_batch_prefill_tokens) + sequences);
+        activations + logits + sampling + tokens_and_block_tables + unpacking + GPU_RESERVE_BYTES
     }
 
     /// The same on the CPU.
@@ -105,6 +98,6 @@ impl Shard<'_> {
     }
 }
 
-fn wide(count: usize) -> u128 {
+pub(super) fn wide(count: usize) -> u128 {
     count as u128
 }

@@ -6,11 +6,12 @@ mod advice;
 mod memory;
 mod solve;
 mod table;
+mod weights;
 mod wishes;
 
 use serde::Serialize;
 
-use crate::{DType, ModelConfig, Slice};
+use crate::{DType, ModelConfig, Quantize, Slice};
 pub use advice::{Shortfall, Suggestion};
 pub use memory::{ROUTER_BYTES, SHARED_MEMORY_BYTES};
 use solve::Problem;
@@ -60,7 +61,12 @@ pub struct Plan {
     pub num_shard: usize,
     /// Of each shard.
     pub threads: usize,
+    /// Of the weights that are not integers.
     pub dtype: DType,
+    /// What weights are rounded to while they load.
+    pub quantize: Option<Quantize>,
+    /// The form of the layers' matrices, such as `bfloat16`, `int8` or `GPTQ int4`.
+    pub weights: String,
     pub budgets: Budgets,
     pub shards: Vec<ShardPlan>,
     /// What was derived or adjusted, and why.

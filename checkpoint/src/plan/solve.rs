@@ -1,7 +1,7 @@
 //! Derives the budgets. Each follows from the size of the KV pool, and memory grows with it, so one search finds all.
 
 use super::{BLOCK_SIZE, Budgets, Hardware, Plan, PlanError, ShardPlan, Wishes, memory::Shard, wishes::MAX_BUDGET};
-use crate::{DType, ModelConfig, Size, Slice};
+use crate::{DType, ModelConfig, RopeScaling, Size, Slice};
 
 /// A CPU cannot work through a larger pool at a useful speed, and other programs want the memory.
 const CPU_POOL_TOKENS: usize = 65_536;
@@ -102,6 +102,8 @@ impl Problem<'_> {
             num_shard,
             threads,
             dtype,
+            quantize: config.quantize(),
+            weights: config.quantization.map_or(dtype.to_string(), |it| it.to_string()),
             budgets,
             shards: (0..num_shard).map(shard).collect(),
             notes: Vec::new(),
@@ -141,7 +143,14 @@ impl Problem<'_> {
         let mut notes = Vec::new();
         if let Some(reason) = &self.config.unservable {
             notes.push(format!(
-                "this model cannot be served yet: {reason}. The sizes are those of its unquantised matrices, without biases"
+                "this model cannot be served yet: {reason}. The sizes are those of its unquantised matrices"
+            ));
+        }
+        if let RopeScaling::Long { original_context: short, .. } = self.config.rope.scaling
+            && budgets.max_total_tokens > short
+        {
+            notes.push(format!(
+                "longrope uses its long factors for every request; --max-total-tokens {short} or less picks the short ones"
             ));
         }
         match self.hardware {

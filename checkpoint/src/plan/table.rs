@@ -8,7 +8,7 @@ use crate::Size;
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (needed, usable) = (Size(self.hardware.needed_bytes(&self.shards)), Size(self.hardware.usable_bytes()));
-        write!(f, "{} weights in {}", self.dtype, counted(self.num_shard, "shard"))?;
+        write!(f, "{} weights in {}", self.weights, counted(self.num_shard, "shard"))?;
         match self.hardware {
             Hardware::Cpu { .. } => writeln!(
                 f,

@@ -12,6 +12,8 @@ use crate::{
 /// A header takes about a hundred bytes a tensor.
 const MAX_HEADER_BYTES: u64 = 32 << 20;
 const LENGTH_BYTES: u64 = 8;
+/// The type that quantised checkpoints pack their integers into.
+pub(super) const WORDS: &str = "I32";
 const FETCH_AGAIN: &str = "delete it and download it again";
 
 #[derive(Debug, Deserialize)]
@@ -33,9 +35,9 @@ impl Entry {
     }
 
     fn is_consistent(&self) -> bool {
-        let bytes =
-            |dtype: DType| self.shape.iter().try_fold(dtype.bytes() as u64, |all, &n| all.checked_mul(n as u64));
-        self.data_offsets[0] <= self.data_offsets[1] && self.dtype().is_none_or(|it| bytes(it) == Some(self.len()))
+        let element = self.dtype().map(DType::bytes).or((self.dtype == WORDS).then_some(4));
+        let bytes = |element: usize| self.shape.iter().try_fold(element as u64, |all, &n| all.checked_mul(n as u64));
+        self.data_offsets[0] <= self.data_offsets[1] && element.is_none_or(|it| bytes(it) == Some(self.len()))
     }
 }
 

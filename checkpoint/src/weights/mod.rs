@@ -5,21 +5,33 @@ pub(crate) mod index;
 mod tensor;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     fs::File,
     io::ErrorKind,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 use crate::{DType, Error};
-use header::Entry;
+use header::{Entry, WORDS};
 use index::{INDEX_FILE, Index, SINGLE_FILE};
-pub use tensor::Tensor;
+pub use tensor::{Integers, Tensor};
 
-/// What to do with a checkpoint that has only pickled weights.
-pub(crate) const CONVERT_PICKLES: &str = "pickled weights can run code, so they are never loaded. Convert them: \
-    python -c \"from transformers import AutoModelForCausalLM as M; \
-    M.from_pretrained('MODEL', dtype='auto').save_pretrained('FOLDER')\"";
+/// Merges a folder's pickles into one safetensors file. `weights_only` keeps torch from running code in them.
+const CONVERSION: &str = "import sys, pathlib, torch, safetensors.torch as s; d = pathlib.Path(sys.argv[1]); \
+    s.save_file({k: v.clone().contiguous() for f in d.glob('pytorch_model*.bin') \
+    for k, v in torch.load(f, 'cpu', weights_only=True).items()}, d / 'model.safetensors', {'format': 'pt'})";
+/// How much of the middle of each tensor goes into a fingerprint.
+const SAMPLE_BYTES: u64 = 1024;
+
+/// What to do with a folder that has only pickled weights.
+pub(crate) fn convert_pickles(folder: &str) -> String {
+    format!(
+        "pickled weights can run code, so they are never loaded. With torch, numpy and safetensors installed, this \
+         converts them: python -c \"{CONVERSION}\" '{}'",
+        folder.replace('\'', r"'\''")
+    )
+}
 
 /// The tensors of a checkpoint.
 #[derive(Debug)]
@@ -99,29 +111,66 @@ impl Weights {
         self.tensors.keys().map(String::as_str)
     }
 
+    /// Tells fine-tunes of one config apart, by a sample of every tensor. How they are spread over files is no matter.
+    pub fn fingerprint(&self) -> Result<String, Error> {
+        let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
+        for (name, (place, entry)) in BTreeMap::from_iter(&self.tensors) {
+            let (path, file) = &self.files[*place];
+            let mut sample = vec![0; entry.len().min(SAMPLE_BYTES) as usize];
+            let offset = entry.data_offsets[0] + (entry.len() - sample.len() as u64) / 2;
+            file.read_exact_at(&mut sample, offset).map_err(Error::io(path))?;
+            digest.update(format!("{name:?} {} {:?}", entry.dtype, entry.shape).as_bytes());
+            digest.update(&sample);
+        }
+        Ok(crate::short_digest(digest.finish()))
+    }
+
     /// Maps one tensor. Only the pages that are then read are loaded.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
-        let absent =
-            || Error::file(&self.listing, format!("the tensor {name} is missing, and config.json calls for it"));
-        let (place, entry) = self.tensors.get(name).ok_or_else(absent)?;
-        let (path, file) = &self.files[*place];
-        if entry.shape != shape {
-            let found = &entry.shape;
-            return Err(Error::file(
-                path,
-                format!("the tensor {name} has the shape {found:?}, but config.json implies {shape:?}"),
-            ));
-        }
+        let (path, file, entry) = self.find(name, shape)?;
         let dtype = entry.dtype().ok_or_else(|| Error::Unsupported {
-            path: path.clone(),
+            path: path.to_owned(),
             reason: format!("the tensor {name} is {}, which is not supported; BF16, F16 and F32 are", entry.dtype),
         })?;
-        Tensor::map(file, entry.data_offsets[0], entry.len(), dtype).map_err(Error::io(path))
+        Tensor::map(file, entry, dtype).map_err(Error::io(path))
+    }
+
+    /// Maps one tensor of packed integers or of indices.
+    pub fn integers(&self, name: &str, shape: &[usize]) -> Result<Integers, Error> {
+        let (path, file, entry) = self.find(name, shape)?;
+        if entry.dtype != WORDS {
+            return Err(self.fault(name, format!("is {}, and its format calls for {WORDS}", entry.dtype)));
+        }
+        Integers::map(file, entry).map_err(Error::io(path))
+    }
+
+    /// An error that names a tensor and the file that it is, or should be, in.
+    pub fn fault(&self, name: &str, fault: impl std::fmt::Display) -> Error {
+        let path = self.tensors.get(name).map_or(&self.listing, |(place, _)| &self.files[*place].0);
+        Error::file(path, format!("the tensor {name} {fault}"))
+    }
+
+    fn find(&self, name: &str, shape: &[usize]) -> Result<(&Path, &File, &Entry), Error> {
+        let absent = || self.fault(name, "is missing, and config.json calls for it");
+        let (place, entry) = self.tensors.get(name).ok_or_else(absent)?;
+        if entry.shape != shape {
+            return Err(self.fault(name, format!("has the shape {:?}, but config.json implies {shape:?}", entry.shape)));
+        }
+        let (path, file) = &self.files[*place];
+        Ok((path, file, entry))
     }
 }
 
 fn no_weights(dir: &Path) -> Error {
-    let pickled = ["pytorch_model.bin", "pytorch_model.bin.index.json"].iter().any(|file| dir.join(file).exists());
-    let advice = if pickled { CONVERT_PICKLES } else { "download the model's safetensors weights into it" };
+    let names = dir.read_dir().into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let names: Vec<String> = names.collect();
+    let advice = match names.iter().filter(|name| name.ends_with(".safetensors")).collect::<Vec<_>>()[..] {
+        [] if names.iter().any(|name| name.starts_with("pytorch_model") && name.ends_with(".bin")) => {
+            convert_pickles(&dir.to_string_lossy())
+        }
+        [] => "download the model's safetensors weights into it".to_owned(),
+        [only] => format!("if {only} holds the whole model, rename it to {SINGLE_FILE}"),
+        _ => "download the index that lists its safetensors files".to_owned(),
+    };
     Error::file(dir, format!("this folder has neither {SINGLE_FILE} nor {INDEX_FILE}; {advice}"))
 }

@@ -6,6 +6,7 @@ use std::{fs::File, io};
 
 use memmap2::{Mmap, MmapOptions};
 
+use super::header::Entry;
 use crate::DType;
 
 /// A mapping of one tensor alone, so that dropping it takes its pages out of the process.
@@ -15,12 +16,19 @@ pub struct Tensor {
     dtype: DType,
 }
 
+/// The same for 32-bit integers.
+#[derive(Debug)]
+pub struct Integers(Mmap);
+
+fn map(file: &File, entry: &Entry) -> io::Result<Mmap> {
+    // SAFETY: the mapping is read-only and its range was checked against the file's size. It stays sound unless
+    // the file is rewritten in place meanwhile, which hub caches never do: they rename finished files into place.
+    unsafe { MmapOptions::new().offset(entry.data_offsets[0]).len(entry.len() as usize).map(file) }
+}
+
 impl Tensor {
-    pub(super) fn map(file: &File, offset: u64, len: u64, dtype: DType) -> io::Result<Self> {
-        // SAFETY: the mapping is read-only and its range was checked against the file's size. It stays sound unless
-        // the file is rewritten in place meanwhile, which hub caches never do: they rename finished files into place.
-        let mapping = unsafe { MmapOptions::new().offset(offset).len(len as usize).map(file)? };
-        Ok(Self { mapping, dtype })
+    pub(super) fn map(file: &File, entry: &Entry, dtype: DType) -> io::Result<Self> {
+        Ok(Self { mapping: map(file, entry)?, dtype })
     }
 
     pub fn dtype(&self) -> DType {
@@ -30,5 +38,16 @@ impl Tensor {
     /// The values, row-major and little-endian. They need not be aligned.
     pub fn bytes(&self) -> &[u8] {
         &self.mapping
+    }
+}
+
+impl Integers {
+    pub(super) fn map(file: &File, entry: &Entry) -> io::Result<Self> {
+        map(file, entry).map(Self)
+    }
+
+    /// The values, row-major and little-endian.
+    pub fn words(&self) -> &[[u8; 4]] {
+        self.0.as_chunks().0
     }
 }

@@ -1,7 +1,7 @@
 //! `config.json` in its published spellings, and the slices that follow from it.
 
 use proptest::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 use shardfleet_checkpoint::{DType, ModelConfig, Slice};
 
 use crate::fixtures::{assert_error, config_folder, folder, model, seeded, smol};
@@ -40,16 +40,14 @@ fn end_tokens_are_the_union_of_both_files_with_or_without_a_byte_order_mark() {
 #[test]
 fn what_is_not_implemented_is_refused_by_name_but_can_be_planned() {
     for (changes, name) in [
-        (json!({"architectures": ["Qwen2ForCausalLM"]}), "Qwen2ForCausalLM"),
-        (json!({"attention_bias": true}), "attention_bias"),
-        (json!({"mlp_bias": true}), "mlp_bias"),
+        (json!({"bias": true}), "bias"),
         (json!({"hidden_act": "gelu"}), "gelu"),
         (json!({"rope_interleaved": true}), "rope_interleaved"),
         (json!({"sliding_window": 4096}), "sliding_window"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
-        (json!({"quantization_config": {"quant_method": "gptq"}}), "quantization_config (gptq)"),
+        (json!({"quantization_config": {"quant_method": "fp8"}}), "quantization_config (fp8)"),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
-        (json!({"rope_parameters": {"rope_type": "yarn"}}), "yarn"),
+        (json!({"rope_parameters": {"rope_type": "spiral"}}), "spiral"),
         (json!({"rope_scaling": {"factor": 2}}), "rope_type"),
     ] {
         assert_error(ModelConfig::load(config_folder(changes.clone()).path()), &["config.json", name]);
@@ -61,8 +59,8 @@ fn what_is_not_implemented_is_refused_by_name_but_can_be_planned() {
 fn nonsense_is_refused_even_for_planning() {
     for (changes, name) in [
         (json!({"architectures": ["MixtralForCausalLM"]}), "MixtralForCausalLM"),
-        (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForCausalLM is"),
-        (json!({"architectures": null, "model_type": "gpt2"}), "gpt2"),
+        (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForCausalLM, Mistral"),
+        (json!({"architectures": null, "model_type": "mamba"}), "mamba"),
         (json!({"hidden_size": null}), "hidden_size is missing"),
         (json!({"hidden_size": "wide"}), "hidden_size"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
@@ -71,6 +69,9 @@ fn nonsense_is_refused_even_for_planning() {
         (json!({"head_dim": 63}), "even"),
         (json!({"rope_theta": 0}), "rope_theta"),
         (json!({"rope_scaling": {"type": "linear"}}), "factor is missing"),
+        (json!({"rope_scaling": {"type": "longrope", "short_factor": [1]}}), "short_factor must be a list of 32"),
+        (json!({"sliding_window": 0}), "sliding_window"),
+        (json!({"layer_types": ["full_attention"]}), "1 entries for 30 layers"),
         (json!({"dtype": "int8"}), "int8"),
     ] {
         assert_error(ModelConfig::load_for_planning(config_folder(changes).path()), &[name]);
@@ -80,7 +81,9 @@ fn nonsense_is_refused_even_for_planning() {
 
 #[test]
 fn llama3_scaling_keeps_short_waves_slows_long_ones_and_blends_between() {
-    let frequencies = |scaling| model(json!({"rope_theta": 1e4, "rope_scaling": scaling})).rope.inverse_frequencies(8);
+    let frequencies = |scaling| {
+        model(json!({"head_dim": 8, "rope_theta": 1e4, "rope_scaling": scaling})).rope.inverse_frequencies(8192)
+    };
     assert_eq!(frequencies(json!(null)), [1.0, 0.1, 0.01, 0.001]);
     assert_eq!(frequencies(json!({"type": "linear", "factor": 4})), [0.25, 0.025, 0.0025, 0.00025]);
     let scaled = frequencies(json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
@@ -90,6 +93,21 @@ fn llama3_scaling_keeps_short_waves_slows_long_ones_and_blends_between() {
     for (found, expected) in scaled.into_iter().zip([1.0, 0.1, 0.01 * (kept + (1.0 - kept) / 8.0), 0.001 / 8.0]) {
         assert!((found / expected - 1.0f32).abs() < 1e-6, "{found} {expected}");
     }
+}
+
+#[test]
+fn windows_follow_each_family_s_rules() {
+    let windows = |class: &str, mut changes: Value| {
+        changes["architectures"] = json!([format!("{class}ForCausalLM")]);
+        changes["num_hidden_layers"] = json!(2);
+        model(changes).windows
+    };
+    assert_eq!(windows("Mistral", json!({})), [Some(4096); 2]);
+    assert_eq!(windows("Mistral", json!({"sliding_window": null})), [None; 2]);
+    assert_eq!(windows("Phi3", json!({"sliding_window": 262_144})), [None; 2]);
+    assert_eq!(windows("Qwen2", json!({"sliding_window": 9, "max_window_layers": 0})), [None; 2]);
+    let used = json!({"sliding_window": 9, "use_sliding_window": true, "max_window_layers": 1});
+    assert_eq!(windows("Qwen3", used), [None, Some(9)]);
 }
 
 #[test]

@@ -5,4 +5,5 @@ mod fetch;
 mod fixtures;
 mod mock_hub;
 mod plan;
+mod quantization;
 mod weights;

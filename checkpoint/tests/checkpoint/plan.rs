@@ -130,6 +130,7 @@ fn contradictions_name_both_sides() {
 fn llama_2_13b_needs_a_second_gpu_of_24_gib() {
     let on = |hardware| plan(&llama_2_13b(), DType::F16, &hardware, &Wishes::default());
     assert_error(on(gpus(1, 24)), &["16-bit weights (float16) do not fit", "24.24 GiB", "--gpu-count 2 --num-shard 2"]);
+    assert_error(on(gpus(1, 24)), &["\n  --quantize int8  (", "\n  --quantize int4  ("]);
     assert_eq!(on(gpus(8, 24)).unwrap().num_shard, 2);
 }
 
@@ -142,7 +143,8 @@ fn qwen2_72b_matches_the_calculation_by_hand() {
         let mlp = 3 * 8192 * 29568;
         let embeddings = 2 * 152_064 * 8192;
         let norms = (2 * 80 + 1) * 8192;
-        let weights = (80 * (attention + mlp) + embeddings) * 2 / shards + norms * 4;
+        let biases = 80 * (64 + 8 + 8) * 128;
+        let weights = ((80 * (attention + mlp) + embeddings) * 2 + biases * 4) / shards + norms * 4;
         let kv_per_token = 80 * (8 / shards) * 2 * 128 * 2;
         let pool = plan.budgets.max_batch_total_tokens as u64;
         for shard in &plan.shards {
@@ -153,7 +155,6 @@ fn qwen2_72b_matches_the_calculation_by_hand() {
         let more = Wishes { max_batch_total_tokens: Some(pool as usize + 16), ..wishes };
         assert!(self::plan(&qwen2_72b(), DType::Bf16, &plan.hardware, &more).is_err(), "{plan}");
         assert_eq!(plan.budgets.max_total_tokens as u64, pool.min(32768));
-        assert!(plan.notes[0].contains("cannot be served yet") && plan.notes[0].contains("Qwen2ForCausalLM"));
     }
 }
 
@@ -221,6 +222,7 @@ proptest! {
                 prop_assert!(!shortfall.suggestions.is_empty());
                 for suggestion in &shortfall.suggestions {
                     let typed = given(wishes, &suggestion.change);
+                    let config = suggestion.quantize.and_then(|mode| config.quantized(mode)).unwrap_or(config.clone());
                     let plan = plan(&config, suggestion.dtype, &suggestion.hardware, &typed).unwrap();
                     prop_assert_eq!(plan.budgets, suggestion.budgets);
                     assert_sound(&plan, &typed);

@@ -70,7 +70,8 @@ fn a_file_cut_anywhere_is_called_truncated() {
 fn stand_ins_for_weights_are_named() {
     let pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n";
     assert_error(open(&[(SINGLE, pointer)]), &[SINGLE, "pointer", "git lfs pull"]);
-    assert_error(open(&[("pytorch_model.bin", b"")]), &["pickled", "save_pretrained"]);
+    assert_error(open(&[("pytorch_model.bin", b"")]), &["pickled", "weights_only"]);
+    assert_error(open(&[("gptq_model-4bit.safetensors", b"")]), &["gptq_model-4bit", "rename"]);
     assert_error(open(&[]), &[SINGLE, INDEX]);
 }
 
@@ -81,6 +82,7 @@ fn hostile_headers_are_refused() {
         (file(json!([]), 0), "header"),
         (file(json!({"t": {"dtype": "F32"}}), 0), "tensor t"),
         (file(json!({"t": entry("F32", &[1 << 62, 4], 0, 0)}), 0), "does not match"),
+        (file(json!({"t": entry("I32", &[9], 0, 4)}), 4), "does not match"),
         (file(json!({"t": entry("F32", &[1], 4, 0)}), 4), "does not match"),
         (file(json!({"t": entry("F32", &[1], u64::MAX - 4, u64::MAX)}), 4), "truncated"),
         (file(json!({"t": entry("F32", &[1], 0, 4), "u": entry("F32", &[1], 2, 6)}), 6), "overlap"),

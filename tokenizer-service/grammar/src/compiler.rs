@@ -19,7 +19,7 @@ pub(crate) struct Compiler(ParserFactory);
 
 impl Compiler {
     pub fn load(dir: &Path, vocab_size: usize) -> Result<Self, Error> {
-        let tokenizer = Tokenizer::load(dir).map_err(|error| Error::Vocabulary(error.to_string()))?;
+        let tokenizer = Tokenizer::load_without_templates(dir).map_err(|error| Error::Vocabulary(error.to_string()))?;
         let spell = |id: u32| {
             let marker = tokenizer.is_special(id).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
             marker.into_iter().chain(tokenizer.token_bytes(id)).collect()

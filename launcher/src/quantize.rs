@@ -1,0 +1,76 @@
+//! `--quantize`, in our spelling, TGI's and vLLM's.
+
+use anyhow::{Result, bail};
+use shardfleet_checkpoint::{Method, ModelConfig, Quantize};
+
+#[derive(Clone, Copy)]
+pub enum QuantizeArg {
+    None,
+    OnLoad(Quantize),
+    /// Another server's method, and ours of the same width.
+    Like(&'static str, Quantize),
+    /// Only says how the checkpoint is packed.
+    Packed(&'static str, &'static [Method]),
+}
+
+const ON_LOAD: [(&str, Quantize); 4] = [
+    ("bitsandbytes", Quantize::Int8),
+    ("eetq", Quantize::Int8),
+    ("bitsandbytes-nf4", Quantize::Int4),
+    ("bitsandbytes-fp4", Quantize::Int4),
+];
+
+/// Marlin is a kernel, which TGI and vLLM also run on these formats.
+const PACKED: [(&str, &[Method]); 6] = [
+    ("gptq", &[Method::Gptq]),
+    ("awq", &[Method::Awq]),
+    ("compressed-tensors", &[Method::CompressedTensors]),
+    ("marlin", &[Method::Gptq, Method::Awq]),
+    ("gptq-marlin", &[Method::Gptq]),
+    ("awq-marlin", &[Method::Awq]),
+];
+
+impl QuantizeArg {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim().to_ascii_lowercase().replace('_', "-");
+        let like = ON_LOAD.into_iter().find(|(name, _)| *name == text).map(|(name, mode)| Self::Like(name, mode));
+        let packed = PACKED.into_iter().find(|(name, _)| *name == text).map(|(name, ways)| Self::Packed(name, ways));
+        match &*text {
+            "" | "none" => Ok(Self::None),
+            "int8" => Ok(Self::OnLoad(Quantize::Int8)),
+            "int4" => Ok(Self::OnLoad(Quantize::Int4)),
+            _ => like.or(packed).ok_or_else(|| {
+                "--quantize (or QUANTIZE) takes int8 or int4. GPTQ, AWQ and compressed-tensors checkpoints are \
+                 recognised without it, and no other method is supported"
+                    .to_owned()
+            }),
+        }
+    }
+
+    /// The model as it will be held.
+    pub fn apply(self, config: ModelConfig) -> Result<ModelConfig> {
+        match (self, config.packing()) {
+            (Self::None, _) => Ok(config),
+            (Self::Like(name, mode), None) => {
+                tracing::info!("--quantize {name} is served as --quantize {}, which has as many bits", mode.name());
+                Self::OnLoad(mode).apply(config)
+            }
+            (Self::OnLoad(mode), None) => Ok(config.quantized(mode).expect("it is not packed")),
+            (Self::Packed(name, methods), Some(packing)) if methods.contains(&packing.method) => {
+                tracing::info!("--quantize {name} is not needed: the checkpoint's config says how it is quantised");
+                Ok(config)
+            }
+            (Self::Packed(name, _), None) => bail!(
+                "--quantize {name} needs a checkpoint in that format, and this is not one: give such a model, or \
+                 --quantize int8 or int4 to quantise this one while it loads"
+            ),
+            (_, Some(packing)) => {
+                bail!(
+                    "this checkpoint is already quantised with {}, to {} bits: drop --quantize",
+                    packing.method,
+                    packing.bits
+                )
+            }
+        }
+    }
+}

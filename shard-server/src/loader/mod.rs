@@ -1,0 +1,247 @@
+//! Finds a rank's part of each weight in the checkpoint, and hands it to a back end. It knows no model's graph.
+
+mod dense;
+mod packed;
+
+use std::{cell::RefCell, collections::HashSet, ops::Range};
+
+use shardfleet_backend::{Activation, Backend, HostLinear, HostWeight, Layout, Norm, Precision, Quantized, Rounded};
+use shardfleet_checkpoint::{DType, Packing, Quantize, Weights};
+
+use crate::{Assignment, Failure};
+use dense::Dense;
+use packed::Packed;
+
+const _: () = assert!(
+    Rounded::group_size(8) == Quantize::Int8.group_size() && Rounded::group_size(4) == Quantize::Int4.group_size()
+);
+
+/// Back ends join matrices at multiples of this many outputs.
+const SEAM: usize = 16;
+
+pub struct Loader {
+    weights: Weights,
+    load_as: Precision,
+    packing: Option<Packing>,
+    /// What names start with where the model was saved with its output layer, and not where it was saved without.
+    prefix: &'static str,
+    /// The tensors that were asked for, by their names in the checkpoint.
+    wanted: RefCell<HashSet<String>>,
+}
+
+/// A module of the checkpoint that holds a matrix.
+#[derive(Clone)]
+pub struct Module {
+    pub name: String,
+    pub outputs: usize,
+    pub inputs: usize,
+    pub bias: bool,
+    /// Whether a dense weight is stored `[inputs, outputs]`.
+    pub transposed: bool,
+}
+
+/// A rectangle of a module's matrix, mapped from its file. Dropping it returns the pages that were read.
+pub struct Part {
+    name: String,
+    weight: Weight,
+    bias: Option<Dense>,
+}
+
+enum Weight {
+    Dense(Dense),
+    Packed(Packed),
+}
+
+impl Loader {
+    pub fn open(assignment: &Assignment, prefix: &'static str) -> Result<Self, Failure> {
+        Ok(Self {
+            weights: Weights::open(&assignment.dir)?,
+            load_as: precision(assignment.dtype),
+            packing: assignment.config.packing(),
+            prefix,
+            wanted: RefCell::default(),
+        })
+    }
+
+    /// The checkpoint's name for a tensor of `module`, if it has that tensor.
+    fn find(&self, module: &str, tensor: &str) -> Option<String> {
+        let name = format!("{module}.{tensor}");
+        [Some(&*name), name.strip_prefix(self.prefix)]
+            .into_iter()
+            .flatten()
+            .find(|name| self.weights.contains(name))
+            .map(str::to_owned)
+    }
+
+    /// The name to read a tensor by, whether or not it is there.
+    fn take(&self, module: &str, tensor: &str) -> String {
+        let name = self.find(module, tensor).unwrap_or_else(|| format!("{module}.{tensor}"));
+        self.wanted.borrow_mut().insert(name.clone());
+        name
+    }
+
+    pub fn has_weight(&self, module: &str) -> bool {
+        self.find(module, "weight").is_some() || packed::is_packed(self, module)
+    }
+
+    /// Some outputs of a module, from every input: the rank makes its own part of the result.
+    pub fn outputs(&self, module: &Module, outputs: Range<usize>) -> Result<Part, Failure> {
+        self.part(module, outputs, 0..module.inputs)
+    }
+
+    /// Every output of a module, from some inputs: the ranks' results must then be summed.
+    pub fn inputs(&self, module: &Module, inputs: Range<usize>) -> Result<Part, Failure> {
+        self.part(module, 0..module.outputs, inputs)
+    }
+
+    fn part(&self, module: &Module, outputs: Range<usize>, inputs: Range<usize>) -> Result<Part, Failure> {
+        let name = &module.name;
+        // In a sum over ranks, the one with the first input adds the bias.
+        let bias = (module.bias && inputs.start == 0).then(|| self.row(name, "bias", module.outputs)).transpose()?;
+        let bias = bias.map(|bias| bias.keep(0..1, outputs.clone()));
+        // A quantised checkpoint may leave any module dense.
+        let is_dense = self.find(name, "weight").is_some() && !packed::is_packed(self, name);
+        let weight = match self.packing {
+            Some(packing) if !is_dense => Weight::Packed(Packed::open(self, packing, module, outputs, inputs)?),
+            None if packed::is_packed(self, name) => {
+                let fault = "is missing: its module is quantised, yet config.json has no quantization_config";
+                return Err(self.weights.fault(&self.take(name, "weight"), fault).into());
+            }
+            _ => {
+                let mut shape = [module.outputs, module.inputs];
+                if module.transposed {
+                    shape.reverse();
+                }
+                let whole = Dense::new(self.weights.tensor(&self.take(name, "weight"), &shape)?, shape, self.load_as);
+                Weight::Dense(match module.transposed {
+                    true => whole.keep(inputs, outputs).transposed(),
+                    false => whole.keep(outputs, inputs),
+                })
+            }
+        };
+        Ok(Part { name: name.clone(), weight, bias })
+    }
+
+    /// A norm's weight, or a bias. These are too small for rounding to save anything.
+    fn row(&self, module: &str, tensor: &str, width: usize) -> Result<Dense, Failure> {
+        Ok(Dense::new(self.weights.tensor(&self.take(module, tensor), &[width])?, [1, width], Precision::F32))
+    }
+
+    /// An RMS norm, or if it is `centred`, a layer norm with its bias.
+    pub fn norm<B: Backend>(
+        &self,
+        backend: &mut B,
+        module: &str,
+        width: usize,
+        centred: bool,
+        epsilon: f32,
+    ) -> Result<Norm<B::Vector>, Failure> {
+        let mut vector = |tensor| Ok::<_, Failure>(backend.vector(&self.row(module, tensor, width)?.view())?);
+        let weight = vector("weight")?;
+        Ok(Norm { weight, bias: centred.then(|| vector("bias")).transpose()?, centred, in_place: false, epsilon })
+    }
+
+    /// Logs the tensors that the config has not called for. Only rank 0 asks for every one that it does.
+    pub fn log_skipped(&self) {
+        const SHOWN: usize = 8;
+        let wanted = self.wanted.borrow();
+        let mut skipped: Vec<&str> = self.weights.names().filter(|name| !wanted.contains(*name)).collect();
+        skipped.sort_unstable();
+        if !skipped.is_empty() {
+            let (count, shown) = (skipped.len(), &skipped[..skipped.len().min(SHOWN)]);
+            let more = if count > SHOWN { " and more" } else { "" };
+            tracing::info!(count, "skipped tensors that config.json does not call for: {shown:?}{more}");
+        }
+    }
+}
+
+/// Loads parts that share an input as one matrix. Dense ones are rounded to `quantize`.
+pub fn matrix<B: Backend>(
+    backend: &mut B,
+    mut parts: Vec<Part>,
+    quantize: Option<Quantize>,
+    activation: Activation,
+) -> Result<B::Matrix, Failure> {
+    let (_, leading) = parts.split_last().expect("a matrix has parts");
+    if let Some(part) = leading.iter().find(|part| !part.outputs().is_multiple_of(SEAM)) {
+        let reason = format!("{}: a quantised shard of it needs a multiple of {SEAM} outputs", part.name);
+        parts = vec![Part::stacked(&parts).ok_or_else(|| Failure::other(reason))?];
+    }
+    with_linears(&parts, quantize, |linears| backend.matrix(linears, activation))
+}
+
+/// Loads a gate and the matrix that it gates.
+pub fn gated_matrix<B: Backend>(
+    backend: &mut B,
+    gate_and_up: &[Part],
+    quantize: Option<Quantize>,
+) -> Result<B::Matrix, Failure> {
+    with_linears(gate_and_up, quantize, |linears| backend.gated_matrix(&linears[0], &linears[1]))
+}
+
+fn with_linears<T>(
+    parts: &[Part],
+    quantize: Option<Quantize>,
+    load: impl FnOnce(&[HostLinear<'_>]) -> shardfleet_backend::Result<T>,
+) -> Result<T, Failure> {
+    if let Some(other) = parts.iter().find(|part| part.layout() != parts[0].layout()) {
+        return Err(Failure::other(format_args!(
+            "{} and {} read the same input but are not quantised alike, which is not supported: both must be dense, \
+             or have the same groups in the same order (g_idx)",
+            parts[0].name, other.name
+        )));
+    }
+    let rounded: Vec<Option<Rounded<'_>>> =
+        parts.iter().map(|part| Some(Rounded::new(part.dense()?.view(), quantize?.bits()))).collect();
+    let linears = parts.iter().zip(&rounded).map(|(part, rounded)| HostLinear {
+        weight: match (&part.weight, rounded) {
+            (_, Some(rounded)) => HostWeight::Quantized(rounded),
+            (Weight::Packed(packed), _) => HostWeight::Quantized(packed),
+            (Weight::Dense(dense), _) => HostWeight::Dense(dense.view()),
+        },
+        bias: part.bias.as_ref().map(Dense::view),
+    });
+    Ok(load(&linears.collect::<Vec<_>>())?)
+}
+
+impl Part {
+    fn dense(&self) -> Option<&Dense> {
+        if let Weight::Dense(dense) = &self.weight { Some(dense) } else { None }
+    }
+
+    fn layout(&self) -> Option<&Layout> {
+        if let Weight::Packed(packed) = &self.weight { Some(packed.layout()) } else { None }
+    }
+
+    fn outputs(&self) -> usize {
+        match &self.weight {
+            Weight::Dense(dense) => dense.view().rows.len(),
+            Weight::Packed(packed) => packed.outputs(),
+        }
+    }
+
+    /// Whether its inputs lie in another order once packed, so that its rows cannot serve as embeddings.
+    pub fn is_reordered(&self) -> bool {
+        self.layout().is_some_and(|layout| layout.order.is_some())
+    }
+
+    /// Dense parts as one.
+    fn stacked(parts: &[Self]) -> Option<Self> {
+        let weights: Vec<&Dense> = parts.iter().map(Self::dense).collect::<Option<_>>()?;
+        let biases: Option<Vec<&Dense>> = parts.iter().map(|part| part.bias.as_ref()).collect();
+        let outputs = parts.iter().map(Self::outputs).sum();
+        Some(Self {
+            name: parts[0].name.clone(),
+            weight: Weight::Dense(Dense::joined(&weights, outputs)),
+            bias: biases.map(|biases| Dense::joined(&biases, 1)),
+        })
+    }
+}
+
+pub fn precision(dtype: DType) -> Precision {
+    match dtype {
+        DType::Bf16 => Precision::Bf16,
+        DType::F16 => Precision::F16,
+        DType::F32 => Precision::F32,
+    }
+}

@@ -1,0 +1,28 @@
+"""On the stand-in, each family and each quantised format gives transformers' logprobs."""
+
+import pytest
+
+from emulation import TOLERANCES
+from reference import families
+from reference.families import FAMILIES, FORMATS
+from support.accuracy import check_recorded, check_scores
+
+TOLERANCE = TOLERANCES["float16"]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("name", [name for name in [*FAMILIES, *FORMATS] if name != "qwen2-head-20"])
+def test_each_checkpoint_agrees_with_transformers(host, tmp_path, name, shards):
+    flags = ("--num-shard", shards, "--max-batch-size", 1, *(FAMILIES[name].flags if name in FAMILIES else ()))
+    client = host.serve(families.write(name, tmp_path), *flags, STANDIN_GPUS="9.0,9.0,9.0").ready()
+    check_recorded(client, name, families.recorded(name), TOLERANCE.mean, TOLERANCE.worst)
+
+
+@pytest.mark.parametrize(("name", "mode", "shards"), [("llama-3", "int8", 3), ("gpt2", "int4", 1), ("glm4", "int4", 3)])
+def test_quantising_on_load_agrees_with_the_cpu(host, services, tmp_path, name, mode, shards):
+    """The CPU also rounds its products' inputs, which is most of the difference."""
+    model, ids = families.write(name, tmp_path), families.prompt(100)
+    gpu = host.serve(
+        model, "--quantize", mode, "--num-shard", shards, "--max-batch-size", 1, STANDIN_GPUS="9.0,9.0,9.0"
+    )
+    check_scores(name, gpu.ready().score(ids), services.serve(model, "--quantize", mode).ready().score(ids), 0.06, 0.3)
