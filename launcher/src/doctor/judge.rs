@@ -39,7 +39,7 @@ pub fn processor(features: Features) -> Verdict {
     let wanted = [("AVX2", features.avx2), ("FMA", features.fma), ("F16C", features.f16c)];
     let missing: Vec<_> = wanted.iter().filter(|(_, present)| !present).map(|&(name, _)| name).collect();
     match features {
-        Features { avx512: true, .. } => Verdict::Ok("AVX-512 with VNNI".into()),
+        Features { avx512: true, .. } => Verdict::Ok("AVX-512".into()),
         _ if missing.is_empty() => Verdict::Ok("AVX2, FMA and F16C".into()),
         Features { x86: true, .. } => Verdict::Warn {
             found: format!("no {}, so the slow portable kernels will run", missing.join(", ")),

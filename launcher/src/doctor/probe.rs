@@ -46,7 +46,7 @@ pub enum Hub {
 pub fn features() -> Features {
     Features {
         x86: true,
-        avx512: matches!(shardfleet_shard::Isa::available()[0], shardfleet_shard::Isa::Avx512(_)),
+        avx512: shardfleet_shard::Isa::available()[0].name().starts_with("avx512"),
         avx2: is_x86_feature_detected!("avx2"),
         fma: is_x86_feature_detected!("fma"),
         f16c: is_x86_feature_detected!("f16c"),

@@ -29,7 +29,7 @@ fn machine() -> Host {
 #[test]
 fn a_processor_without_the_fast_features_is_told_which_it_lacks() {
     let avx2 = Features { x86: true, avx512: false, avx2: true, fma: true, f16c: true };
-    expect(judge::processor(Features { avx512: true, ..avx2 }), "ok", &["AVX-512 with VNNI"]);
+    expect(judge::processor(Features { avx512: true, ..avx2 }), "ok", &["AVX-512"]);
     expect(judge::processor(avx2), "ok", &["AVX2"]);
     expect(judge::processor(Features { f16c: false, ..avx2 }), "warn", &["no F16C,", "-cpu host"]);
     expect(judge::processor(Features::default()), "warn", &["not x86-64"]);

@@ -6,6 +6,7 @@
 
 mod batch;
 mod collective;
+mod quantize;
 mod quantized;
 mod sampling;
 mod weights;
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 pub use batch::{Batch, Pick, Slot, Span};
 pub use collective::Collective;
+pub use quantize::Rounded;
 pub use quantized::{GROUP_SIZES, Grid, Layout, PADDING, Quantized};
 pub use sampling::{Choice, Logprobs, MAX_ALTERNATIVES, Masks, SamplingRules, gumbel, random_bits, random_key};
 pub use weights::{HostLinear, HostMatrix, HostWeight, Precision};

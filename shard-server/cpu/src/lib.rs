@@ -5,6 +5,8 @@
 mod buffer;
 mod kernels;
 mod memory;
+mod placement;
+mod profile;
 mod sampler;
 mod sequence;
 mod shared_memory;
@@ -12,7 +14,11 @@ mod spin;
 
 use std::{ops::Range, sync::Mutex};
 
-pub use kernels::simd::Isa;
+pub use kernels::{
+    peak::{Arithmetic, Peaks},
+    simd::Isa,
+};
+pub use profile::{Entry, Operation};
 use shardfleet_backend::{
     Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, Holds, HostLinear, HostMatrix,
     Limits, Masks, Norm, Pooling, Result, SamplingRules, Slot,
@@ -24,12 +30,14 @@ use crate::{
     kernels::{
         attention::{Attention, Queries},
         kv_pool::{KvPool, Place},
-        linear::{FixedInput, linear},
+        linear::{RoundedInput, linear},
         matrix::Matrix,
         norm::add_norm,
         pool::Pool,
+        rows::{for_each_row, pool_spans},
     },
     memory::{Arena, Region},
+    profile::{Profile, Work},
     sampler::Sampler,
     sequence::Sequence,
 };
@@ -48,12 +56,16 @@ pub struct Cpu {
     sequences: Vec<Sequence>,
     batch: Batch,
     places: Vec<Place>,
-    fixed_input: FixedInput,
+    /// For each row of the batch, the row of a table that is being looked up.
+    lookups: Vec<usize>,
+    rounded_input: RoundedInput,
     attention: Attention,
     /// On rank 0: a sampler for each thread, and in a group, room for every rank's logits.
     samplers: Vec<Mutex<Sampler>>,
     all_logits: Region<f32>,
     choices: Vec<Choice>,
+    emitted: Vec<f32>,
+    profile: Option<Profile>,
 }
 
 impl Cpu {
@@ -61,18 +73,21 @@ impl Cpu {
         let (pool, mut arena) = (Pool::new(threads)?, Arena::default());
         let vocab = limits.vocab.last().map_or(0, |part| part.end);
         let widest_part = limits.vocab.iter().map(Range::len).max().unwrap_or(0);
-        let samplers = if rank == 0 { pool.threads().min(MAX_PICKS) } else { 0 };
+        let samplers = if rank == 0 && limits.emitted_width == 0 { pool.threads().min(MAX_PICKS) } else { 0 };
         let gathered = if rank == 0 && limits.vocab.len() > 1 { limits.vocab.len() * padded(widest_part) } else { 0 };
         Ok(Self {
             sequences: (0..limits.sequences).map(|_| Sequence::with_capacity(limits.sequence_tokens)).collect(),
             batch: Batch::with_limits(&limits),
             places: Vec::with_capacity(limits.step_tokens),
-            fixed_input: FixedInput::new(&mut arena, limits.step_tokens, limits.widest_input)?,
-            attention: Attention::new(&mut arena, pool.threads(), limits.sequences, limits.sequence_tokens)?,
+            lookups: Vec::with_capacity(limits.step_tokens),
+            rounded_input: RoundedInput::default(),
+            attention: Attention::new(&mut arena, pool.threads(), limits.sequences)?,
             samplers: (0..samplers).map(|_| Mutex::new(Sampler::new(isa, vocab))).collect(),
             all_logits: arena.resident_zeros(MAX_PICKS * gathered)?,
             choices: Vec::with_capacity(limits.step_tokens),
+            emitted: Vec::with_capacity(limits.sequences * limits.emitted_width),
             peers: None,
+            profile: None,
             isa,
             pool,
             arena,
@@ -85,6 +100,34 @@ impl Cpu {
     pub fn join(&mut self, peers: SharedMemory) {
         assert!(peers.rank() == self.rank && peers.size() == self.limits.vocab.len());
         self.peers = Some(peers);
+    }
+
+    /// Measures how fast these threads can read `bytes` of memory, and multiply.
+    pub fn measure_peaks(&mut self, bytes: usize) -> Result<Peaks> {
+        Peaks::measure(self.isa, &mut self.pool, bytes)
+    }
+
+    /// Times the operations of each step from now on.
+    pub fn start_profile(&mut self, peaks: Peaks) {
+        self.profile = Some(Profile::new(peaks));
+    }
+
+    pub fn end_profile(&mut self) -> Vec<Entry> {
+        self.profile.take().map_or_else(Vec::new, |profile| profile.entries)
+    }
+
+    /// Ends an operation. `describe` is called only for a profile.
+    fn done(&mut self, describe: impl FnOnce(&Batch) -> (Operation, Option<Work>)) -> Result<()> {
+        if let Some(profile) = &mut self.profile {
+            let (operation, work) = describe(&self.batch);
+            profile.record(operation, work);
+        }
+        Ok(())
+    }
+
+    fn with_room_for_input(&mut self, matrix: Matrix) -> Result<Matrix> {
+        self.rounded_input.reserve(&mut self.arena, &matrix, self.limits.step_tokens, self.limits.widest_input)?;
+        Ok(matrix)
     }
 
     /// On rank 0, makes the choice of each pick from `logits`, `[rank, pick, stride]`.
@@ -103,24 +146,20 @@ impl Cpu {
     }
 }
 
-fn dense<'a>(part: &HostLinear<'a>) -> HostMatrix<'a> {
-    let shardfleet_backend::HostWeight::Dense(matrix) = &part.weight else { todo!() };
-    matrix.clone()
-}
-
 impl Backend for Cpu {
     type Matrix = Matrix;
     type Vector = Region<f32>;
     type Buffer = Buffer;
     type KvPool = KvPool;
 
-    fn matrix(&mut self, parts: &[HostLinear<'_>], _: Activation) -> Result<Matrix> {
-        let parts = &parts.iter().map(dense).collect::<Vec<_>>();
-        Matrix::stacked(self.isa, &mut self.arena, &mut self.pool, parts)
+    fn matrix(&mut self, parts: &[HostLinear<'_>], activation: Activation) -> Result<Matrix> {
+        let matrix = Matrix::stacked(self.isa, &mut self.arena, &mut self.pool, parts, activation)?;
+        self.with_room_for_input(matrix)
     }
 
     fn gated_matrix(&mut self, gate: &HostLinear<'_>, up: &HostLinear<'_>) -> Result<Matrix> {
-        Matrix::gated(self.isa, &mut self.arena, &mut self.pool, &dense(gate), &dense(up))
+        let matrix = Matrix::gated(self.isa, &mut self.arena, &mut self.pool, gate, up)?;
+        self.with_room_for_input(matrix)
     }
 
     fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Region<f32>> {
@@ -134,7 +173,7 @@ impl Backend for Cpu {
     }
 
     fn kv_pool(&mut self, shape: AttentionShape) -> Result<KvPool> {
-        KvPool::new(&mut self.arena, shape, self.limits.sequence_tokens)
+        KvPool::new(&mut self.arena, &mut self.pool, shape, self.limits.sequence_tokens)
     }
 
     fn max_picks(&self) -> usize {
@@ -163,6 +202,8 @@ impl Backend for Cpu {
             self.places.extend(positions.map(|position| Place { position, block: blocks[position / BLOCK_SIZE] }));
         }
         self.choices.resize(if self.rank == 0 { batch.picks.len() } else { 0 }, Choice::default());
+        self.emitted.clear();
+        self.profile.iter_mut().for_each(Profile::start_step);
         if let Some(peers) = &mut self.peers {
             peers.set_patience(batch.patience);
         }
@@ -179,30 +220,47 @@ impl Backend for Cpu {
         out.set_rows(self.places.len());
         let spans = self.batch.spans.iter();
         let tokens = spans.flat_map(|span| &self.sequences[span.slot.0].tokens[span.start..][..span.count]);
-        for (row, token) in tokens.map(|&token| token as usize).enumerate() {
-            if own.contains(&token) {
-                table.read_row(token - own.start, out.row_mut(row));
-            } else {
-                out.row_mut(row).fill(0.0);
+        self.lookups.clear();
+        self.lookups.extend(tokens.map(|&token| token as usize));
+        for_each_row(&mut self.pool, out, |row, out| {
+            out.fill(0.0);
+            if own.contains(&self.lookups[row]) {
+                table.add_row(self.lookups[row] - own.start, out);
             }
+        });
+        self.done(|_| (Operation::Embed, None))
+    }
+
+    fn add_positions(&mut self, positions: &Matrix, segments: Option<&Matrix>, out: &mut Buffer) -> Result<()> {
+        self.lookups.clear();
+        for span in &self.batch.spans {
+            let segment = |position| usize::from(span.second_segment.is_some_and(|second| position >= second));
+            self.lookups.extend((span.start..span.start + span.count).map(segment));
+        }
+        for_each_row(&mut self.pool, out, |row, out| {
+            if let Some(segments) = segments {
+                segments.add_row(self.lookups[row], out);
+            }
+            positions.add_row(self.places[row].position, out);
+        });
+        self.done(|_| (Operation::Embed, None))
+    }
+
+    fn pool(&mut self, input: &Buffer, pooling: Pooling, out: &mut Buffer) -> Result<()> {
+        pool_spans(input, &self.batch.spans, pooling, out);
+        Ok(())
+    }
+
+    fn emit(&mut self, rows: &Buffer) -> Result<()> {
+        self.emitted.clear();
+        for row in 0..rows.rows() {
+            self.emitted.extend_from_slice(&rows.row(row)[..self.limits.emitted_width]);
         }
         Ok(())
     }
 
-    fn add_positions(&mut self, _: &Matrix, _: Option<&Matrix>, _: &mut Buffer) -> Result<()> {
-        todo!()
-    }
-
-    fn pool(&mut self, _: &Buffer, _: Pooling, _: &mut Buffer) -> Result<()> {
-        todo!()
-    }
-
-    fn emit(&mut self, _: &Buffer) -> Result<()> {
-        todo!()
-    }
-
     fn emitted(&self) -> &[f32] {
-        todo!()
+        &self.emitted
     }
 
     fn add_norm(
@@ -212,25 +270,24 @@ impl Backend for Cpu {
         norm: &Norm<Region<f32>>,
         out: &mut Buffer,
     ) -> Result<()> {
-        let (weight, epsilon) = (&norm.weight, norm.epsilon);
-        add_norm(self.isa, &mut self.pool, residual, delta, weight, epsilon, out);
-        Ok(())
+        add_norm(self.isa, &mut self.pool, residual, delta, norm, out);
+        self.done(|_| (Operation::Norm, None))
     }
 
     fn linear(&mut self, input: &Buffer, weight: &Matrix, out: &mut Buffer) -> Result<()> {
-        linear(&mut self.pool, &mut self.fixed_input, input, weight, out);
-        Ok(())
+        linear(&mut self.pool, &mut self.rounded_input, input, weight, out);
+        self.done(|_| weight.work(input.rows()))
     }
 
     fn rotate_and_store(
         &mut self,
         qkv: &mut Buffer,
-        _: Option<&[Norm<Region<f32>>; 2]>,
+        norms: Option<&[Norm<Region<f32>>; 2]>,
         pool: &mut KvPool,
         layer: usize,
     ) -> Result<()> {
-        pool.rotate_and_store(self.isa, &mut self.pool, qkv, &self.places, layer);
-        Ok(())
+        pool.rotate_and_store((self.isa, &mut self.pool), qkv, norms, &self.places, layer);
+        self.done(|_| (Operation::RotateAndStore, None))
     }
 
     fn keep_outputs(&mut self, buffers: [&mut Buffer; 2]) -> Result<()> {
@@ -257,7 +314,7 @@ impl Backend for Cpu {
             Queries { positions: span.start..span.start + span.count, blocks: &sequences[span.slot.0].blocks }
         };
         self.attention.run((self.isa, &mut self.pool), (spans.len(), queries), qkv, (pool, layer), out);
-        Ok(())
+        self.done(|batch| (Operation::Attend, Some(pool.work(&batch.spans, layer))))
     }
 
     fn all_reduce(&mut self, buffer: &mut Buffer) -> Result<()> {
@@ -293,7 +350,7 @@ impl Backend for Cpu {
                 sequence.tokens.push(token.to_bits());
             }
         }
-        Ok(())
+        self.done(|_| (Operation::Sample, None))
     }
 
     fn finish(&mut self) -> Result<()> {

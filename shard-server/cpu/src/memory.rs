@@ -14,11 +14,12 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Most matrices are smaller than a few huge pages, so they share mappings. An untouched tail costs nothing.
 const MAPPING_BYTES: usize = 64 << 20;
 
-/// A number for which zero bytes are a valid value.
+/// Plain data for which zero bytes are a valid value.
 pub trait Element: Copy + Default + Send + Sync {}
 impl Element for f32 {}
 impl Element for i16 {}
 impl Element for u16 {}
+impl Element for u32 {}
 
 /// Hands out regions one after another. A mapping goes when its last region does.
 #[derive(Default)]

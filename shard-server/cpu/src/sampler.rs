@@ -1,14 +1,12 @@
 //! Chooses or scores one token from one row of logits, without sorting the vocabulary or allocating.
 
-use std::f32::consts::LN_2;
-
-use shardfleet_backend::{Choice, Logprobs, MAX_ALTERNATIVES, SamplingRules, gumbel, random_bits, random_key};
+use shardfleet_backend::{Choice, Logprobs, MAX_ALTERNATIVES, SamplingRules, random_key};
 
 use crate::{
     buffer::padded,
     kernels::{
         simd::Isa,
-        softmax::{arg_max, exponentials},
+        softmax::{arg_max, draw, exponentials, floor_of_largest, map, weight_above},
     },
     sequence::Sequence,
 };
@@ -66,9 +64,10 @@ impl Sampler {
         }
         let (mut token, largest) = arg_max(self.isa, &self.processed);
         if rules.temperature > 0.0 && largest.is_finite() {
-            self.processed.iter_mut().for_each(|logit| *logit = (*logit - largest) / rules.temperature);
-            self.filter(rules);
-            token = draw(self.isa, &self.processed, random_key(rules.seed, position));
+            // The reciprocal of a subnormal temperature would be infinite.
+            let coldness = (1.0 / rules.temperature).min(f32::MAX);
+            map(self.isa, &mut self.processed, move |logit| (logit - largest) * coldness);
+            token = self.sample(rules, token, random_key(rules.seed, position));
         }
         // Only logits that are all NaN can point at the padding.
         let token = token.min(self.counts.len() - 1) as u32;
@@ -103,16 +102,24 @@ impl Sampler {
         }
     }
 
-    /// Applies the filters to logits whose largest is zero.
-    fn filter(&mut self, rules: &SamplingRules) {
+    /// Filters logits whose largest, that of `likeliest`, is zero, and draws from what is left.
+    fn sample(&mut self, rules: &SamplingRules, mut likeliest: usize, key: u64) -> usize {
         let unlikeliness = |logit: f32| -logit;
         if (1..self.counts.len()).contains(&rules.top_k) {
+            let floor = floor_of_largest(self.isa, &self.processed, rules.top_k, &mut self.weights);
+            self.exclude_above(unlikeliness, -floor);
             self.weights.fill(1.0);
             self.keep_lowest(unlikeliness, rules.top_k as f64);
         }
+        // Unless a later step needs the whole nucleus, it is cheaper to ask whether the token drawn is in it.
+        let mut nucleus_weight = None;
         if rules.top_p < 1.0 {
-            let total = exponentials(self.isa, &self.processed, 0.0, &mut self.weights);
-            self.keep_lowest(unlikeliness, f64::from(rules.top_p * total));
+            let weight = f64::from(rules.top_p * exponentials(self.isa, &self.processed, 0.0, &mut self.weights));
+            if rules.typical_p < 1.0 || rules.logprobs == Logprobs::Processed {
+                self.keep_lowest(unlikeliness, weight);
+            } else {
+                nucleus_weight = Some(weight);
+            }
         }
         if rules.min_p > 0.0 {
             self.exclude_above(unlikeliness, -rules.min_p.ln());
@@ -123,6 +130,18 @@ impl Sampler {
             // A token's surprise equals the entropy where its logit equals the mean logit.
             let mean = (terms.map(|(logit, weight)| f64::from(logit * weight)).sum::<f64>() / f64::from(total)) as f32;
             self.keep_lowest(|logit| (logit - mean).abs(), f64::from(rules.typical_p * total));
+            likeliest = arg_max(self.isa, &self.processed).0;
+        }
+        let mut floor = EXCLUDED;
+        loop {
+            let token = draw(self.isa, &self.processed, likeliest, floor, key);
+            // If this token is outside the nucleus, so is every one that is no likelier.
+            floor = self.processed[token];
+            let inside =
+                |weight| floor == 0.0 || weight_above(self.isa, &self.processed, &self.weights, floor) < weight;
+            if token == likeliest || nucleus_weight.is_none_or(inside) {
+                return token;
+            }
         }
     }
 
@@ -156,7 +175,7 @@ impl Sampler {
     }
 
     fn exclude_above(&mut self, key: impl Fn(f32) -> f32, limit: f32) {
-        self.processed.iter_mut().for_each(|logit| *logit = if key(*logit) > limit { EXCLUDED } else { *logit });
+        map(self.isa, &mut self.processed, move |logit| if key(logit) > limit { EXCLUDED } else { logit });
     }
 }
 
@@ -166,23 +185,6 @@ fn penalised(logit: f32, count: Count, length: usize, rules: &SamplingRules) -> 
         if rules.frequency_by_share { count.anywhere as f32 / length as f32 } else { count.in_output as f32 };
     let presence = if count.in_output > 0 { rules.presence_penalty } else { 0.0 };
     (repeated - rules.frequency_penalty * frequency - presence).clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
-}
-
-/// The arg-max of logit plus noise.
-fn draw(isa: Isa, logits: &[f32], key: u64) -> usize {
-    // The likeliest token sets a high mark at once, so that few others need their logarithms.
-    let (mut winner, largest) = arg_max(isa, logits);
-    let mut best = largest + gumbel(random_bits(key, winner as u32));
-    for (token, &logit) in logits.iter().enumerate().filter(|(_, logit)| **logit > EXCLUDED) {
-        let bits = random_bits(key, token as u32);
-        if logit + LN_2 * (bits.leading_zeros() + 2) as f32 > best {
-            let score = logit + gumbel(bits);
-            if score > best {
-                (winner, best) = (token, score);
-            }
-        }
-    }
-    winner
 }
 
 /// The log-probability of `token` under `logits`, and the likeliest tokens.

@@ -1,23 +1,32 @@
-//! Causal attention over the paged pool.
+//! Attention over the paged pool: how it is divided among threads.
 //!
-//! A tile is a few queries that share a KV head: heads of one token when decoding, of several tokens in a prompt. It
-//! scores every key, takes an exact softmax, and then sums values in order of position. Positions that a query may not
-//! see weigh exactly zero, so its result is the same in any tile.
+//! Keys are taken a stretch at a time, at fixed positions. Each stretch gives a query a partial result of its own, and
+//! these merge in order. So a query's result is the same whether one task walks its stretches or several share them.
+//!
+//! A task is a band of queries that share a KV head: heads of one token when decoding, of several tokens in a prompt.
+//! The band's tiles take turns at a stretch while it is in the cache.
 
 use std::{ops::Range, sync::Mutex};
 
-use shardfleet_backend::{BLOCK_SIZE, Result};
+use shardfleet_backend::Result;
 
 use super::{
-    kv_pool::{KvPool, MAX_HEAD_DIM},
+    kv_pool::KvPool,
     pool::{Disjoint, Pool},
     simd::{Isa, MAX_TILE_ROWS, Simd, vectorised},
-    tile::{accumulate, share, with_rows},
+    stretch::{Head, MAX_PARTIAL_LEN, Query, SCORES_LEN, STRETCH, finish, merge, partial_len},
+    tile::share,
 };
 use crate::{
     buffer::Buffer,
     memory::{Arena, Region},
 };
+
+const BAND_ROWS: usize = 4 * MAX_TILE_ROWS;
+/// With fewer bands than this for each thread, some threads would idle while others finish.
+const BANDS_TO_BALANCE: usize = 4;
+/// Room for the partial results of shared stretches. A step that needs more keeps each band in one task.
+const SHARED_LEN: usize = 2 << 20;
 
 /// The rows of one sequence in the batch.
 pub struct Queries<'a> {
@@ -25,24 +34,41 @@ pub struct Queries<'a> {
     pub blocks: &'a [u32],
 }
 
-/// The first row and the first task of a sequence.
+/// The first row and the first band of a sequence.
 #[derive(Clone, Copy)]
 struct Start {
     row: usize,
-    task: usize,
+    band: usize,
+}
+
+/// One thread's room.
+struct Scratch {
+    queries: Region<Query>,
+    scores: Region<f32>,
+    /// A tile's results for one stretch, and the band's for all stretches so far.
+    partials: Region<f32>,
+    merged: Region<f32>,
 }
 
 pub struct Attention {
-    /// For each thread, `[block, tile row, token]`.
-    scores: Vec<Mutex<Region<f32>>>,
+    scratch: Vec<Mutex<Scratch>>,
     starts: Vec<Start>,
+    /// `[row, query head, stretch]`.
+    shared: Region<f32>,
 }
 
 impl Attention {
-    pub fn new(arena: &mut Arena, threads: usize, sequences: usize, positions: usize) -> Result<Self> {
-        let len = MAX_TILE_ROWS * positions.next_multiple_of(2 * BLOCK_SIZE);
-        let scores = (0..threads).map(|_| arena.resident_zeros(len).map(Mutex::new)).collect::<Result<_>>()?;
-        Ok(Self { scores, starts: Vec::with_capacity(sequences) })
+    pub fn new(arena: &mut Arena, threads: usize, sequences: usize) -> Result<Self> {
+        let mut scratch = || {
+            Ok(Mutex::new(Scratch {
+                queries: arena.resident_zeros(BAND_ROWS)?,
+                scores: arena.resident_zeros(SCORES_LEN)?,
+                partials: arena.resident_zeros(MAX_TILE_ROWS * MAX_PARTIAL_LEN)?,
+                merged: arena.resident_zeros(BAND_ROWS * MAX_PARTIAL_LEN)?,
+            }))
+        };
+        let scratch = (0..threads).map(|_| scratch()).collect::<Result<_>>()?;
+        Ok(Self { scratch, starts: Vec::with_capacity(sequences), shared: arena.zeros(SHARED_LEN)? })
     }
 
     /// Attends for `count` sequences, whose rows lie one after another in `qkv`.
@@ -56,197 +82,157 @@ impl Attention {
     ) {
         let shape = &kv.layout.shape;
         let largest_group = shape.groups.iter().map(Range::len).max().unwrap_or(0);
-        let tiles_of = |tokens: usize| (tokens * largest_group).div_ceil(isa.tile_rows());
-        let mut end = Start { row: 0, task: 0 };
+        let bands_of = |tokens: usize| (tokens * largest_group).div_ceil(BAND_ROWS);
+        let (mut end, mut stretches) = (Start { row: 0, band: 0 }, 0);
         self.starts.clear();
-        for tokens in (0..count).map(|index| sequence(index).positions.len()) {
+        for positions in (0..count).map(|index| sequence(index).positions) {
             self.starts.push(end);
-            end = Start { row: end.row + tokens, task: end.task + tiles_of(tokens) * shape.kv_heads() };
+            end.row += positions.len();
+            end.band += bands_of(positions.len()) * shape.kv_heads();
+            stretches = positions.end.div_ceil(STRETCH).max(stretches);
         }
         assert!(end.row == qkv.rows() && out.width() == shape.query_heads() * shape.head_dim);
         out.set_rows(end.row);
         let (out_stride, out) = (out.stride(), Disjoint::new(out.values_mut()));
 
-        pool.run(end.task, |task, thread| {
-            let index = self.starts.partition_point(|start| start.task <= task) - 1;
-            let (start, Queries { positions, blocks }) = (self.starts[index], sequence(index));
-            let tiles = tiles_of(positions.len());
-            let (kv_head, tile) = ((task - start.task) / tiles, (task - start.task) % tiles);
-            let group = &shape.groups[kv_head];
-            let queries = share(positions.len() * group.len(), tiles, tile);
-            if queries.is_empty() {
-                return;
-            }
-            let mut rows: [Row<'_>; MAX_TILE_ROWS] = Default::default();
-            for (row, query) in rows.iter_mut().zip(queries.clone()) {
-                let (token, column) = (query / group.len(), (group.start + query % group.len()) * shape.head_dim);
-                *row = Row {
-                    query: &qkv.row(start.row + token)[column..][..shape.head_dim],
-                    visible: positions.start + token + 1,
-                    // SAFETY: each head of each token is in one tile.
-                    out: unsafe { out.part((start.row + token) * out_stride + column, shape.head_dim) },
-                };
-            }
-            let head = Head { kv, layer, kv_head, blocks };
-            let scores = &mut self.scores[thread].lock().expect("a panic in a kernel aborts");
-            vectorised!(isa, |simd| head.attend(simd, &mut rows[..queries.len()], scores));
-        });
-    }
-}
+        let band = |index: usize| {
+            let owner = self.starts.partition_point(|start| start.band <= index) - 1;
+            let (start, Queries { positions, blocks }) = (self.starts[owner], sequence(owner));
+            let bands = bands_of(positions.len());
+            let (kv_head, part) = ((index - start.band) / bands, (index - start.band) % bands);
+            let (group, head) = (shape.groups[kv_head].clone(), Head { kv, layer, kv_head, blocks });
+            let first = part * BAND_ROWS;
+            let queries = first..(positions.len() * group.len()).min(first + BAND_ROWS);
+            Band { head, first_row: start.row, positions, group, queries }
+        };
+        let scratch = |thread: usize| self.scratch[thread].lock().expect("a panic in a kernel aborts");
+        // SAFETY: each head of each row is in one band, and one task finishes a band.
+        let out = |(row, head)| unsafe { out.part(row * out_stride + head * shape.head_dim, shape.head_dim) };
+        let len = partial_len(kv.layout.dim);
 
-/// One head of one token.
-#[derive(Default)]
-struct Row<'a> {
-    query: &'a [f32],
-    /// How many positions it may see.
-    visible: usize,
-    out: &'a mut [f32],
-}
-
-/// One KV head of one sequence.
-struct Head<'a> {
-    kv: &'a KvPool,
-    layer: usize,
-    kv_head: usize,
-    blocks: &'a [u32],
-}
-
-impl Head<'_> {
-    #[inline(always)]
-    fn page(&self, index: usize) -> &[u16] {
-        let layout = &self.kv.layout;
-        &self.kv.pages[layout.page(self.layer, self.kv_head, self.blocks[index])..][..layout.page_len()]
-    }
-
-    /// `rows` are in order of position.
-    #[inline(always)]
-    fn attend<S: Simd>(&self, simd: S, rows: &mut [Row<'_>], scores: &mut [f32]) {
-        let visible = rows[rows.len() - 1].visible;
-        with_rows!(simd: S, rows.len(), |ROWS| {
-            self.score::<S, ROWS>(simd, rows, visible, scores);
-            let mut sums = [0.0; ROWS];
-            for row in 0..ROWS {
-                let scores = &mut scores[..visible.div_ceil(BLOCK_SIZE) * ROWS * BLOCK_SIZE];
-                sums[row] = softmax::<S, ROWS>(simd, scores, row, rows[row].visible);
-            }
-            self.weigh_values::<S, ROWS>(simd, rows, visible, scores, sums);
-        });
-    }
-
-    /// Writes each query's dot product with each key, scaled for a softmax in base two.
-    #[inline(always)]
-    fn score<S: Simd, const ROWS: usize>(&self, simd: S, rows: &[Row<'_>], visible: usize, scores: &mut [f32]) {
-        let head_dim = self.kv.layout.shape.head_dim;
-        let scale = std::f32::consts::LOG2_E / (head_dim as f32).sqrt();
-        let mut queries = [[0.0; MAX_HEAD_DIM]; ROWS];
-        for (scaled, row) in queries.iter_mut().zip(rows) {
-            for (scaled, value) in scaled.iter_mut().zip(row.query) {
-                *scaled = value * scale;
-            }
-        }
-        let last_block = (visible - 1) / BLOCK_SIZE;
-        let values_offset = BLOCK_SIZE * self.kv.layout.dim;
-        for first in (0..visible).step_by(2 * S::LANES) {
-            // The second vector may start past the last block. It then reads that block again, and is never used.
-            let second = first + S::LANES;
-            let low = self.page(first / BLOCK_SIZE)[first % BLOCK_SIZE..].as_ptr();
-            let high = self.page((second / BLOCK_SIZE).min(last_block))[second % BLOCK_SIZE..].as_ptr();
-            let next = ((first + 2 * S::LANES) / BLOCK_SIZE).min(last_block);
-            let next = [self.page(next).as_ptr(), self.page((next + 1).min(last_block)).as_ptr()];
-            let mut tile = [[simd.splat(0.0); 2]; ROWS];
-            accumulate(
-                simd,
-                &mut tile,
-                head_dim.min(MAX_HEAD_DIM),
-                #[inline(always)]
-                |row, dim| queries[row][dim],
-                #[inline(always)]
-                |dim| {
-                    let offset = dim * BLOCK_SIZE;
-                    // A small tile waits on memory: ask for the next keys, and for the values beside these.
-                    if ROWS < S::TILE_ROWS {
-                        simd.prefetch(next[0].wrapping_add(offset).cast());
-                        simd.prefetch(low.wrapping_add(values_offset + offset).cast());
-                        if S::LANES == BLOCK_SIZE {
-                            simd.prefetch(next[1].wrapping_add(offset).cast());
-                            simd.prefetch(high.wrapping_add(values_offset + offset).cast());
-                        }
+        let unbalanced = pool.threads() > 1 && end.band < BANDS_TO_BALANCE * pool.threads();
+        if !(unbalanced && stretches > 1 && end.row * shape.query_heads() * stretches * len <= SHARED_LEN) {
+            return pool.run(end.band, |task, thread| {
+                let (band, Scratch { queries, scores, partials, merged }) = (band(task), &mut *scratch(thread));
+                vectorised!(isa, |simd| {
+                    let queries = band.load(qkv, queries);
+                    merged.chunks_exact_mut(len).take(queries.len()).for_each(|merged| merged[len - 1] = 0.0);
+                    for stretch in band.stretches() {
+                        band.attend(
+                            simd,
+                            (queries, stretch),
+                            (scores, partials),
+                            #[inline(always)]
+                            |index, partial| merge(simd, &mut merged[index * len..][..len], partial),
+                        );
                     }
-                    // SAFETY: a page has `BLOCK_SIZE` keys for each dimension, and a vector ends within them.
-                    unsafe { [simd.read_f16(low.add(offset)), simd.read_f16(high.add(offset))] }
-                },
-            );
-            for (half, position) in [first, second].into_iter().enumerate() {
-                let block = &mut scores[position / BLOCK_SIZE * ROWS * BLOCK_SIZE..][..ROWS * BLOCK_SIZE];
-                for row in 0..ROWS {
-                    simd.store(tile[row][half], &mut block[row * BLOCK_SIZE + position % BLOCK_SIZE..]);
-                }
-            }
+                    for (place, merged) in band.places().zip(merged.chunks_exact(len)) {
+                        finish(merged, out(place));
+                    }
+                });
+            });
         }
+
+        let shared = Disjoint::new(&mut self.shared);
+        // SAFETY: the first loop has one task for each stretch of a band, and the second one for each band.
+        let shared = |(row, head), stretch| unsafe {
+            shared.part(((row * shape.query_heads() + head) * stretches + stretch) * len, len)
+        };
+        pool.run(end.band * stretches, |task, thread| {
+            let (band, stretch) = (band(task / stretches), task % stretches);
+            if band.stretches().contains(&stretch) {
+                let Scratch { queries, scores, partials, .. } = &mut *scratch(thread);
+                vectorised!(isa, |simd| {
+                    band.attend(simd, (band.load(qkv, queries), stretch), (scores, partials), |index, partial| {
+                        shared(band.place(band.queries.start + index), stretch).copy_from_slice(partial);
+                    });
+                });
+            }
+        });
+        pool.run(end.band, |task, thread| {
+            let (band, merged) = (band(task), &mut scratch(thread).merged[..len]);
+            vectorised!(isa, |simd| {
+                for place in band.places() {
+                    merged[len - 1] = 0.0;
+                    for stretch in stretches_of(band.visible(place.0)) {
+                        merge(simd, merged, shared(place, stretch));
+                    }
+                    finish(merged, out(place));
+                }
+            });
+        });
+    }
+}
+
+fn stretches_of(keys: Range<usize>) -> Range<usize> {
+    keys.start / STRETCH..keys.end.div_ceil(STRETCH)
+}
+
+struct Band<'a> {
+    head: Head<'a>,
+    /// The sequence's first row in the batch, and the positions of all its rows.
+    first_row: usize,
+    positions: Range<usize>,
+    group: Range<usize>,
+    /// Counted over the sequence's `[token, head of the group]`.
+    queries: Range<usize>,
+}
+
+impl Band<'_> {
+    /// A query's row in the batch, and its head.
+    #[inline(always)]
+    fn place(&self, query: usize) -> (usize, usize) {
+        let (query, heads) = (query as u32, self.group.len() as u32);
+        (self.first_row + (query / heads) as usize, self.group.start + (query % heads) as usize)
     }
 
     #[inline(always)]
-    fn weigh_values<S: Simd, const ROWS: usize>(
+    fn places(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.queries.clone().map(|query| self.place(query))
+    }
+
+    /// The keys that a row of the batch sees.
+    #[inline(always)]
+    fn visible(&self, row: usize) -> Range<usize> {
+        self.head.kv.visible(self.head.layer, self.positions.start + row - self.first_row, self.positions.end)
+    }
+
+    /// The stretches of which any query sees a part.
+    fn stretches(&self) -> Range<usize> {
+        if self.queries.is_empty() {
+            return 0..0;
+        }
+        let [first, last] = [self.queries.start, self.queries.end - 1].map(|query| self.visible(self.place(query).0));
+        stretches_of(first.start..last.end)
+    }
+
+    #[inline(always)]
+    fn load<'q>(&self, qkv: &Buffer, queries: &'q mut [Query]) -> &'q [Query] {
+        let head_dim = self.head.kv.layout.shape.head_dim;
+        for (query, (row, head)) in queries.iter_mut().zip(self.places()) {
+            query.set(&qkv.row(row)[head * head_dim..][..head_dim], self.visible(row));
+        }
+        &queries[..self.queries.len()]
+    }
+
+    /// Calls `take(index, partial result)` for each query that sees some of `stretch`.
+    #[inline(always)]
+    fn attend<S: Simd>(
         &self,
         simd: S,
-        rows: &mut [Row<'_>],
-        visible: usize,
-        weights: &[f32],
-        sums: [f32; ROWS],
+        (queries, stretch): (&[Query], usize),
+        (scores, partials): (&mut [f32], &mut [f32]),
+        mut take: impl FnMut(usize, &[f32]),
     ) {
-        let (head_dim, dim) = (self.kv.layout.shape.head_dim, self.kv.layout.dim);
-        for first in (0..head_dim).step_by(2 * S::LANES) {
-            let mut tile = [[simd.splat(0.0); 2]; ROWS];
-            for block in 0..visible.div_ceil(BLOCK_SIZE) {
-                let values = self.page(block)[BLOCK_SIZE * dim + first..].as_ptr();
-                let weights = &weights[block * ROWS * BLOCK_SIZE..][..ROWS * BLOCK_SIZE];
-                accumulate(
-                    simd,
-                    &mut tile,
-                    BLOCK_SIZE.min(visible - block * BLOCK_SIZE),
-                    #[inline(always)]
-                    |row, token| weights[row * BLOCK_SIZE + token],
-                    // SAFETY: a page has `dim` values for each token, and `dim` is a multiple of two vectors.
-                    #[inline(always)]
-                    |token| unsafe {
-                        [simd.read_f16(values.add(token * dim)), simd.read_f16(values.add(token * dim + S::LANES))]
-                    },
-                );
-            }
-            let mut results = [[0.0; crate::buffer::PADDING]; ROWS];
-            for row in 0..ROWS {
-                for half in 0..2 {
-                    simd.store(simd.div(tile[row][half], simd.splat(sums[row])), &mut results[row][half * S::LANES..]);
+        let (len, tiles) = (partial_len(self.head.kv.layout.dim), queries.len().div_ceil(S::TILE_ROWS));
+        for tile in 0..tiles {
+            let rows = share(queries.len(), tiles, tile);
+            self.head.attend(simd, &queries[rows.clone()], stretch, scores, partials);
+            for (index, partial) in rows.zip(partials.chunks_exact(len)) {
+                if !queries[index].keys_in(stretch).is_empty() {
+                    take(index, partial);
                 }
             }
-            let count = (2 * S::LANES).min(head_dim - first);
-            for (row, results) in rows.iter_mut().zip(&results) {
-                row.out[first..][..count].copy_from_slice(&results[..count]);
-            }
         }
     }
-}
-
-/// Turns one row's scores into weights, zero from `visible` on, and returns their sum.
-#[inline(always)]
-fn softmax<S: Simd, const ROWS: usize>(simd: S, scores: &mut [f32], row: usize, visible: usize) -> f32 {
-    let blocks = scores.as_chunks_mut::<BLOCK_SIZE>().0.as_chunks_mut::<ROWS>().0;
-    for (index, block) in blocks.iter_mut().enumerate().skip(visible / BLOCK_SIZE) {
-        block[row][visible.saturating_sub(index * BLOCK_SIZE)..].fill(f32::NEG_INFINITY);
-    }
-    let mut largest = simd.splat(f32::NEG_INFINITY);
-    for block in &*blocks {
-        for vector in block[row].chunks_exact(S::LANES) {
-            largest = simd.max(simd.load(vector), largest);
-        }
-    }
-    let (largest, mut sum) = (simd.splat(simd.largest(largest)), simd.splat(0.0));
-    for block in blocks {
-        for vector in block[row].chunks_exact_mut(S::LANES) {
-            let weight = simd.exp2(simd.sub(simd.load(vector), largest));
-            simd.store(weight, vector);
-            sum = simd.add(sum, weight);
-        }
-    }
-    simd.sum(sum)
 }

@@ -1,14 +1,19 @@
 //! The paged keys and values, in `f16`, and the rotation that keys get on the way in.
 
-use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, Result};
+use std::ops::Range;
+
+use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, Norm, Result, Span};
 
 use super::{
+    norm::normalise,
+    peak::Arithmetic,
     pool::{Disjoint, Pool},
     simd::{Isa, Simd, vectorised},
 };
 use crate::{
     buffer::{Buffer, padded},
     memory::{Arena, Region},
+    profile::Work,
 };
 
 pub const MAX_HEAD_DIM: usize = 256;
@@ -56,28 +61,69 @@ impl Layout {
 }
 
 impl KvPool {
-    pub fn new(arena: &mut Arena, shape: AttentionShape, positions: usize) -> Result<Self> {
+    pub fn new(arena: &mut Arena, pool: &mut Pool, shape: AttentionShape, positions: usize) -> Result<Self> {
         let head_dim = shape.head_dim;
-        if head_dim > MAX_HEAD_DIM || !head_dim.is_multiple_of(2) {
-            return Err(Error::Device(format!("head_dim is {head_dim}; the CPU runs even sizes up to {MAX_HEAD_DIM}")));
+        if head_dim > MAX_HEAD_DIM {
+            return Err(Error::Device(format!("head_dim is {head_dim}; the CPU runs sizes up to {MAX_HEAD_DIM}")));
         }
-        let mut rotations = arena.zeros(positions * head_dim)?;
-        for (position, row) in rotations.chunks_exact_mut(head_dim).enumerate() {
-            for (pair, frequency) in shape.rotation.inverse_frequencies.iter().enumerate() {
-                (row[head_dim / 2 + pair], row[pair]) = (position as f32 * frequency).sin_cos();
+        let (frequencies, scale) = (&shape.rotation.inverse_frequencies, shape.rotation.scale);
+        let turned = 2 * frequencies.len();
+        assert!(turned <= head_dim && shape.windows.len() == shape.layers);
+        let mut rotations = arena.zeros(positions * turned)?;
+        let table = Disjoint::new(&mut rotations);
+        pool.run_rows(positions, |positions| {
+            for position in positions {
+                // SAFETY: each position belongs to one task.
+                let row = unsafe { table.part(position * turned, turned) };
+                for (pair, frequency) in frequencies.iter().enumerate() {
+                    let (sin, cos) = (position as f32 * frequency).sin_cos();
+                    (row[pair], row[turned / 2 + pair]) = (cos * scale, sin * scale);
+                }
             }
-        }
+        });
         let pages = shape.blocks * shape.layers * shape.kv_heads();
         let layout = Layout { shape, dim: padded(head_dim) };
         Ok(Self { pages: arena.zeros(pages * layout.page_len())?, layout, rotations })
     }
 
-    /// Rotates each row's queries and keys, and stores its keys and values. No two rows may share a place.
-    pub fn rotate_and_store(&mut self, isa: Isa, pool: &mut Pool, qkv: &mut Buffer, places: &[Place], layer: usize) {
+    /// What attention for `spans` involves.
+    pub fn work(&self, spans: &[Span], layer: usize) -> Work {
+        let (shape, mut pairs, mut keys) = (&self.layout.shape, 0, 0);
+        for span in spans.iter().filter(|span| span.count > 0) {
+            let end = span.start + span.count;
+            pairs += (span.start..end).map(|position| self.visible(layer, position, end).len()).sum::<usize>();
+            keys += end - self.visible(layer, span.start, end).start;
+        }
+        Work {
+            arithmetic: Arithmetic::Float,
+            multiply_adds: 2 * pairs * shape.query_heads() * shape.head_dim,
+            bytes: 2 * keys * shape.kv_heads() * shape.head_dim * size_of::<u16>(),
+        }
+    }
+
+    /// The keys that the token at `position` sees, in a span that stops before `end`.
+    #[inline(always)]
+    pub(super) fn visible(&self, layer: usize, position: usize, end: usize) -> Range<usize> {
+        let shape = &self.layout.shape;
+        let first = shape.windows[layer].map_or(0, |window| (position + 1).saturating_sub(window));
+        first..if shape.causal { position + 1 } else { end }
+    }
+
+    /// Norms and rotates each row's queries and keys, and stores its keys and values. No two rows may share a place.
+    pub fn rotate_and_store(
+        &mut self,
+        (isa, pool): (Isa, &mut Pool),
+        qkv: &mut Buffer,
+        norms: Option<&[Norm<Region<f32>>; 2]>,
+        places: &[Place],
+        layer: usize,
+    ) {
         let Self { pages, layout, rotations } = self;
         let AttentionShape { head_dim, .. } = layout.shape;
         let (query_heads, kv_heads, stride) = (layout.shape.query_heads(), layout.shape.kv_heads(), qkv.stride());
         assert!(qkv.rows() == places.len() && qkv.width() == (query_heads + 2 * kv_heads) * head_dim);
+        let rotation = &layout.shape.rotation;
+        let turned = 2 * rotation.inverse_frequencies.len();
         let (qkv, pages) = (Disjoint::new(qkv.values_mut()), Disjoint::new(pages));
         pool.run_rows(places.len(), |rows| {
             vectorised!(isa, |simd| {
@@ -86,8 +132,14 @@ impl KvPool {
                     let Place { position, block } = places[row];
                     // SAFETY: each row belongs to one task.
                     let row = unsafe { qkv.part(row * stride, stride) };
-                    for head in row.chunks_exact_mut(head_dim).take(query_heads + kv_heads) {
-                        rotate(head, &rotations[position * head_dim..][..head_dim]);
+                    for (index, head) in row.chunks_exact_mut(head_dim).take(query_heads + kv_heads).enumerate() {
+                        if let Some(norms) = norms {
+                            let padded = &mut halves.floats[..layout.dim];
+                            padded[..head_dim].copy_from_slice(head);
+                            normalise(simd, padded, head_dim, &norms[usize::from(index >= query_heads)]);
+                            head.copy_from_slice(&padded[..head_dim]);
+                        }
+                        rotate(&mut head[..turned], &rotations[position * turned..][..turned], rotation.interleaved);
                     }
                     let token = position % BLOCK_SIZE;
                     for head in 0..kv_heads {
@@ -109,11 +161,18 @@ impl KvPool {
 }
 
 #[inline(always)]
-fn rotate(head: &mut [f32], rotation: &[f32]) {
+fn rotate(head: &mut [f32], rotation: &[f32], interleaved: bool) {
     let half = head.len() / 2;
-    let ((firsts, seconds), (cosines, sines)) = (head.split_at_mut(half), rotation.split_at(half));
-    for (((first, second), cos), sin) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
-        (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
+    let (cosines, sines) = rotation.split_at(half);
+    if interleaved {
+        for (([first, second], cos), sin) in head.as_chunks_mut().0.iter_mut().zip(cosines).zip(sines) {
+            (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
+        }
+    } else {
+        let (firsts, seconds) = head.split_at_mut(half);
+        for (((first, second), cos), sin) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
+            (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
+        }
     }
 }
 

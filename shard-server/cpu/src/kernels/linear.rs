@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Matrix products, and the kernels for dense weights.
 //!
 //! For fixed-point weights each chunk of each input row is first rounded to `i16` with a scale of its own, which is
 //! finer than `f16` and confines an outlier to its chunk. A chunk's sum is an exact integer, and chunks add in order.
@@ -8,8 +8,10 @@ use std::ops::Range;
 use shardfleet_backend::Result;
 
 use super::{
+    integer::{InputRun, RUN},
     matrix::{CHUNK, INPUT_LENGTH, Matrix, Panels},
     norm::sum_of_squares,
+    output::Output,
     pool::{Disjoint, Pool},
     simd::{Isa, Simd, vectorised},
     tile::{Tile, accumulate, share, with_rows},
@@ -26,8 +28,32 @@ const MIN_BLOCK_ROWS: usize = 48;
 /// How far ahead to ask for weights that are used only once.
 const STREAM_AHEAD_BYTES: usize = 2048;
 
+/// Room for the input of a product, in the forms that the loaded matrices need.
+#[derive(Default)]
+pub struct RoundedInput {
+    fixed: Option<FixedInput>,
+    runs: Option<Region<InputRun>>,
+}
+
+impl RoundedInput {
+    /// Makes room for `rows` of the input of `matrix`. Knowing the `widest` input of any saves growing again.
+    pub fn reserve(&mut self, arena: &mut Arena, matrix: &Matrix, rows: usize, widest: usize) -> Result<()> {
+        match &matrix.panels {
+            Panels::Fixed { .. } if self.fixed.is_none() => self.fixed = Some(FixedInput::new(arena, rows, widest)?),
+            Panels::Integer(panels) if self.runs.as_ref().is_none_or(|runs| runs.len() < rows * panels.runs()) => {
+                // Padding makes some layouts wider than any input, each by a different amount.
+                let runs = widest.div_ceil(RUN);
+                let runs = if panels.runs() > runs { panels.runs() * 5 / 4 } else { runs };
+                self.runs = Some(arena.resident_zeros(rows * runs)?);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
 /// The input of a product, in fixed point.
-pub struct FixedInput {
+struct FixedInput {
     /// `[chunk, row, CHUNK]`, so that a tile's rows lie a constant apart.
     values: Region<i16>,
     /// `[chunk, row]`.
@@ -35,7 +61,7 @@ pub struct FixedInput {
 }
 
 impl FixedInput {
-    pub fn new(arena: &mut Arena, rows: usize, width: usize) -> Result<Self> {
+    fn new(arena: &mut Arena, rows: usize, width: usize) -> Result<Self> {
         let chunks = rows * width.div_ceil(CHUNK);
         Ok(Self { values: arena.resident_zeros(chunks * CHUNK)?, scales: arena.resident_zeros(chunks)? })
     }
@@ -71,32 +97,45 @@ fn round_chunk<S: Simd>(simd: S, floats: &[f32], integers: &mut [i16]) -> f32 {
 }
 
 /// `out = input * transpose(matrix)`.
-pub fn linear(pool: &mut Pool, fixed: &mut FixedInput, input: &Buffer, matrix: &Matrix, out: &mut Buffer) {
+pub fn linear(pool: &mut Pool, rounded: &mut RoundedInput, input: &Buffer, matrix: &Matrix, out: &mut Buffer) {
     assert!(input.width() == matrix.inputs && out.width() >= matrix.outputs);
     let rows = input.rows();
     out.set_rows(rows);
-    if let Panels::Fixed { .. } = matrix.panels {
-        fixed.fill(matrix.isa, pool, input);
-    }
+    let out = Output::new(matrix, out);
+    const RESERVED: &str = "room was reserved when the matrix was loaded";
+    let operands = match &matrix.panels {
+        Panels::Integer(panels) => {
+            return panels.multiply(matrix.isa, pool, rounded.runs.as_mut().expect(RESERVED), input, &out);
+        }
+        Panels::Fixed { weights, scales } => {
+            let fixed = rounded.fixed.as_mut().expect(RESERVED);
+            fixed.fill(matrix.isa, pool, input);
+            Operands::Fixed { input: fixed, weights, scales }
+        }
+        Panels::Float(weights) => Operands::Float(weights),
+    };
     let tile_rows = matrix.isa.tile_rows();
     let block_rows = (BLOCK_BYTES / (2 * input.stride())).max(MIN_BLOCK_ROWS);
     let (tiles, blocks) = (rows.div_ceil(tile_rows), rows.div_ceil(block_rows));
-    let product =
-        Product { input, fixed, matrix, tiles, out_stride: out.stride(), out: Disjoint::new(out.values_mut()) };
+    let product = Product { input, operands, matrix, tiles, out };
     pool.run(blocks * matrix.panel_count, |task, _| {
         let (block, panel) = (task / matrix.panel_count, task % matrix.panel_count);
         vectorised!(matrix.isa, |simd| product.block(simd, share(tiles, blocks, block), panel));
     });
 }
 
+enum Operands<'a> {
+    Fixed { input: &'a FixedInput, weights: &'a [i16], scales: &'a [f32] },
+    Float(&'a [f32]),
+}
+
 struct Product<'a> {
     input: &'a Buffer,
-    fixed: &'a FixedInput,
+    operands: Operands<'a>,
     matrix: &'a Matrix,
     /// How many tiles the rows are shared among.
     tiles: usize,
-    out: Disjoint<'a, f32>,
-    out_stride: usize,
+    out: Output<'a>,
 }
 
 /// Weights to ask for while a tile works: `step` bytes for each line of its panel.
@@ -120,14 +159,14 @@ impl Product<'_> {
             };
             let rows = share(self.input.rows(), self.tiles, tile);
             with_rows!(simd: S, rows.len(), |ROWS| {
-                self.prefetch_outputs(simd, rows.clone(), panel);
-                let sums = match &self.matrix.panels {
-                    Panels::Fixed { weights, scales } => {
-                        self.fixed_tile::<S, ROWS>(simd, rows.start, weights, scales, panel, prefetch)
+                self.out.prefetch(simd, rows.clone(), panel);
+                let sums = match self.operands {
+                    Operands::Fixed { input, weights, scales } => {
+                        self.fixed_tile::<S, ROWS>(simd, (input, rows.start), weights, scales, panel, prefetch)
                     }
-                    Panels::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, panel),
+                    Operands::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, panel),
                 };
-                self.store(simd, &sums, rows.start, panel);
+                self.out.store(simd, &sums, rows.start, panel);
             });
         }
     }
@@ -136,7 +175,7 @@ impl Product<'_> {
     fn fixed_tile<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        first_row: usize,
+        (input, first_row): (&FixedInput, usize),
         weights: &[i16],
         scales: &[f32],
         panel: usize,
@@ -149,7 +188,7 @@ impl Product<'_> {
         let mut totals = [[simd.splat(0.0); 2]; ROWS];
         for (chunk, weights) in weights.chunks(CHUNK * width).enumerate() {
             let index = chunk * self.input.rows() + first_row;
-            let inputs = self.fixed.values[index * CHUNK..][..ROWS * CHUNK].as_ptr();
+            let inputs = input.values[index * CHUNK..][..ROWS * CHUNK].as_ptr();
             let mut sums = [[simd.zero_ints(); 2]; ROWS];
             for (pair, line) in weights.chunks_exact(2 * width).enumerate() {
                 simd.prefetch(ahead);
@@ -165,7 +204,7 @@ impl Product<'_> {
                     sums[row] = [simd.dot_pairs(sums[row][0], input, low), simd.dot_pairs(sums[row][1], input, high)];
                 }
             }
-            let input_scales = &self.fixed.scales[index..][..ROWS];
+            let input_scales = &input.scales[index..][..ROWS];
             for row in 0..ROWS {
                 let scale = simd.splat(input_scales[row]);
                 for half in 0..2 {
@@ -206,37 +245,5 @@ impl Product<'_> {
             |k| unsafe { [simd.read(weights.add(k * width)), simd.read(weights.add(k * width + S::LANES))] },
         );
         sums
-    }
-
-    /// The outputs of a long prompt do not fit the cache, and their stores would otherwise wait for each line.
-    #[inline(always)]
-    fn prefetch_outputs<S: Simd>(&self, simd: S, rows: Range<usize>, panel: usize) {
-        let width = self.panel_outputs::<S>();
-        for row in rows {
-            for column in (0..width).step_by(16) {
-                simd.prefetch(self.out.address(row * self.out_stride + panel * width + column));
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn panel_outputs<S: Simd>(&self) -> usize {
-        if self.matrix.gated { S::LANES } else { 2 * S::LANES }
-    }
-
-    #[inline(always)]
-    fn store<S: Simd, const ROWS: usize>(&self, simd: S, sums: &Tile<S, ROWS>, first_row: usize, panel: usize) {
-        let width = self.panel_outputs::<S>();
-        for (row, &[low, high]) in sums.iter().enumerate() {
-            // SAFETY: each tile of each panel belongs to one task, and the rows' padding holds a last partial panel.
-            let out = unsafe { self.out.part((first_row + row) * self.out_stride + panel * width, width) };
-            if self.matrix.gated {
-                let decay = simd.exp2(simd.mul(low, simd.splat(-std::f32::consts::LOG2_E)));
-                simd.store(simd.mul(simd.div(low, simd.add(decay, simd.splat(1.0))), high), out);
-            } else {
-                simd.store(low, out);
-                simd.store(high, &mut out[S::LANES..]);
-            }
-        }
     }
 }

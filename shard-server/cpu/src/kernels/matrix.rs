@@ -2,18 +2,22 @@
 //!
 //! 16-bit weights are held as `i16` with a power-of-two scale for each output, since processors multiply integer
 //! pairs at twice the rate of floats. The scale keeps every bit of all but the smallest weights of a row; those round
-//! by about a ten-thousandth of the row's typical weight. `f32` weights stay as they are.
+//! by about a ten-thousandth of the row's typical weight. `f32` weights stay as they are, and quantised ones
+//! keep their codes.
 
-use shardfleet_backend::{HostMatrix, Precision, Result};
+use shardfleet_backend::{Activation, HostLinear, HostMatrix, HostWeight, Precision, Result};
 
 use super::{
+    integer::{Half, IntegerPanels},
     norm::sum_of_squares,
+    peak::Arithmetic,
     pool::{Disjoint, Pool},
     simd::{Isa, Simd, vectorised},
 };
 use crate::{
     buffer::padded,
     memory::{Arena, Region},
+    profile::{Operation, Work},
 };
 
 /// Inputs whose products are summed as integers before they are scaled.
@@ -27,9 +31,13 @@ const _: () = assert!((WEIGHT_LENGTH as i64 + 6) * (INPUT_LENGTH as i64 + 6) <= 
 /// A panel is two vectors of outputs wide.
 pub enum Panels {
     /// `[panel, input pair, output, 2]`, and the scales as `[panel, output]`.
-    Fixed { weights: Region<i16>, scales: Region<f32> },
+    Fixed {
+        weights: Region<i16>,
+        scales: Region<f32>,
+    },
     /// `[panel, input, output]`.
     Float(Region<f32>),
+    Integer(IntegerPanels),
 }
 
 pub struct Matrix {
@@ -40,50 +48,102 @@ pub struct Matrix {
     pub(super) outputs: usize,
     /// Whether a panel's first vector is the gate of its second.
     pub(super) gated: bool,
+    /// `[panel, output]`.
+    pub(super) bias: Option<Region<f32>>,
+    pub(super) activation: Activation,
 }
 
-/// The checkpoint row behind a column of the panels; none for padding.
+/// The part and the output behind a column of the panels; none for padding.
+type Column = Option<(usize, usize)>;
+/// The checkpoint row behind a column of dense panels.
 type Source<'a> = Option<(&'a HostMatrix<'a>, usize)>;
 
 impl Matrix {
-    pub fn stacked(isa: Isa, arena: &mut Arena, pool: &mut Pool, parts: &[HostMatrix<'_>]) -> Result<Self> {
-        let columns = parts.iter().flat_map(|part| (0..part.rows.len()).map(move |row| Some((part, row))));
-        let columns: Vec<_> = columns.collect();
-        Self::pack(isa, arena, pool, &columns, columns.len(), false)
+    pub fn stacked(
+        isa: Isa,
+        arena: &mut Arena,
+        pool: &mut Pool,
+        parts: &[HostLinear<'_>],
+        activation: Activation,
+    ) -> Result<Self> {
+        let outputs = |part: usize| (0..parts[part].weight.outputs()).map(move |output| Some((part, output)));
+        let columns: Vec<_> = (0..parts.len()).flat_map(outputs).collect();
+        Ok(Self { activation, ..Self::pack(isa, arena, pool, parts, &columns)? })
     }
 
     pub fn gated(
         isa: Isa,
         arena: &mut Arena,
         pool: &mut Pool,
-        gate: &HostMatrix<'_>,
-        up: &HostMatrix<'_>,
+        gate: &HostLinear<'_>,
+        up: &HostLinear<'_>,
     ) -> Result<Self> {
-        let outputs = gate.rows.len();
+        let outputs = gate.weight.outputs();
         let mut columns = Vec::new();
         for first in (0..outputs).step_by(isa.lanes()) {
-            for part in [gate, up] {
+            for part in 0..2 {
                 columns.extend((first..first + isa.lanes()).map(|row| (row < outputs).then_some((part, row))));
             }
         }
-        Self::pack(isa, arena, pool, &columns, outputs, true)
+        Ok(Self { outputs, gated: true, ..Self::pack(isa, arena, pool, &[gate.clone(), up.clone()], &columns)? })
     }
 
     fn pack(
         isa: Isa,
         arena: &mut Arena,
         pool: &mut Pool,
-        columns: &[Source<'_>],
-        outputs: usize,
-        gated: bool,
+        parts: &[HostLinear<'_>],
+        columns: &[Column],
     ) -> Result<Self> {
-        let (first, _) = columns[0].expect("a matrix has an output");
+        let panel_count = columns.len().div_ceil(2 * isa.lanes());
+        let panels = match &parts[0].weight {
+            HostWeight::Dense(first) => {
+                let source = |(part, row): (usize, usize)| match &parts[part].weight {
+                    HostWeight::Dense(matrix) => (matrix, row),
+                    HostWeight::Quantized(_) => panic!("the parts of a matrix are all dense or all quantised"),
+                };
+                let sources: Vec<_> = columns.iter().map(|column| column.map(source)).collect();
+                Self::pack_dense(isa, arena, pool, first, &sources)?
+            }
+            HostWeight::Quantized(first) => {
+                let half = |columns: &[Column]| -> Half<'_> {
+                    let (part, output) = columns[0]?;
+                    assert!(columns.iter().flatten().all(|column| column.0 == part), "a part ends inside a vector");
+                    let HostWeight::Quantized(source) = parts[part].weight else {
+                        panic!("the parts of a matrix are all dense or all quantised")
+                    };
+                    assert!(output > 0 || source.layout() == first.layout(), "the parts of a matrix have one layout");
+                    Some((source, output..output + columns.iter().flatten().count()))
+                };
+                let halves: Vec<_> = columns.chunks(isa.lanes()).map(half).collect();
+                Panels::Integer(IntegerPanels::pack(isa, arena, pool, first.layout(), &halves)?)
+            }
+        };
+        Ok(Self {
+            isa,
+            panels,
+            panel_count,
+            inputs: parts[0].weight.inputs(),
+            outputs: columns.len(),
+            gated: false,
+            bias: pack_bias(arena, parts, columns)?,
+            activation: Activation::Identity,
+        })
+    }
+
+    fn pack_dense(
+        isa: Isa,
+        arena: &mut Arena,
+        pool: &mut Pool,
+        first: &HostMatrix<'_>,
+        columns: &[Source<'_>],
+    ) -> Result<Panels> {
         let (inputs, width) = (first.columns.len(), 2 * isa.lanes());
         let (depth, panel_count) = (padded(inputs), columns.len().div_ceil(width));
         let panel_len = depth * width;
         let columns_of = |panel: usize| &columns[panel * width..columns.len().min((panel + 1) * width)];
 
-        let panels = if first.load_as == Precision::F32 {
+        Ok(if first.load_as == Precision::F32 {
             let mut weights = arena.zeros(panel_count * panel_len)?;
             let shared = Disjoint::new(&mut weights);
             pool.run(panel_count, |panel, _| {
@@ -101,16 +161,28 @@ impl Matrix {
                 vectorised!(isa, |simd| pack_fixed(simd, columns_of(panel), weights, scales));
             });
             Panels::Fixed { weights, scales }
-        };
-        Ok(Self { isa, panels, panel_count, inputs, outputs, gated })
+        })
     }
 
     pub fn outputs(&self) -> usize {
         self.outputs
     }
 
-    /// Unpacks the weights of one output, so that a tied embedding needs no copy of its own.
-    pub fn read_row(&self, output: usize, out: &mut [f32]) {
+    /// What a product with `rows` rows involves.
+    pub fn work(&self, rows: usize) -> (Operation, Option<Work>) {
+        let (arithmetic, bytes) = match &self.panels {
+            Panels::Fixed { weights, .. } => (Arithmetic::Int16, size_of_val(&**weights)),
+            Panels::Float(weights) => (Arithmetic::Float, size_of_val(&**weights)),
+            Panels::Integer(panels) if panels.bits() == 4 => (Arithmetic::Int4, panels.bytes()),
+            Panels::Integer(panels) => (Arithmetic::Int8, panels.bytes()),
+        };
+        let (inputs, outputs) = (self.inputs, self.outputs * if self.gated { 2 } else { 1 });
+        let work = Work { arithmetic, multiply_adds: rows * inputs * outputs, bytes };
+        (Operation::Product { inputs, outputs }, (rows > 0).then_some(work))
+    }
+
+    /// Adds the weights of one output to `out`, so that a tied embedding needs no copy of its own.
+    pub fn add_row(&self, output: usize, out: &mut [f32]) {
         assert!(!self.gated && output < self.outputs);
         let (width, depth) = (2 * self.isa.lanes(), padded(self.inputs));
         let (start, column) = (output / width * width * depth, output % width);
@@ -118,16 +190,33 @@ impl Matrix {
             Panels::Fixed { weights, scales } => {
                 let pairs = weights[start..][..width * depth].as_chunks::<2>().0.chunks_exact(width);
                 for (values, pairs) in out[..depth].as_chunks_mut::<2>().0.iter_mut().zip(pairs) {
-                    *values = pairs[column].map(|weight| f32::from(weight) * scales[output]);
+                    *values = [0, 1].map(|index| values[index] + f32::from(pairs[column][index]) * scales[output]);
                 }
             }
             Panels::Float(weights) => {
                 for (value, line) in out[..depth].iter_mut().zip(weights[start..].chunks_exact(width)) {
-                    *value = line[column];
+                    *value += line[column];
                 }
             }
+            Panels::Integer(panels) => panels.add_row(output, out),
         }
     }
+}
+
+fn pack_bias(arena: &mut Arena, parts: &[HostLinear<'_>], columns: &[Column]) -> Result<Option<Region<f32>>> {
+    if parts.iter().all(|part| part.bias.is_none()) {
+        return Ok(None);
+    }
+    let read = |part: &HostLinear<'_>| {
+        let mut values = vec![0.0; part.weight.outputs()];
+        part.bias.iter().for_each(|bias| bias.read_row(0, &mut values));
+        values
+    };
+    let (biases, mut packed) = (parts.iter().map(read).collect::<Vec<_>>(), arena.zeros(padded(columns.len()))?);
+    for (packed, column) in packed.iter_mut().zip(columns) {
+        *packed = column.map_or(0.0, |(part, output)| biases[part][output]);
+    }
+    Ok(Some(packed))
 }
 
 fn pack_float(columns: &[Source<'_>], width: usize, panel: &mut [f32]) {

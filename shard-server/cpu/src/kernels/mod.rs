@@ -9,13 +9,18 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
+mod integer;
 pub mod kv_pool;
 pub mod linear;
 pub mod matrix;
 pub mod norm;
+mod output;
+pub mod peak;
 pub mod pool;
+pub mod rows;
 pub mod simd;
 pub mod softmax;
+mod stretch;
 #[cfg(test)]
 mod tests;
 mod tile;

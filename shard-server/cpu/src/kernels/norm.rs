@@ -1,10 +1,12 @@
-//! The residual add and RMS norm, in one pass over each row.
+//! The residual add and the RMS or layer norm, a row at a time.
+
+use shardfleet_backend::Norm;
 
 use super::{
     pool::{Disjoint, Pool},
     simd::{Isa, Simd, vectorised},
 };
-use crate::buffer::Buffer;
+use crate::{buffer::Buffer, memory::Region};
 
 /// `values` must be a whole number of vectors.
 #[inline(always)]
@@ -22,12 +24,11 @@ pub fn add_norm(
     pool: &mut Pool,
     residual: &mut Buffer,
     delta: Option<&Buffer>,
-    weight: &[f32],
-    epsilon: f32,
+    norm: &Norm<Region<f32>>,
     out: &mut Buffer,
 ) {
     let (rows, width, stride) = (residual.rows(), residual.width(), residual.stride());
-    assert!(out.width() == width && weight.len() == stride && delta.is_none_or(|delta| delta.width() == width));
+    assert!(out.width() == width && norm.weight.len() == stride && delta.is_none_or(|delta| delta.width() == width));
     out.set_rows(rows);
     let (residual, out) = (Disjoint::new(residual.values_mut()), Disjoint::new(out.values_mut()));
     pool.run_rows(rows, |rows| {
@@ -40,11 +41,34 @@ pub fn add_norm(
                         *value += delta;
                     }
                 }
-                let scale = 1.0 / (sum_of_squares(simd, residual) / width as f32 + epsilon).sqrt();
-                for ((out, value), weight) in out.iter_mut().zip(&*residual).zip(weight) {
-                    *out = value * scale * weight;
+                out.copy_from_slice(residual);
+                normalise(simd, out, width, norm);
+                if norm.in_place {
+                    residual.copy_from_slice(out);
                 }
             });
         }
     });
+}
+
+/// Replaces the first `width` of `values` by their norm. The rest are padding, which is zero before and after.
+#[inline(always)]
+pub fn normalise<S: Simd>(simd: S, values: &mut [f32], width: usize, norm: &Norm<Region<f32>>) {
+    if norm.centred {
+        let mut sum = simd.splat(0.0);
+        for vector in values.chunks_exact(S::LANES) {
+            sum = simd.add(sum, simd.load(vector));
+        }
+        let mean = simd.sum(sum) / width as f32;
+        for value in &mut values[..width] {
+            *value -= mean;
+        }
+    }
+    let scale = 1.0 / (sum_of_squares(simd, values) / width as f32 + norm.epsilon).sqrt();
+    for (value, weight) in values[..width].iter_mut().zip(&*norm.weight) {
+        *value = *value * scale * weight;
+    }
+    for (value, bias) in values.iter_mut().zip(norm.bias.as_deref().unwrap_or_default()) {
+        *value += bias;
+    }
 }

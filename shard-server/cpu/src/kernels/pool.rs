@@ -16,7 +16,7 @@ use std::{
 
 use shardfleet_backend::{Error, Result};
 
-use crate::spin;
+use crate::{placement, spin};
 
 type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
@@ -124,9 +124,14 @@ impl Pool {
             closing: AtomicBool::new(false),
         });
         let mut pool = Self { shared, workers: Vec::new() };
+        // The caller stays free, since the threads that it starts would inherit its place. One core is left for it.
+        let mut cores = placement::cores_for(threads).into_iter().skip(1);
         for thread in 1..threads {
-            let shared = pool.shared.clone();
-            let worker = thread::Builder::new().name(format!("kernel-{thread}")).spawn(move || shared.serve(thread));
+            let (shared, core) = (pool.shared.clone(), cores.next());
+            let worker = thread::Builder::new().name(format!("kernel-{thread}")).spawn(move || {
+                core.iter().for_each(|cpus| placement::keep_to(cpus));
+                shared.serve(thread);
+            });
             pool.workers
                 .push(worker.map_err(|e| Error::Device(format!("cannot start a thread ({e}): lower --threads")))?);
         }

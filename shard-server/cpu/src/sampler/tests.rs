@@ -2,6 +2,8 @@
 
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
+use shardfleet_backend::{gumbel, random_bits};
+
 use super::*;
 
 fn log_softmax(logits: &[f64]) -> Vec<f64> {
@@ -114,6 +116,9 @@ fn every_mix_of_rules_agrees_with_the_plain_twin() {
 
         let choice = choose(isa, &logits, &sequence, 25);
         assert_eq!(choice.token, winner, "case {case}: {rules:?}");
+        let unscored =
+            self::sequence(sequence.tokens.clone(), 10, SamplingRules { logprobs: Logprobs::None, ..rules.clone() });
+        assert_eq!(choose(isa, &logits, &unscored, 25).token, winner, "case {case}: {rules:?}");
         assert_eq!(choice.alternatives().iter().map(|other| other.0).collect::<Vec<_>>(), tokens, "case {case}");
         for &(token, logprob) in choice.alternatives().iter().chain([&(choice.token, choice.logprob)]) {
             assert!((f64::from(logprob) - expected[token as usize]).abs() < 1e-3, "case {case}: {rules:?}");

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics, reads, stores};
+use super::{Simd, dot_bytes_by_pairs, exp2_in_parts, intrinsics, reads, stores};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -18,6 +18,7 @@ impl Avx2 {
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_ROWS: usize = 6;
+    const REGISTERS: usize = 16;
     type Floats = __m256;
     type Ints = __m256i;
 
@@ -30,6 +31,33 @@ impl Simd for Avx2 {
         }
         // SAFETY: `detect` found each of these features.
         unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    fn exp2(self, x: __m256) -> __m256 {
+        let (factor, exponent) = exp2_in_parts(self, x);
+        // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
+        unsafe {
+            let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent), _mm256_set1_epi32(127));
+            _mm256_mul_ps(factor, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased)))
+        }
+    }
+
+    #[inline(always)]
+    fn dot_bytes<const BITS: usize>(self, codes: &[__m256i; 8], inputs: &[__m256i; 8]) -> __m256i {
+        // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
+        unsafe {
+            let ones = _mm256_set1_epi16(1);
+            dot_bytes_by_pairs!(
+                codes,
+                inputs,
+                ones,
+                _mm256_maddubs_epi16,
+                _mm256_madd_epi16,
+                _mm256_add_epi16,
+                _mm256_add_epi32
+            )
+        }
     }
 
     reads! {
@@ -47,6 +75,11 @@ impl Simd for Avx2 {
             let packed = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256::<1>(ints));
             _mm_storeu_si128(to.cast(), packed)
         };
+        fn store_i8(x, to: i8) = {
+            let ints = _mm256_cvtps_epi32(x);
+            let words = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256::<1>(ints));
+            _mm_storel_epi64(to.cast(), _mm_packs_epi16(words, words))
+        };
     }
 
     intrinsics! {
@@ -59,10 +92,11 @@ impl Simd for Avx2 {
         fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
         fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
         fn round(x: __m256) -> __m256 = _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(x);
-        fn power_of_two(exponent: __m256) -> __m256 = {
-            let biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent), _mm256_set1_epi32(127));
-            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(biased))
-        };
+        fn abs(x: __m256) -> __m256 = _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
+        fn swap_neighbours(x: __m256) -> __m256 = _mm256_permute_ps::<0b10_11_00_01>(x);
+        fn mask(x: __m256i, bits: u32) -> __m256i = _mm256_and_si256(x, _mm256_set1_epi32(bits as i32));
+        fn shift_nibble(x: __m256i) -> __m256i = _mm256_srli_epi32::<4>(x);
+        fn reinterpret(x: __m256i) -> __m256 = _mm256_castsi256_ps(x);
         fn sum(x: __m256) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));

@@ -1,22 +1,22 @@
-//! AVX-512 with VNNI: Intel from Cascade Lake, AMD from Zen 4.
+//! AVX-512: Intel's servers from Skylake. With VNNI: Intel from Cascade Lake, AMD from Zen 4.
 
 use std::arch::{asm, x86_64::*};
 
-use super::{Simd, intrinsics, reads, stores};
+use super::{Simd, dot_bytes_by_pairs, exp2_of_fraction, intrinsics, reads, stores};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
+pub struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512cd")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
     }
 }
@@ -33,9 +33,10 @@ fn vpdpwssd(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
     sum
 }
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const TILE_ROWS: usize = 12;
+    const REGISTERS: usize = 32;
     type Floats = __m512;
     type Ints = __m512i;
 
@@ -43,11 +44,51 @@ impl Simd for Avx512 {
     fn enable<T>(self, body: impl FnOnce() -> T) -> T {
         #[inline(never)]
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512cd,avx512vnni")]
-        fn enabled<T>(body: impl FnOnce() -> T) -> T {
+        fn with_vnni<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512cd")]
+        fn without_vnni<T>(body: impl FnOnce() -> T) -> T {
             body()
         }
         // SAFETY: `detect` found each of these features.
-        unsafe { enabled(body) }
+        unsafe { if VNNI { with_vnni(body) } else { without_vnni(body) } }
+    }
+
+    #[inline(always)]
+    fn exp2(self, x: __m512) -> __m512 {
+        // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
+        unsafe {
+            // A subnormal result would take the processor a hundred cycles.
+            let normal = _mm512_cmp_ps_mask::<_CMP_GT_OQ>(x, _mm512_set1_ps(-125.0));
+            let fraction = _mm512_reduce_ps::<NEAREST>(x);
+            _mm512_maskz_scalef_ps(normal, exp2_of_fraction(self, fraction), _mm512_sub_ps(x, fraction))
+        }
+    }
+
+    #[inline(always)]
+    fn dot_bytes<const BITS: usize>(self, codes: &[__m512i; 8], inputs: &[__m512i; 8]) -> __m512i {
+        // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
+        unsafe {
+            if VNNI {
+                let mut sum = _mm512_setzero_si512();
+                for quad in 0..8 {
+                    sum = _mm512_dpbusd_epi32(sum, codes[quad], inputs[quad]);
+                }
+                return sum;
+            }
+            let ones = _mm512_set1_epi16(1);
+            dot_bytes_by_pairs!(
+                codes,
+                inputs,
+                ones,
+                _mm512_maddubs_epi16,
+                _mm512_madd_epi16,
+                _mm512_add_epi16,
+                _mm512_add_epi32
+            )
+        }
     }
 
     reads! {
@@ -61,6 +102,7 @@ impl Simd for Avx512 {
         fn store(x, to: f32) = _mm512_storeu_ps(to, x);
         fn store_f16(x, to: u16) = _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<NEAREST>(x));
         fn store_i16(x, to: i16) = _mm256_storeu_si256(to.cast(), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x)));
+        fn store_i8(x, to: i8) = _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
     }
 
     intrinsics! {
@@ -73,14 +115,16 @@ impl Simd for Avx512 {
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         fn round(x: __m512) -> __m512 = _mm512_roundscale_ps::<NEAREST>(x);
-        fn power_of_two(exponent: __m512) -> __m512 = {
-            let biased = _mm512_add_epi32(_mm512_cvtps_epi32(exponent), _mm512_set1_epi32(127));
-            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(biased))
-        };
+        fn abs(x: __m512) -> __m512 = _mm512_abs_ps(x);
+        fn swap_neighbours(x: __m512) -> __m512 = _mm512_permute_ps::<0b10_11_00_01>(x);
+        fn mask(x: __m512i, bits: u32) -> __m512i = _mm512_and_si512(x, _mm512_set1_epi32(bits as i32));
+        fn shift_nibble(x: __m512i) -> __m512i = _mm512_srli_epi32::<4>(x);
+        fn reinterpret(x: __m512i) -> __m512 = _mm512_castsi512_ps(x);
         fn sum(x: __m512) -> f32 = _mm512_reduce_add_ps(x);
         fn largest(x: __m512) -> f32 = _mm512_reduce_max_ps(x);
         fn zero_ints() -> __m512i = _mm512_setzero_si512();
-        fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = vpdpwssd(sum, a, b);
+        fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i =
+            if VNNI { vpdpwssd(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) };
         fn to_floats(x: __m512i) -> __m512 = _mm512_cvtepi32_ps(x);
     }
 }

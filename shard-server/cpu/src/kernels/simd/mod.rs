@@ -1,4 +1,4 @@
-//! One set of vector operations over three instruction sets, so that each kernel is written once.
+//! One set of vector operations over several instruction sets, so that each kernel is written once.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -19,8 +19,10 @@ pub trait Simd: Copy {
     const LANES: usize;
     /// Rows in a tile two vectors wide, which then fills the registers.
     const TILE_ROWS: usize;
+    /// Vector registers.
+    const REGISTERS: usize;
     type Floats: Copy;
-    /// A lane holds one `i32` or a pair of `i16`.
+    /// A lane holds one `i32`, a pair of `i16` or four bytes.
     type Ints: Copy;
 
     /// Runs `body` as a function of its own, compiled with these instructions.
@@ -42,6 +44,8 @@ pub trait Simd: Copy {
     fn store_f16(self, x: Self::Floats, to: &mut [u16]);
     /// Rounds to the nearest integer, ties to even.
     fn store_i16(self, x: Self::Floats, to: &mut [i16]);
+    /// Takes whole numbers.
+    fn store_i8(self, x: Self::Floats, to: &mut [i8]);
 
     fn splat(self, x: f32) -> Self::Floats;
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -54,16 +58,27 @@ pub trait Simd: Copy {
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// Gives `b` where either is NaN.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn abs(self, x: Self::Floats) -> Self::Floats;
+    /// Exchanges each even lane with the next.
+    fn swap_neighbours(self, x: Self::Floats) -> Self::Floats;
     fn round(self, x: Self::Floats) -> Self::Floats;
-    /// Two to a whole power from -126 to 127; -127 gives zero.
-    fn power_of_two(self, exponent: Self::Floats) -> Self::Floats;
+    /// Two to the power `x`, to about one part in five million, and exactly zero from -127 down.
+    fn exp2(self, x: Self::Floats) -> Self::Floats;
     fn sum(self, x: Self::Floats) -> f32;
     fn largest(self, x: Self::Floats) -> f32;
 
     fn zero_ints(self) -> Self::Ints;
     /// Adds to each lane the dot product of its pair in `a` and its pair in `b`, wrapping.
     fn dot_pairs(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// For each lane, the dot product of its 32 unsigned `codes` of `BITS` bits and its 32 signed `inputs`. No input may
+    /// be -128, and with 8 bits no even input and the next may sum to more than 128 either way.
+    fn dot_bytes<const BITS: usize>(self, codes: &[Self::Ints; 8], inputs: &[Self::Ints; 8]) -> Self::Ints;
+    fn mask(self, x: Self::Ints, bits: u32) -> Self::Ints;
+    /// Shifts each lane down by four bits.
+    fn shift_nibble(self, x: Self::Ints) -> Self::Ints;
     fn to_floats(self, x: Self::Ints) -> Self::Floats;
+    /// The same bits.
+    fn reinterpret(self, x: Self::Ints) -> Self::Floats;
 
     /// Asks for a cache line. Any address will do.
     #[inline(always)]
@@ -77,34 +92,53 @@ pub trait Simd: Copy {
         let _ = address;
     }
 
+    /// Asks for a line in the second cache, which can have more of them on the way than the first.
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: as in `prefetch`.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = address;
+    }
+
     #[inline(always)]
     fn load(self, from: &[f32]) -> Self::Floats {
         // SAFETY: the slicing checks the length.
         unsafe { self.read(from[..Self::LANES].as_ptr()) }
     }
+}
 
-    /// Two to the power `x`, to about one part in five million, and exactly zero from -127 down.
-    #[inline(always)]
-    fn exp2(self, x: Self::Floats) -> Self::Floats {
-        // The Taylor series of 2^f: (ln 2)^n / n!, from n = 6 down.
-        const SERIES: [f32; 7] =
-            [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
-        let x = self.min(self.max(x, self.splat(-127.0)), self.splat(127.0));
-        let whole = self.round(x);
-        let fraction = self.sub(x, whole);
-        let mut series = self.splat(SERIES[0]);
-        for term in 1..SERIES.len() {
-            series = self.mul_add(series, fraction, self.splat(SERIES[term]));
-        }
-        self.mul(series, self.power_of_two(whole))
+/// Two to a power within a half of zero.
+#[inline(always)]
+fn exp2_of_fraction<S: Simd>(simd: S, fraction: S::Floats) -> S::Floats {
+    // The Taylor series of 2^f: (ln 2)^n / n!, from n = 6 down.
+    const SERIES: [f32; 7] =
+        [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
+    let mut series = simd.splat(SERIES[0]);
+    for term in 1..SERIES.len() {
+        series = simd.mul_add(series, fraction, simd.splat(SERIES[term]));
     }
+    series
+}
+
+/// Two to the power `x`, as a factor and a whole exponent from -127 to 127.
+#[inline(always)]
+fn exp2_in_parts<S: Simd>(simd: S, x: S::Floats) -> (S::Floats, S::Floats) {
+    let x = simd.min(simd.max(x, simd.splat(-127.0)), simd.splat(127.0));
+    let whole = simd.round(x);
+    (exp2_of_fraction(simd, simd.sub(x, whole)), whole)
 }
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
+    Avx512Vnni(Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     Portable(Portable),
@@ -116,6 +150,12 @@ pub enum Isa {
 macro_rules! vectorised {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::simd::Isa::Avx512Vnni($simd) => $crate::kernels::simd::Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
             #[cfg(target_arch = "x86_64")]
             $crate::kernels::simd::Isa::Avx512($simd) => $crate::kernels::simd::Simd::enable(
                 $simd,
@@ -138,7 +178,11 @@ impl Isa {
     /// The sets that this processor has, fastest first.
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
-        let native = [Avx512::detect().map(Self::Avx512), Avx2::detect().map(Self::Avx2)];
+        let native = [
+            Avx512::detect().map(Self::Avx512Vnni),
+            Avx512::detect().map(Self::Avx512),
+            Avx2::detect().map(Self::Avx2),
+        ];
         #[cfg(not(target_arch = "x86_64"))]
         let native = [None];
         native.into_iter().flatten().chain([Self::Portable(Portable)]).collect()
@@ -146,6 +190,8 @@ impl Isa {
 
     pub fn name(self) -> &'static str {
         match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
@@ -165,7 +211,7 @@ impl Isa {
     fn shape(self) -> (usize, usize) {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => (Avx512::LANES, Avx512::TILE_ROWS),
+            Self::Avx512Vnni(_) | Self::Avx512(_) => (Avx512::<false>::LANES, Avx512::<false>::TILE_ROWS),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => (Avx2::LANES, Avx2::TILE_ROWS),
             Self::Portable(_) => (Portable::LANES, Portable::TILE_ROWS),
@@ -215,3 +261,27 @@ macro_rules! stores {
 }
 #[cfg(target_arch = "x86_64")]
 use stores;
+
+/// Defines `dot_bytes` for a set without VNNI, from its multiplies of bytes and of words and its two adds.
+///
+/// Sixteen products of 4-bit codes fit an `i16`, so they are widened only once.
+#[cfg(target_arch = "x86_64")]
+macro_rules! dot_bytes_by_pairs {
+    ($codes:ident, $inputs:ident, $ones:expr, $bytes:ident, $words:ident, $add_words:ident, $add:ident) => {{
+        let mut sum = $bytes($codes[0], $inputs[0]);
+        if BITS == 4 {
+            for quad in 1..8 {
+                sum = $add_words(sum, $bytes($codes[quad], $inputs[quad]));
+            }
+            $words(sum, $ones)
+        } else {
+            sum = $words(sum, $ones);
+            for quad in 1..8 {
+                sum = $add(sum, $words($bytes($codes[quad], $inputs[quad]), $ones));
+            }
+            sum
+        }
+    }};
+}
+#[cfg(target_arch = "x86_64")]
+use dot_bytes_by_pairs;

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::Simd;
+use super::{Simd, exp2_in_parts};
 
 const LANES: usize = 8;
 type Floats = [f32; LANES];
@@ -28,6 +28,7 @@ fn nearest(x: f32) -> f32 {
 impl Simd for Portable {
     const LANES: usize = LANES;
     const TILE_ROWS: usize = 2;
+    const REGISTERS: usize = 8;
     type Floats = Floats;
     type Ints = Ints;
 
@@ -79,6 +80,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn store_i8(self, x: Floats, to: &mut [i8]) {
+        to[..LANES].copy_from_slice(&x.map(|x| x as i8));
+    }
+
+    #[inline(always)]
     fn splat(self, x: f32) -> Floats {
         [x; LANES]
     }
@@ -125,8 +131,19 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn power_of_two(self, exponent: Floats) -> Floats {
-        exponent.map(|exponent| f32::from_bits(((exponent as i32 + 127) as u32) << 23))
+    fn exp2(self, x: Floats) -> Floats {
+        let (factor, exponent) = exp2_in_parts(self, x);
+        self.mul(factor, exponent.map(|exponent| f32::from_bits(((exponent as i32 + 127) as u32) << 23)))
+    }
+
+    #[inline(always)]
+    fn abs(self, x: Floats) -> Floats {
+        x.map(f32::abs)
+    }
+
+    #[inline(always)]
+    fn swap_neighbours(self, x: Floats) -> Floats {
+        from_fn(|lane| x[lane ^ 1])
     }
 
     #[inline(always)]
@@ -150,6 +167,36 @@ impl Simd for Portable {
         let [a, b] = unsafe { std::mem::transmute::<[Ints; 2], [[i16; 2 * LANES]; 2]>([a, b]) };
         let products: [i32; 2 * LANES] = from_fn(|index| i32::from(a[index]) * i32::from(b[index]));
         from_fn(|lane| sum[lane].wrapping_add(products[2 * lane].wrapping_add(products[2 * lane + 1])))
+    }
+
+    #[inline(always)]
+    fn dot_bytes<const BITS: usize>(self, codes: &[Ints; 8], inputs: &[Ints; 8]) -> Ints {
+        let mut sum = self.zero_ints();
+        for (codes, inputs) in codes.iter().zip(inputs) {
+            // SAFETY: both types are plain integers, and of one size.
+            let [codes, inputs] = unsafe { std::mem::transmute::<[Ints; 2], [[i16; 2 * LANES]; 2]>([*codes, *inputs]) };
+            let pairs: [i16; 2 * LANES] = from_fn(|index| {
+                let (code, input) = (codes[index], inputs[index]);
+                ((code & 0xff) * (input << 8 >> 8)).wrapping_add((code >> 8 & 0xff) * (input >> 8))
+            });
+            sum = from_fn(|lane| sum[lane].wrapping_add(i32::from(pairs[2 * lane]) + i32::from(pairs[2 * lane + 1])));
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn mask(self, x: Ints, bits: u32) -> Ints {
+        x.map(|x| x & bits as i32)
+    }
+
+    #[inline(always)]
+    fn shift_nibble(self, x: Ints) -> Ints {
+        x.map(|x| (x as u32 >> 4) as i32)
+    }
+
+    #[inline(always)]
+    fn reinterpret(self, x: Ints) -> Floats {
+        x.map(|x| f32::from_bits(x as u32))
     }
 
     #[inline(always)]

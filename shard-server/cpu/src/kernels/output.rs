@@ -1,0 +1,98 @@
+//! The end of every matrix product: the bias, the gate or activation, and the store.
+
+use std::{
+    f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E},
+    ops::Range,
+};
+
+use shardfleet_backend::Activation;
+
+use super::{matrix::Matrix, pool::Disjoint, simd::Simd};
+use crate::buffer::Buffer;
+
+/// A product's buffer, of which each task writes some rows of one panel.
+pub struct Output<'a> {
+    matrix: &'a Matrix,
+    values: Disjoint<'a, f32>,
+    stride: usize,
+}
+
+impl<'a> Output<'a> {
+    pub fn new(matrix: &'a Matrix, buffer: &'a mut Buffer) -> Self {
+        Self { matrix, stride: buffer.stride(), values: Disjoint::new(buffer.values_mut()) }
+    }
+
+    #[inline(always)]
+    fn panel_width<S: Simd>(&self) -> usize {
+        if self.matrix.gated { S::LANES } else { 2 * S::LANES }
+    }
+
+    /// The outputs of a long prompt do not fit the cache, and their stores would otherwise wait for each line.
+    #[inline(always)]
+    pub fn prefetch<S: Simd>(&self, simd: S, rows: Range<usize>, panel: usize) {
+        let width = self.panel_width::<S>();
+        for row in rows {
+            for column in (0..width).step_by(16) {
+                simd.prefetch_far(self.values.address(row * self.stride + panel * width + column));
+            }
+        }
+    }
+
+    /// Each activation keeps zero at zero, and so the padding too.
+    #[inline(always)]
+    pub fn store<S: Simd>(&self, simd: S, sums: &[[S::Floats; 2]], first_row: usize, panel: usize) {
+        // A function of its own, so that the activations are not compiled into each size of tile.
+        simd.enable(
+            #[inline(always)]
+            || {
+                let width = self.panel_width::<S>();
+                let bias = self.matrix.bias.as_ref().map(|bias| &bias[panel * 2 * S::LANES..]);
+                for (row, &[mut low, mut high]) in (first_row..).zip(sums) {
+                    if let Some(bias) = bias {
+                        (low, high) = (simd.add(low, simd.load(bias)), simd.add(high, simd.load(&bias[S::LANES..])));
+                    }
+                    // SAFETY: each row of each panel belongs to one task, and the padding holds a last partial panel.
+                    let out = unsafe { self.values.part(row * self.stride + panel * width, width) };
+                    if self.matrix.gated {
+                        simd.store(simd.mul(times_sigmoid(simd, low, low), high), out);
+                    } else {
+                        simd.store(activate(simd, self.matrix.activation, low), out);
+                        simd.store(activate(simd, self.matrix.activation, high), &mut out[S::LANES..]);
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// `factor * sigmoid(x)`.
+#[inline(always)]
+fn times_sigmoid<S: Simd>(simd: S, factor: S::Floats, x: S::Floats) -> S::Floats {
+    simd.div(factor, simd.add(simd.exp2(simd.mul(x, simd.splat(-LOG2_E))), simd.splat(1.0)))
+}
+
+#[inline(always)]
+fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats {
+    match activation {
+        Activation::Identity => x,
+        Activation::Relu => simd.max(simd.splat(0.0), x),
+        Activation::Tanh => simd.sub(times_sigmoid(simd, simd.splat(2.0), simd.add(x, x)), simd.splat(1.0)),
+        Activation::GeluTanh => {
+            const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+            let slope = simd.mul_add(simd.mul(x, x), simd.splat(0.044715 * SLOPE), simd.splat(SLOPE));
+            times_sigmoid(simd, x, simd.mul(x, slope))
+        }
+        Activation::Gelu => {
+            // Abramowitz and Stegun's formula 7.1.26 gives the normal distribution's tail to within 1e-7.
+            const SERIES: [f32; 5] = [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+            let (size, one) = (simd.abs(x), simd.splat(1.0));
+            let t = simd.div(one, simd.mul_add(size, simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
+            let mut series = simd.splat(-0.5 * SERIES[0]);
+            for term in 1..SERIES.len() {
+                series = simd.mul_add(series, t, simd.splat(-0.5 * SERIES[term]));
+            }
+            let density = simd.exp2(simd.mul(simd.mul(x, x), simd.splat(-0.5 * LOG2_E)));
+            simd.mul_add(simd.mul(simd.mul(series, t), density), size, simd.max(simd.splat(0.0), x))
+        }
+    }
+}
