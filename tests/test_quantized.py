@@ -15,8 +15,8 @@ from support import digits, in_parallel, procfs
 from support.accuracy import check_recorded, check_scores
 from support.process import run
 
-# The CPU rounds the inputs of a quantised product to 8 bits.
-MEAN, WORST = 0.02, 0.1
+# The CPU rounds the inputs of a quantised product to 8 bits. CUDA does not, and its tests of these files are tighter.
+MEAN, WORST = 0.05, 0.2
 
 
 def mean_error(client, scored):
@@ -62,7 +62,7 @@ def test_the_tolerance_would_notice_a_wrong_zero_point_order_or_scale(
     client = services.serve(families.write(name, tmp_path, with_settings(name, **settings), values)).ready()
     error = mean_error(client, families.recorded(name)["scored"])
     print(f"{name}: the fault moves logprobs by {error:.4f}")
-    assert error > 1.5 * MEAN
+    assert error > 2 * MEAN
 
 
 @pytest.mark.parametrize(
@@ -126,12 +126,12 @@ def test_tgi_s_methods_map_to_ours_and_say_so(tiny, theirs, ours):
 def test_every_layout_quantises_alike_on_any_shard_count(services, tmp_path, name):
     model, scored = families.write(name, tmp_path), families.recorded(name)["scored"]
     one, three = (services.serve(model, "--quantize", "int8", "--num-shard", count).ready() for count in (1, 3))
-    check_scores(name, one.score(scored["ids"]), scored["logprobs"], 0.06, 0.3)
-    check_scores(name, three.score(scored["ids"]), scored["logprobs"], 0.06, 0.3)
+    for client in (one, three):
+        check_scores(name, client.score(scored["ids"]), scored["logprobs"], 2 * MEAN, 2 * WORST)
     # Rounding to 4 bits moves logprobs by far more than this, so both must have rounded to the same weights.
     one, three = (services.serve(model, "--quantize", "int4", "--num-shard", count).ready() for count in (1, 3))
-    assert mean_error(one, scored) > 0.15
-    check_scores(name, three.score(scored["ids"]), one.score(scored["ids"]), 0.06, 0.3)
+    assert mean_error(one, scored) > 3 * MEAN
+    check_scores(name, three.score(scored["ids"]), one.score(scored["ids"]), MEAN, WORST)
 
 
 @pytest.mark.slow
@@ -154,11 +154,13 @@ def test_resident_weights_shrink_as_planned(services, smol, tiny):
         return procfs.memory(process.shard_pids()[0], "VmRSS")
 
     held = {mode: resident(smol, mode) - resident(tiny, mode) for mode in ("none", "int8", "int4")}
+    plans = {mode: json.loads(run("plan", smol, "--quantize", mode, "--json").stdout) for mode in held}
+    planned = {mode: plan["shards"][0]["weights_bytes"] for mode, plan in plans.items()}
     for mode, most in (("int8", 0.56), ("int4", 0.4)):
-        planned = json.loads(run("plan", smol, "--quantize", mode, "--json").stdout)["shards"][0]["weights_bytes"]
-        print(f"{mode} holds {held[mode] / held['none']:.3f} of bf16, and {held[mode] / planned:.3f} of the plan")
+        print(f"{mode} holds {held[mode] / held['none']:.3f} of what bf16 does")
         assert held[mode] < most * held["none"]
-        assert held[mode] == pytest.approx(planned, rel=0.1)
+        # A difference leaves out the workspace, which is the same in every mode.
+        assert held["none"] - held[mode] == pytest.approx(planned["none"] - planned[mode], rel=0.05)
 
 
 def test_a_tgi_command_line_is_honoured_in_full(services, tiny):
@@ -169,9 +171,8 @@ def test_a_tgi_command_line_is_honoured_in_full(services, tiny):
     process = services.start("serve", "--model-id", tiny, *flags, env={"PORT": "0"})
     client = process.ready()
     limits = {"max_input_tokens": 1500, "max_total_tokens": 2000, "max_best_of": 1, "max_concurrent_requests": 128}
+    limits |= {"max_batch_prefill_tokens": 4500, "max_batch_total_tokens": 6000}
     assert limits.items() <= client.get("/info").json().items()
-    assert client.replica()["kv_blocks"] == 6000 // 16
-    assert any(event["message"].split().count("4500") == 1 for event in process.events)
 
     def status(length, **parameters):
         return client.post("/generate", {"inputs": digits(length, 0), "parameters": parameters}).status

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiktoken
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers import PreTrainedTokenizerFast
 
 from reference import families
 from reference.models import edit_json, linked_copy
@@ -18,7 +18,6 @@ from support.process import Services
 from support.reflection import TOKENIZER, ReflectionClient
 
 PUBLISHED = sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob("*.jinja"))
-NAMED_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 
 ARGUMENTS = {"z": 1.5, "a": "it's <é>\n", "list": [1, None, True, {"k": "v"}], "on": False}
 CALL = {"id": "call12345", "type": "function", "function": {"name": "compare", "arguments": ARGUMENTS}}
@@ -36,6 +35,7 @@ CASES = [
         for tools in (None, TOOLS)
     ),
     (ALTERNATING[1:], None, True),
+    ([WITH_CALL[0], {"role": "assistant", "content": None, "thinking": "Hm.", "tool_calls": [CALL]}], TOOLS, False),
     ([*WITH_CALL, {"role": "assistant", "content": "z is larger."}], TOOLS, False),
 ]
 
@@ -45,13 +45,19 @@ def tokenizer_client(services, model, *flags, env=None):
     return services.enter_context(ReflectionClient(process.event("listening")["address"], TOKENIZER))
 
 
-def by_transformers(template, messages, tools, open_turn):
-    """The text, or `None` where the template refuses or fails on the conversation."""
-    try:
+@pytest.fixture(scope="module")
+def by_transformers(tiny):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tiny)
+
+    def render(template, messages, tools, open_turn):
+        """The text, or `None` where the template refuses or fails on the conversation."""
         options = {"tools": tools, "chat_template": template, "add_generation_prompt": open_turn}
-        return render_jinja_template([messages], **options, **NAMED_TOKENS)[0][0]
-    except Exception:
-        return None
+        try:
+            return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except Exception:
+            return None
+
+    return render
 
 
 def test_trl_ships_the_templates():
@@ -60,7 +66,7 @@ def test_trl_ships_the_templates():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
-def test_published_templates_render_as_in_transformers(services, tiny, path):
+def test_published_templates_render_as_in_transformers(services, tiny, by_transformers, path):
     client, compared = tokenizer_client(services, tiny, "--chat-template", path), 0
     for messages, tools, open_turn in CASES:
         chat = {"messages_json": json.dumps(messages), "tools_json": json.dumps(tools) if tools else ""}

@@ -32,7 +32,8 @@ def check_greedy(client: Client, expected: Any, worst: float = WORST_DIFFERENCE,
             assert logprob is not None
             assert abs(logprob - expected["logprobs"][position]) <= worst
             if token != ids[position]:
-                assert token == expected["runners_up"][position]
+                # Only the second choice is recorded, and a wider tie may hold a third.
+                assert token == expected["runners_up"][position] or near_tie > NEAR_TIE
                 assert expected["margins"][position] < near_tie
                 print(f"a near-tie went the other way at position {position}")
                 break

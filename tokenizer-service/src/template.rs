@@ -86,6 +86,9 @@ impl Templates {
             return Err(refusal("this model's only template is for conversations with tools"));
         }
         let mut messages = Cow::from(&chat.messages);
+        if chat.messages.iter().any(|message| reasoning(message).is_some()) {
+            messages.to_mut().iter_mut().for_each(share_reasoning);
+        }
         if chat.continue_final_message {
             final_text(messages.to_mut())
                 .ok_or_else(|| refusal("the last message has no text to continue"))?
@@ -125,6 +128,18 @@ fn check(chat: &Chat) -> Result<(), Error> {
         Some(name) => Err(Error::Template(format!("{name} is a field of the request, not a template variable"))),
         None => Ok(()),
     }
+}
+
+fn reasoning(message: &serde_json::Value) -> Option<&serde_json::Value> {
+    ["reasoning_content", "thinking", "reasoning"].iter().map(|key| &message[key]).find(|value| !value.is_null())
+}
+
+/// Clients and templates have several names for a message's reasoning, and transformers fills in the two usual ones.
+fn share_reasoning(message: &mut serde_json::Value) {
+    let Some((text, fields)) = reasoning(message).cloned().zip(message.as_object_mut()) else { return };
+    let thinking = fields.shift_remove("thinking").unwrap_or_else(|| text.clone());
+    fields.shift_insert(0, "thinking".into(), thinking);
+    fields.insert("reasoning_content".into(), text);
 }
 
 fn final_text(messages: &mut [serde_json::Value]) -> Option<&mut String> {
