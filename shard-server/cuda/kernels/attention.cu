@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values, on tensor cores, with an online softmax.
+// Attention over paged keys and values, on tensor cores, with an online softmax.
 //
 // A query is a (token, head) pair, and the heads that share a KV head share a tile, so keys are read once for a whole
 // group. A block of four warps walks its keys 64 at a time, and each warp fetches one page of them. The two kernels
@@ -31,14 +31,15 @@ struct Query {
     bool present;
     u32 row;
     u32 head;
-    u32 key_end;
+    u32 position;
 };
 
 DEVICE Query find_query(const Tile& tile, const HeadGroup& group, u32 index) {
     const u32 token = index / group.heads;
-    return {token < tile.tokens, tile.row + token, group.first_head + index % group.heads,
-            min(tile.position + token + 1, tile.key_end)};
+    return {token < tile.tokens, tile.row + token, group.first_head + index % group.heads, tile.position + token};
 }
+
+DEVICE u32 first_key_seen(const AttentionParams& p, u32 position) { return position - min(position, p.keys_behind); }
 
 // Starts copying a page's keys or values, from position `first` on. Rows past `end` repeat the last real one: they are
 // masked later, but a weight of zero would not cancel a NaN that an earlier owner left in the page.
@@ -91,12 +92,13 @@ template <int D, int KEYS> struct WarpAttention {
         }
     }
 
-    // Hides the keys that come after each query.
-    DEVICE void mask(u32 first_key) {
+    // Hides the keys that each query does not see.
+    DEVICE void mask(const AttentionParams& p, u32 first_key, u32 key_end) {
 #pragma unroll
         for (int i = 0; i < KEYS / 2; ++i) {
-            const u32 key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-            if (key >= query[i % 4 / 2].key_end) scores[i / 4][i % 4] = -infinity();
+            const u32 key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2, position = query[i % 4 / 2].position;
+            const bool seen = key >= first_key_seen(p, position) && key < min(position + 1 + p.keys_ahead, key_end);
+            if (!seen) scores[i / 4][i % 4] = -infinity();
         }
     }
 
@@ -157,11 +159,13 @@ template <int D, int KEYS> struct WarpAttention {
             copy_commit();
         };
 
-        const half_t* page = find_page(tile.key_start);
-        fetch(staged.keys, page, tile.key_start);
-        fetch(staged.values, page + PAGE_TOKENS * D, tile.key_start);
-        const u32 seen_by_all = min(tile.position + 1, tile.key_end);
-        for (u32 first = tile.key_start; first + read < tile.key_end; first += TILE_KEYS) {
+        const u32 start = max(tile.key_start, first_key_seen(p, tile.position) / TILE_KEYS * TILE_KEYS);
+        const half_t* page = find_page(start);
+        fetch(staged.keys, page, start);
+        fetch(staged.values, page + PAGE_TOKENS * D, start);
+        const u32 all_see_from = first_key_seen(p, tile.position + tile.tokens - 1);
+        const u32 all_see_until = min(tile.position + 1 + p.keys_ahead, tile.key_end);
+        for (u32 first = start; first + read < tile.key_end; first += TILE_KEYS) {
             page = find_page(first + TILE_KEYS);
             copy_wait<1>();
             sync_readers();
@@ -169,7 +173,7 @@ template <int D, int KEYS> struct WarpAttention {
             sync_readers();
             fetch(staged.keys, page, first + TILE_KEYS);
 
-            if (first + read + KEYS > seen_by_all) mask(first + read);
+            if (first + read < all_see_from || first + read + KEYS > all_see_until) mask(p, first + read, tile.key_end);
             weigh(p.scale);
 
             copy_wait<1>();
@@ -266,9 +270,11 @@ template <int D> DEVICE void decode(const AttentionParams& p, const Tile& tile, 
         if (tile.tokens > 0) kind<D>(p, tile, group);                                     \
     }
 
+ATTENTION_KERNEL(prefill, 32, 4)
 ATTENTION_KERNEL(prefill, 64, 3)
 ATTENTION_KERNEL(prefill, 96, 2)
 ATTENTION_KERNEL(prefill, 128, 2)
+ATTENTION_KERNEL(decode, 32, 4)
 ATTENTION_KERNEL(decode, 64, 4)
 ATTENTION_KERNEL(decode, 96, 3)
 ATTENTION_KERNEL(decode, 128, 3)

@@ -1,147 +1,148 @@
 // What lies between the matrix products of a layer. All of it is bound by memory, so threads move 16 bytes at a time.
 #include "block.cuh"
-#include "params.cuh"
-
-// Eight neighbours in a row, widened for arithmetic.
-struct Eight {
-    float at[8];
-};
-
-DEVICE Eight load_eight(const half_t* from) {
-    const Vec16 packed = load16(from);
-    Eight x;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const Float2 pair = unpack_pair(packed.words[i]);
-        x.at[2 * i] = pair.x;
-        x.at[2 * i + 1] = pair.y;
-    }
-    return x;
-}
-
-DEVICE Eight load_eight(const float* from) {
-    const Vec16 low = load16(from), high = load16(from + 4);
-    Eight x;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        x.at[i] = float_from_bits(low.words[i]);
-        x.at[i + 4] = float_from_bits(high.words[i]);
-    }
-    return x;
-}
-
-DEVICE void store_eight(half_t* to, const Eight& x) {
-    Vec16 packed;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) packed.words[i] = pack_pair(x.at[2 * i], x.at[2 * i + 1]);
-    store16(to, packed);
-}
-
-DEVICE void store_eight(float* to, const Eight& x) {
-    Vec16 low, high;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        low.words[i] = float_bits(x.at[i]);
-        high.words[i] = float_bits(x.at[i + 4]);
-    }
-    store16(to, low);
-    store16(to + 4, high);
-}
+#include "eight.cuh"
 
 // Looks up each row's token. One that another rank holds gives zeros, for the all-reduce to fill. Grid: (row).
 KERNEL(embed, ROW_THREADS, EmbedParams) {
-    const Row row = p.rows[blockIdx.x];
-    const u32 token = row.slot == NONE ? NONE : p.tokens[u64(row.slot) * p.sequence_tokens + row.position];
-    // A token below `first_token` wraps around, and so is out of range too.
-    const u32 entry = token - p.first_token;
+    const u32 entry = find_entry(p);
+    const half_t* table = reinterpret_cast<const half_t*>(p.table.bytes);
     float* out = p.out + u64(blockIdx.x) * p.stride;
     for (u32 column = 8 * threadIdx.x; column < p.stride; column += 8 * ROW_THREADS) {
-        const Eight x = entry < p.token_count ? load_eight(p.table + u64(entry) * p.stride + column) : Eight{};
+        const Eight x = entry < p.token_count ? load_eight(table + u64(entry) * p.stride + column) : Eight{};
         store_eight(out + column, x);
     }
 }
 
-// residual += delta; out = RMSNorm(residual) * weight. Grid: (row). Shared memory: a float for each warp.
-KERNEL(add_norm, ROW_THREADS, NormParams) {
-    const u64 row = u64(blockIdx.x) * p.stride;
-    float squares = 0;
+// Grid: (row).
+KERNEL(add_positions, ROW_THREADS, PositionParams) {
+    const Row row = p.rows[blockIdx.x];
+    float* out = p.out + u64(blockIdx.x) * p.stride;
     for (u32 column = 8 * threadIdx.x; column < p.stride; column += 8 * ROW_THREADS) {
-        Eight x = load_eight(p.residual + row + column);
+        Eight x = load_eight(out + column) + load_eight(p.positions + u64(row.position) * p.stride + column);
+        if (p.segments) x = x + load_eight(p.segments + row.segment * p.stride + column);
+        store_eight(out + column, x);
+    }
+}
+
+// residual += delta; out = norm(residual). Grid: (row). Shared memory: a float for each warp.
+//
+// A thread keeps its first eight columns in registers, and reads any more back from cache, so a row may be of any width.
+KERNEL(add_norm, NORM_THREADS, NormParams) {
+    float* residual = p.residual + u64(blockIdx.x) * p.stride;
+    const u32 own = 8 * threadIdx.x;
+    const Eight own_weight = own < p.stride ? load_eight(p.weight + own) : Eight{};
+    Eight first = {};
+    const auto for_each_eight = [&](auto visit) {
+        if (own < p.stride) visit(own, first);
+        for (u32 column = own + 8 * NORM_THREADS; column < p.stride; column += 8 * NORM_THREADS) {
+            Eight x = load_eight(residual + column);
+            visit(column, x);
+        }
+    };
+    const auto mean_of = [&](float sum) { return block_reduce<NORM_THREADS>(sum, Sum{}, shared_memory<float>()) / p.width; };
+
+    if (own < p.stride) first = load_eight(residual + own);
+    float sum = 0, squares = 0;
+    for_each_eight([&](u32 column, Eight& x) {
         if (p.delta) {
-            const Eight delta = load_eight(p.delta + row + column);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) x.at[i] += delta.at[i];
-            store_eight(p.residual + row + column, x);
+            x = x + load_eight(p.delta + u64(blockIdx.x) * p.stride + column);
+            store_eight(residual + column, x);
         }
 #pragma unroll
-        for (int i = 0; i < 8; ++i) squares += x.at[i] * x.at[i];
-    }
-    squares = block_reduce<ROW_THREADS>(squares, Sum{}, shared_memory<float>());
-    const float scale = fast_rsqrt(squares / p.width + p.epsilon);
-
-    // Each thread reads back what it wrote, from cache, so that a row may be of any width.
-    for (u32 column = 8 * threadIdx.x; column < p.stride; column += 8 * ROW_THREADS) {
-        Eight x = load_eight(p.residual + row + column);
-        const Eight weight = load_eight(p.weight + column);
+        for (int i = 0; i < 8; ++i) sum += x.at[i], squares += x.at[i] * x.at[i];
+    });
+    const float mean = p.centred ? mean_of(sum) : 0;
+    if (p.centred) {
+        squares = 0;
+        for_each_eight([&](u32 column, Eight& x) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) x.at[i] = x.at[i] * scale * weight.at[i];
-        store_eight(p.out + row + column, x);
+            for (int i = 0; i < 8; ++i) squares += column + i < p.width ? (x.at[i] - mean) * (x.at[i] - mean) : 0;
+        });
     }
+    const float scale = fast_rsqrt(mean_of(squares) + p.epsilon);
+
+    for_each_eight([&](u32 column, Eight& x) {
+        const Eight weight = column == own ? own_weight : load_eight(p.weight + column);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) x.at[i] = (x.at[i] - mean) * scale * weight.at[i];
+        if (p.bias) x = x + load_eight(p.bias + column);
+        store_eight(p.out + u64(blockIdx.x) * p.stride + column, x);
+        if (p.in_place) store_eight(residual + column, x);
+    });
 }
 
-// out = silu(gate) * up. Grid: (row, 8 * ROW_THREADS columns).
-KERNEL(silu_multiply, ROW_THREADS, GateParams) {
-    const u32 column = 8 * (blockIdx.y * ROW_THREADS + threadIdx.x);
-    if (column >= p.stride) return;
-    const u64 row = u64(blockIdx.x) * p.stride;
-    Eight x = load_eight(p.gate_up + 2 * row + column);
-    const Eight up = load_eight(p.gate_up + 2 * row + p.stride + column);
+// Turns a lane's eight columns, which start at `column` of its head. Every lane of the warp must call it.
+DEVICE Eight rotate(const RotateParams& p, Eight x, u32 column, const Float2* turns) {
+    const bool turning = column < 2 * p.pairs, in_second_half = column >= p.pairs;
+    const int partner = lane_index() + (in_second_half ? -1 : 1) * int(p.pairs / 8);
+    Eight turned = x;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-        x.at[i] = __fdividef(x.at[i], 1 + __expf(-x.at[i])) * up.at[i];
-        // This is where a model trained in bfloat16 is likeliest to outgrow float16.
-        if (!HALF_IS_BF16) x.at[i] = fminf(fmaxf(x.at[i], -65504.0f), 65504.0f);
+        const float other = p.interleaved ? x.at[i ^ 1] : shuffle(x.at[i], partner % WARP);
+        if (!turning) continue;
+        const Float2 turn = turns[p.interleaved ? (column + i) / 2 : column + i - in_second_half * p.pairs];
+        turned.at[i] = x.at[i] * turn.x + ((p.interleaved ? i % 2 == 1 : in_second_half) ? other : -other) * turn.y;
     }
-    store_eight(p.out + row + column, x);
+    return turned;
 }
 
-// Rotates a row's queries in place, and writes its rotated keys and its values to their page.
-// Grid: (row). Shared memory: head_dim floats.
+// Norms and rotates a row's queries in place, and writes its keys, treated alike, and its values to their page.
+// Grid: (row, a head for each HEAD_LANES threads). Shared memory: two floats for each pair.
 KERNEL(rotate_and_store, ROW_THREADS, RotateParams) {
     const Row row = p.rows[blockIdx.x];
     if (row.slot == NONE) return;
     const u32 page = p.page_tables[u64(row.slot) * p.sequence_pages + row.position / PAGE_TOKENS];
+    const u32 all_heads = p.heads + 2 * p.kv_heads, column = threadIdx.x % HEAD_LANES * 8;
+    const u32 head = (blockIdx.y * ROW_THREADS + threadIdx.x) / HEAD_LANES;
+    const bool present = head < all_heads && column < p.head_dim, is_value = head >= p.heads + p.kv_heads;
+    half_t* place = p.qkv + (u64(blockIdx.x) * all_heads + head) * p.head_dim + column;
+    const Eight raw = present ? load_eight(place) : Eight{};
 
     // Every head turns by the same angles. They reach 1e5 radians and more, where the fast sine is of no use.
-    const u32 pairs = p.head_dim / 2;
-    float *cosines = shared_memory<float>(), *sines = cosines + pairs;
-    if (threadIdx.x < pairs) {
-        sincosf(float(row.position) * p.inverse_frequencies[threadIdx.x], &sines[threadIdx.x], &cosines[threadIdx.x]);
+    Float2* turns = shared_memory<Float2>();
+    if (threadIdx.x < p.pairs) {
+        float sine, cosine;
+        sincosf(float(row.position) * p.inverse_frequencies[threadIdx.x], &sine, &cosine);
+        turns[threadIdx.x] = {cosine * p.rotation_scale, sine * p.rotation_scale};
     }
     sync_block();
 
-    // A thread takes eight pairs (i, i + pairs) of one head.
-    const u32 all_heads = p.heads + 2 * p.kv_heads, threads_a_head = pairs / 8;
-    for (u32 item = threadIdx.x; item < all_heads * threads_a_head; item += ROW_THREADS) {
-        const u32 head = item / threads_a_head, column = item % threads_a_head * 8;
-        const bool is_value = head >= p.heads + p.kv_heads;
-        half_t* place = p.qkv + (u64(blockIdx.x) * all_heads + head) * p.head_dim;
-        Eight low = load_eight(place + column), high = load_eight(place + pairs + column);
-        if (!is_value) {
-            const Eight cosine = load_eight(cosines + column), sine = load_eight(sines + column);
+    Eight x = raw;
+    if (p.query_norm) {
+        float squares = 0;
 #pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                const float x = low.at[i], y = high.at[i];
-                low.at[i] = x * cosine.at[i] - y * sine.at[i];
-                high.at[i] = y * cosine.at[i] + x * sine.at[i];
-            }
-        }
-        if (head >= p.heads) {
-            const u32 kv_head = head - p.heads - is_value * p.kv_heads;
-            const u64 plane = (u64(page) * p.kv_heads + kv_head) * 2 + is_value;
-            place = p.pages + (plane * PAGE_TOKENS + row.position % PAGE_TOKENS) * p.head_dim;
-        }
-        store_eight(place + column, low);
-        store_eight(place + pairs + column, high);
+        for (int i = 0; i < 8; ++i) squares += x.at[i] * x.at[i];
+        const float scale = fast_rsqrt(warp_reduce<HEAD_LANES>(squares, Sum{}) / p.head_dim + p.epsilon);
+        const Eight weight = present ? load_eight((head < p.heads ? p.query_norm : p.key_norm) + column) : Eight{};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) x.at[i] *= scale * weight.at[i];
     }
+    x = rotate(p, x, column, turns);
+    if (!present) return;
+    if (head >= p.heads) {
+        const u32 kv_head = head - p.heads - is_value * p.kv_heads;
+        const u64 plane = (u64(page) * p.kv_heads + kv_head) * 2 + is_value;
+        place = p.pages + (plane * PAGE_TOKENS + row.position % PAGE_TOKENS) * p.head_dim + column;
+    }
+    store_eight(place, is_value ? raw : x);
+}
+
+// Makes one row of a span's. Grid: (span, 8 * WARP columns).
+KERNEL(pool_rows, WARP, PoolParams) {
+    const u32 column = 8 * (blockIdx.y * WARP + threadIdx.x);
+    if (column >= p.out.stride) return;
+    const u32 end = p.span_ends[blockIdx.x], start = blockIdx.x > 0 ? p.span_ends[blockIdx.x - 1] : 0;
+    const auto load = [&](u32 row) { return load_eight(p.input + u64(row) * p.out.stride + column); };
+    Eight x = load(p.pooling == POOL_LAST ? end - 1 : start);
+    if (p.pooling == POOL_MEAN || p.pooling == POOL_MAX) {
+#pragma unroll 4
+        for (u32 row = start + 1; row < end; ++row) {
+            const Eight next = load(row);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) x.at[i] = p.pooling == POOL_MAX ? fmaxf(x.at[i], next.at[i]) : x.at[i] + next.at[i];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x.at[i] /= p.pooling == POOL_MEAN ? end - start : 1;
+    store_eight(p.out, u64(blockIdx.x) * p.out.stride + column, x);
 }

@@ -9,6 +9,8 @@ constexpr u32 NONE = 4294967295;
 // Tokens in a block of the KV pool, called a page here to keep it apart from a block of threads.
 constexpr u32 PAGE_TOKENS = 16;
 constexpr u32 ROW_THREADS = 256;
+constexpr u32 NORM_THREADS = 512;
+constexpr u32 THIN_THREADS = 256;
 constexpr u32 ATTENTION_THREADS = 128;
 constexpr u32 SAMPLE_THREADS = 1024;
 // Keys that attention holds in shared memory at once, and the padding of each.
@@ -17,6 +19,21 @@ constexpr u32 KEY_PADDING = 8;
 // Queries, counted as (token, head) pairs, of a warp and of a prefill block.
 constexpr u32 WARP_QUERIES = 16;
 constexpr u32 PREFILL_QUERIES = 64;
+// Threads that share a head while it is rotated, with eight columns each.
+constexpr u32 HEAD_LANES = 16;
+// The outputs that a thin product's tensor cores take at once, and the inputs in a chunk of quantised ones.
+constexpr u32 PANEL_OUTPUTS = 16;
+constexpr u32 CHUNK_COLUMNS = 128;
+constexpr u32 THIN_SUMS_A_ROW = 36;
+constexpr u32 IDENTITY = 0;
+constexpr u32 GELU = 1;
+constexpr u32 GELU_TANH = 2;
+constexpr u32 RELU = 3;
+constexpr u32 TANH = 4;
+constexpr u32 POOL_FIRST = 0;
+constexpr u32 POOL_LAST = 1;
+constexpr u32 POOL_MEAN = 2;
+constexpr u32 POOL_MAX = 3;
 constexpr u32 ALTERNATIVES = 20;
 constexpr u32 SAMPLE_SHARED_BYTES = 17408;
 constexpr u32 LOGPROBS_NONE = 0;
@@ -34,6 +51,7 @@ struct Patch {
 struct Row {
     u32 slot;
     u32 position;
+    u32 segment;
 };
 
 // Query heads that read one KV head, at most WARP_QUERIES of them.
@@ -100,6 +118,20 @@ struct Choice {
     float alternative_logprobs[20];
 };
 
+// A matrix, dense or packed. Both counts include padding.
+struct Weights {
+    const u8* bytes;
+    u32 outputs;
+    u32 columns;
+};
+
+// Rows to write, of one type or the other.
+struct Target {
+    float* floats;
+    half_t* halves;
+    u32 stride;
+};
+
 struct PatchParams {
     const Patch* patches;
     const u32* words;
@@ -123,7 +155,7 @@ struct AppendParams {
 struct EmbedParams {
     const Row* rows;
     const u32* tokens;
-    const half_t* table;  // [token - first_token, stride]
+    Weights table;  // [token - first_token, stride]
     float* out;
     u32 sequence_tokens;
     u32 first_token;
@@ -131,32 +163,93 @@ struct EmbedParams {
     u32 stride;
 };
 
+struct PositionParams {
+    const Row* rows;
+    const half_t* positions;
+    const half_t* segments;  // May be null.
+    float* out;
+    u32 stride;
+};
+
 struct NormParams {
     float* residual;
-    const float* delta;  // May be null.
+    const float* delta;  // May be null, as may the bias.
     const float* weight;
+    const float* bias;
     half_t* out;
     u32 width;
     u32 stride;
+    u32 centred;
+    u32 in_place;
     float epsilon;
 };
 
-struct GateParams {
-    const half_t* gate_up;  // [row, 2, stride]
+struct ThinParams {
+    Weights weights;
+    const float* bias;  // One for each output of the weights, or null.
+    const half_t* input;
+    Target out;
+    u32 rows;
+    u32 input_stride;
+    u32 outputs;
+    u32 first_up;  // The first output that is gated, or 0 if there is no gate.
+    u32 activation;
+    u32 requested_bytes;  // Of each panel, ahead of the input.
+};
+
+struct UnpackParams {
+    Weights weights;
     half_t* out;
+    u32 first_output;
     u32 stride;
+};
+
+struct ReorderParams {
+    const u32* order;
+    const half_t* input;
+    half_t* out;
+    u32 input_stride;
+    u32 out_stride;
+};
+
+struct ActivateParams {
+    const float* bias;
+    Target out;
+    u32 outputs;
+    u32 activation;
+};
+
+struct GateParams {
+    const half_t* gate_up;  // [row, 2, first_up]
+    const float* bias;
+    half_t* out;
+    u32 first_up;
+    u32 stride;
+};
+
+struct PoolParams {
+    const u32* span_ends;
+    const float* input;
+    Target out;
+    u32 pooling;
 };
 
 struct RotateParams {
     const Row* rows;
     const u32* page_tables;  // [slot, sequence_pages]
     const float* inverse_frequencies;
+    const float* query_norm;  // Null, as is the next, if heads have no norm.
+    const float* key_norm;
     half_t* qkv;    // [row, heads + 2 * kv_heads, head_dim]
     half_t* pages;  // [page, kv_head, keys then values, PAGE_TOKENS, head_dim]
     u32 sequence_pages;
     u32 heads;
     u32 kv_heads;
     u32 head_dim;
+    u32 pairs;
+    u32 interleaved;
+    float rotation_scale;
+    float epsilon;
 };
 
 struct AttentionParams {
@@ -172,6 +265,8 @@ struct AttentionParams {
     u32 heads;
     u32 kv_heads;
     u32 group_count;
+    u32 keys_behind;  // How many keys a query sees before its own, and after it.
+    u32 keys_ahead;
     float scale;  // log2(e) / sqrt(head_dim)
 };
 

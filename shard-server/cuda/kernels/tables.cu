@@ -24,3 +24,11 @@ KERNEL(append_tokens, ROW_THREADS, AppendParams) {
     const Pick pick = p.picks[index];
     p.tokens[u64(pick.slot) * p.sequence_tokens + pick.position] = p.chosen[index];
 }
+
+// Puts each row's inputs in the order of an act-order weight's columns. Grid: (row, ROW_THREADS columns).
+KERNEL(reorder_columns, ROW_THREADS, ReorderParams) {
+    const u32 column = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (column >= p.out_stride) return;
+    const u32 source = p.order[column];
+    p.out[u64(blockIdx.x) * p.out_stride + column] = source == NONE ? half_t{} : p.input[u64(blockIdx.x) * p.input_stride + source];
+}

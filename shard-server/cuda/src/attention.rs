@@ -2,25 +2,28 @@
 
 use std::{f32::consts::LOG2_E, sync::Arc};
 
-use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, Limits, Result, Span};
+use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, Limits, Norm, Result, Span};
 
 use crate::{
+    buffer::Buffer,
     ffi::{
         driver::{Attribute, Context, Kernel, Module},
-        memory::Array,
+        memory::{Array, Ptr},
     },
     params::{
-        ATTENTION_THREADS, AttentionParams, Half, HeadGroup, KEY_PADDING, Mass, MergeParams, ROW_THREADS, RotateParams,
-        Split, TILE_KEYS, Tile,
+        ATTENTION_THREADS, AttentionParams, HEAD_LANES, Half, HeadGroup, KEY_PADDING, Mass, MergeParams, ROW_THREADS,
+        RotateParams, Split, TILE_KEYS, Tile,
     },
     step::Step,
-    tensors::Buffer,
     tiling::{Room, Tiler, Tiling, head_groups},
     upload::Uploader,
 };
 
 /// The head sizes that attention.cu has kernels for.
-pub const HEAD_SIZES: [usize; 3] = [64, 96, 128];
+pub const HEAD_SIZES: [usize; 4] = [32, 64, 96, 128];
+
+/// More keys than any sequence has, and few enough to add to a position.
+const EVERY_KEY: usize = 1 << 30;
 
 pub fn check_head_size(head_dim: usize) -> Result<()> {
     if HEAD_SIZES.contains(&head_dim) {
@@ -105,14 +108,21 @@ impl Attention {
     ) -> Result<Self> {
         let (head_dim, heads, groups) = (shape.head_dim, shape.query_heads(), head_groups(&shape.groups));
         check_head_size(head_dim)?;
+        let pairs = shape.rotation.inverse_frequencies.len();
+        if !pairs.is_multiple_of(if shape.rotation.interleaved { 4 } else { 8 }) {
+            return Err(Error::Device(format!(
+                "this model rotates {} columns of a head, and the CUDA kernels need a multiple of 16: use --device cpu",
+                2 * pairs
+            )));
+        }
         let multiprocessors = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let tiler = Tiler::new(&groups, multiprocessors, split_kv);
+        let tiler = Tiler::new(&groups, multiprocessors, split_kv, shape.causal);
         let room = tiler.room(limits.sequences, limits.step_tokens);
         let staged_bytes = 2 * TILE_KEYS * (head_dim as u32 + KEY_PADDING) * size_of::<Half>() as u32;
         let this = Self {
             groups: Array::unset(context, groups.len())?,
             group_count: groups.len(),
-            inverse_frequencies: Array::unset(context, head_dim / 2)?,
+            inverse_frequencies: Array::unset(context, pairs)?,
             whole: Plan::new(context, &room)?,
             kept: Plan::new(context, &room)?,
             partial_sums: Array::unset(context, room.partials * heads * head_dim)?,
@@ -144,7 +154,15 @@ impl Attention {
         }
     }
 
-    pub fn rotate_and_store(&self, step: &Step, qkv: &Buffer, pool: &KvPool, layer: usize) -> Result<()> {
+    pub fn rotate_and_store(
+        &self,
+        step: &Step,
+        qkv: &Buffer,
+        norms: Option<&[Norm<Array<f32>>; 2]>,
+        pool: &KvPool,
+        layer: usize,
+    ) -> Result<()> {
+        let [query_norm, key_norm] = [0, 1].map(|index| norms.map_or(Ptr::NULL, |norms| norms[index].weight.ptr()));
         let params = RotateParams {
             rows: step.row_table.ptr(),
             page_tables: step.page_tables.ptr(),
@@ -155,8 +173,15 @@ impl Attention {
             heads: self.shape.query_heads() as u32,
             kv_heads: self.shape.kv_heads() as u32,
             head_dim: self.shape.head_dim as u32,
+            pairs: self.inverse_frequencies.len() as u32,
+            interleaved: self.shape.rotation.interleaved.into(),
+            rotation_scale: self.shape.rotation.scale,
+            epsilon: norms.map_or(0.0, |norms| norms[0].epsilon),
+            query_norm,
+            key_norm,
         };
-        self.rotate.launch([step.rows, 1], params)
+        let threads = (params.heads + 2 * params.kv_heads) * HEAD_LANES;
+        self.rotate.launch([step.rows, threads.div_ceil(ROW_THREADS) as usize], params)
     }
 
     pub fn attend(&self, step: &Step, qkv: &Buffer, pool: &KvPool, layer: usize, out: &Buffer) -> Result<()> {
@@ -175,6 +200,8 @@ impl Attention {
             heads: heads as u32,
             kv_heads: self.shape.kv_heads() as u32,
             group_count: self.group_count as u32,
+            keys_behind: self.shape.windows[layer].map_or(EVERY_KEY, |window| EVERY_KEY.min(window - 1)) as u32,
+            keys_ahead: if self.shape.causal { 0 } else { EVERY_KEY as u32 },
             scale: LOG2_E / (head_dim as f32).sqrt(),
         };
         self.prefill.launch([plan.tiling.prefill.len() * self.group_count, 1], params)?;

@@ -14,40 +14,47 @@ use shardfleet_backend::{
 use crate::{
     Options,
     attention::{Attention, KvPool},
+    buffer::Buffer,
     compiler,
     devices::{self, Gpu},
+    download::{Download, Leaving},
     ffi::{
-        cublas::{Cublas, Output, Product},
         driver::{Context, Kernel, Module, Recording},
         memory::{Array, Ptr},
         nccl::{Floats, Nccl},
     },
     graphs::Graphs,
     libraries::{self, Kind},
-    params::{AppendParams, EmbedParams, GateParams, GatherParams, Half, NormParams, ROW_THREADS, padded},
+    matrix::{Matrix, Then, send_floats},
+    params::{
+        self, AppendParams, EmbedParams, GatherParams, NORM_THREADS, NormParams, PoolParams, PositionParams,
+        ROW_THREADS, padded,
+    },
     pool_size::{self, Memory, Wanted},
     precision_on,
-    sampler::{Download, Logits, Sampler},
+    products::Products,
+    sampler::{Logits, Sampler},
     step::Step,
-    tensors::{Buffer, Matrix},
     upload::Uploader,
 };
 
+const POOL_THREADS: u32 = 32;
+
 struct Kernels {
-    embed: Kernel<EmbedParams>,
+    add_positions: Kernel<PositionParams>,
     add_norm: Kernel<NormParams>,
-    silu_multiply: Kernel<GateParams>,
     gather_rows: Kernel<GatherParams>,
+    pool_rows: Kernel<PoolParams>,
     append_tokens: Kernel<AppendParams>,
 }
 
 impl Kernels {
     fn find(module: &Module) -> Result<Self> {
         Ok(Self {
-            embed: module.kernel("embed", ROW_THREADS, 0)?,
-            add_norm: module.kernel("add_norm", ROW_THREADS, 4 * ROW_THREADS / 32)?,
-            silu_multiply: module.kernel("silu_multiply", ROW_THREADS, 0)?,
+            add_positions: module.kernel("add_positions", ROW_THREADS, 0)?,
+            add_norm: module.kernel("add_norm", NORM_THREADS, 4 * NORM_THREADS / 32)?,
             gather_rows: module.kernel("gather_rows", ROW_THREADS, 0)?,
+            pool_rows: module.kernel("pool_rows", POOL_THREADS, 0)?,
             append_tokens: module.kernel("append_tokens", ROW_THREADS, 0)?,
         })
     }
@@ -68,18 +75,18 @@ pub struct Cuda {
     limits: Limits,
     rank: usize,
     kernels: Kernels,
-    cublas: Cublas,
+    pub(crate) products: Products,
     step: Step,
     /// Made with the KV pool, which brings the shape of the heads.
     attention: Option<Attention>,
     /// On rank 0.
     sampler: Option<Sampler>,
-    /// For a gated product before its gate, and for rows on their way to the front of a buffer.
-    scratch: Array<u8>,
     /// In a group, every rank's logits.
     all_logits: Array<f32>,
     chosen: Array<u32>,
     download: Download,
+    /// What the step has emitted.
+    leaving: Leaving,
     /// When the step that is not yet collected was finished, and how long it may take.
     finished: Option<(Instant, Duration)>,
 }
@@ -94,23 +101,30 @@ impl Cuda {
             // A missing library should show before the weights load.
             libraries::open(Kind::Nccl)?;
         }
-        let module = Module::load(&context, &compiler::cubin(gpu.capability, precision)?)?;
+        let module = Module::load(&context, &compiler::cubin(gpu.capability, precision, None)?)?;
+        if options.overlap && crate::products::knob("K_EARLY", 1) == 1 {
+            context.start_kernels_early()?;
+        }
         let mut uploader = Uploader::new(&context, &module)?;
         let max_picks = max_picks(&limits);
         let widest_part = padded(limits.vocab.iter().map(Range::len).max().unwrap_or(0));
-        let sampler = (rank == 0).then(|| Sampler::new(&context, &module, &mut uploader, &limits, max_picks));
+        let samples = limits.emitted_width == 0;
+        let sampler =
+            (rank == 0 && samples).then(|| Sampler::new(&context, &module, &mut uploader, &limits, max_picks));
+        let mut products = Products::new(&context, &module, (gpu.capability, precision), limits.step_tokens)?;
+        products.scratch.make_room(limits.step_tokens * padded(limits.widest_input) * size_of::<f32>())?;
         Ok(Self {
-            graphs: Graphs::new(if options.graphs { limits.sequences } else { 0 }),
+            graphs: Graphs::new(if options.graphs && samples { limits.sequences } else { 0 }),
             peers: None,
             kernels: Kernels::find(&module)?,
-            cublas: Cublas::new(&context, precision)?,
+            products,
             step: Step::new(&context, &limits)?,
             attention: None,
             sampler: sampler.transpose()?,
-            scratch: Array::unset(&context, limits.step_tokens * padded(limits.widest_input) * 4)?,
             all_logits: Array::unset(&context, if ranks > 1 { ranks * max_picks * widest_part } else { 0 })?,
             chosen: Array::unset(&context, max_picks)?,
-            download: Download::new(&context, if rank == 0 { limits.step_tokens } else { 0 })?,
+            download: Download::new(&context, &limits)?,
+            leaving: Leaving::Nothing,
             finished: None,
             options: options.clone(),
             context,
@@ -160,15 +174,10 @@ impl Cuda {
         self.attention.as_ref().expect("there is a KV pool")
     }
 
-    /// Where a gated product waits for its gate.
-    fn gate_up(&self, out: &Buffer) -> Ptr<Half> {
-        self.scratch.range(0, 2 * self.step.rows * out.row_bytes()).cast()
-    }
-
-    pub(crate) fn silu_multiply(&self, out: &Buffer) -> Result<()> {
-        let (rows, stride) = (self.step.rows, out.stride);
-        let params = GateParams { gate_up: self.gate_up(out), out: out.halves(rows), stride: stride as u32 };
-        self.kernels.silu_multiply.launch([rows, stride.div_ceil(8 * ROW_THREADS as usize)], params)
+    fn load(&mut self, parts: &[HostLinear<'_>], then: Then) -> Result<Matrix> {
+        let matrix = Matrix::load(&self.context, &mut self.uploader, self.precision, parts, then)?;
+        self.products.prepare(&matrix)?;
+        Ok(matrix)
     }
 
     fn gather_rows(&self, rows: Ptr<u32>, count: usize, input: &Buffer, out: Ptr<u8>) -> Result<()> {
@@ -189,30 +198,23 @@ fn blame(peers: Option<&Nccl>, error: Error, waited: Duration) -> Error {
     }
 }
 
-fn dense<'a>(part: &HostLinear<'a>) -> HostMatrix<'a> {
-    let shardfleet_backend::HostWeight::Dense(matrix) = &part.weight else { todo!() };
-    matrix.clone()
-}
-
 impl Backend for Cuda {
     type Matrix = Matrix;
     type Vector = Array<f32>;
     type Buffer = Buffer;
     type KvPool = KvPool;
 
-    fn matrix(&mut self, parts: &[HostLinear<'_>], _: Activation) -> Result<Matrix> {
-        let parts = &parts.iter().map(dense).collect::<Vec<_>>();
-        Matrix::load(&self.context, &mut self.uploader, self.precision, parts)
+    fn matrix(&mut self, parts: &[HostLinear<'_>], activation: Activation) -> Result<Matrix> {
+        self.load(parts, Then::Activate(activation))
     }
 
     fn gated_matrix(&mut self, gate: &HostLinear<'_>, up: &HostLinear<'_>) -> Result<Matrix> {
-        Ok(Matrix { gated: true, ..self.matrix(&[gate.clone(), up.clone()], Activation::Identity)? })
+        self.load(&[gate.clone(), up.clone()], Then::Gate)
     }
 
     fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Array<f32>> {
         let vector = Array::unset(&self.context, padded(values.columns.len()))?;
-        let values = HostMatrix { load_as: Precision::F32, ..values.clone() };
-        self.uploader.stream(vector.ptr().cast(), vector.bytes(), |bytes| values.copy_row(0, bytes))?;
+        send_floats(&mut self.uploader, &vector, 0, values)?;
         Ok(vector)
     }
 
@@ -221,10 +223,9 @@ impl Backend for Cuda {
     }
 
     fn kv_pool(&mut self, shape: AttentionShape) -> Result<KvPool> {
-        let qkv_bytes = self.limits.step_tokens * (shape.query_heads() + 2 * shape.kv_heads()) * shape.head_dim * 2;
-        if qkv_bytes > self.scratch.bytes() {
-            self.scratch = Array::unset(&self.context, qkv_bytes)?;
-        }
+        // `keep_outputs` moves rows of either kind through it.
+        let qkv_bytes = (shape.query_heads() + 2 * shape.kv_heads()) * shape.head_dim * 2;
+        self.products.scratch.make_room(self.limits.step_tokens * qkv_bytes)?;
         let pool = KvPool::new(&self.context, &shape)?;
         let (context, split_kv) = (&self.context, self.options.split_kv);
         self.attention =
@@ -274,34 +275,30 @@ impl Backend for Cuda {
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
         let (own, rows) = (&self.limits.vocab[self.rank], self.step.rows);
-        assert!(table.outputs >= own.len() && table.stride == out.stride);
+        assert!(table.outputs >= own.len() && table.input_stride == out.stride);
         let params = EmbedParams {
             rows: self.step.row_table.ptr(),
             tokens: self.step.tokens.ptr(),
-            table: table.values.ptr(),
+            table: table.weights(),
             out: out.floats(rows),
             sequence_tokens: self.step.sequence_tokens as u32,
             first_token: own.start as u32,
             token_count: own.len() as u32,
             stride: out.stride as u32,
         };
-        self.kernels.embed.launch([rows, 1], params)
+        self.products.embed(table).launch([rows, 1], params)
     }
 
-    fn add_positions(&mut self, _: &Matrix, _: Option<&Matrix>, _: &mut Buffer) -> Result<()> {
-        todo!()
-    }
-
-    fn pool(&mut self, _: &Buffer, _: Pooling, _: &mut Buffer) -> Result<()> {
-        todo!()
-    }
-
-    fn emit(&mut self, _: &Buffer) -> Result<()> {
-        todo!()
-    }
-
-    fn emitted(&self) -> &[f32] {
-        todo!()
+    fn add_positions(&mut self, positions: &Matrix, segments: Option<&Matrix>, out: &mut Buffer) -> Result<()> {
+        assert!([Some(positions), segments].into_iter().flatten().all(|table| table.columns == out.stride));
+        let params = PositionParams {
+            rows: self.step.row_table.ptr(),
+            positions: positions.dense(),
+            segments: segments.map_or(Ptr::NULL, Matrix::dense),
+            out: out.floats(self.step.rows),
+            stride: out.stride as u32,
+        };
+        self.kernels.add_positions.launch([self.step.rows, 1], params)
     }
 
     fn add_norm(
@@ -311,49 +308,34 @@ impl Backend for Cuda {
         norm: &Norm<Array<f32>>,
         out: &mut Buffer,
     ) -> Result<()> {
-        let (weight, epsilon) = (&norm.weight, norm.epsilon);
         let rows = self.step.rows;
         let params = NormParams {
             residual: residual.floats(rows),
             delta: delta.map_or(Ptr::NULL, |delta| delta.floats(rows)),
-            weight: weight.range(0, out.stride),
+            weight: norm.weight.range(0, out.stride),
+            bias: norm.bias.as_ref().map_or(Ptr::NULL, |bias| bias.range(0, out.stride)),
             out: out.halves(rows),
             width: out.width as u32,
             stride: out.stride as u32,
-            epsilon,
+            centred: norm.centred.into(),
+            in_place: norm.in_place.into(),
+            epsilon: norm.epsilon,
         };
         self.kernels.add_norm.launch([rows, 1], params)
     }
 
     fn linear(&mut self, input: &Buffer, weight: &Matrix, out: &mut Buffer) -> Result<()> {
-        let (rows, outputs) = (self.step.rows, weight.outputs);
-        assert_eq!(input.stride, weight.stride);
-        let product = Product {
-            input: input.halves(rows),
-            weight: weight.values.ptr(),
-            out: out.output(rows),
-            rows,
-            inputs: weight.stride,
-            outputs,
-            out_stride: out.stride,
-        };
-        if !weight.gated {
-            assert!(outputs <= out.stride);
-            return self.cublas.multiply(product);
-        }
-        assert_eq!(outputs, 2 * out.stride);
-        self.cublas.multiply(Product { out: Output::Half(self.gate_up(out)), out_stride: outputs, ..product })?;
-        self.silu_multiply(out)
+        self.products.multiply(self.step.rows, input, weight, out)
     }
 
     fn rotate_and_store(
         &mut self,
         qkv: &mut Buffer,
-        _: Option<&[Norm<Array<f32>>; 2]>,
+        norms: Option<&[Norm<Array<f32>>; 2]>,
         pool: &mut KvPool,
         layer: usize,
     ) -> Result<()> {
-        self.attention().rotate_and_store(&self.step, qkv, pool, layer)
+        self.attention().rotate_and_store(&self.step, qkv, norms, pool, layer)
     }
 
     fn keep_outputs(&mut self, buffers: [&mut Buffer; 2]) -> Result<()> {
@@ -361,8 +343,8 @@ impl Backend for Cuda {
         for buffer in buffers {
             // Blocks run in any order, so moving rows in place could overwrite one that is yet to move.
             let bytes = kept * buffer.row_bytes();
-            self.gather_rows(self.step.kept_rows.ptr(), kept, buffer, self.scratch.range(0, bytes))?;
-            self.scratch.copy_to(buffer.bytes(kept), bytes)?;
+            self.gather_rows(self.step.kept_rows.ptr(), kept, buffer, self.products.scratch.range(0, bytes))?;
+            self.products.scratch.copy_to(buffer.bytes(kept), bytes)?;
         }
         (self.step.rows, self.step.has_dropped_rows) = (kept, true);
         Ok(())
@@ -386,6 +368,27 @@ impl Backend for Cuda {
             input,
             out.bytes(picks.len()),
         )
+    }
+
+    fn pool(&mut self, input: &Buffer, pooling: Pooling, out: &mut Buffer) -> Result<()> {
+        assert_eq!(input.stride, out.stride);
+        let (input, spans) = (input.floats(self.step.rows), self.step.span_count);
+        let pooling = match pooling {
+            Pooling::First => params::POOL_FIRST,
+            Pooling::Last => params::POOL_LAST,
+            Pooling::Mean => params::POOL_MEAN,
+            Pooling::Max => params::POOL_MAX,
+        };
+        self.step.rows = spans;
+        let params =
+            PoolParams { span_ends: self.step.span_ends.range(0, spans), input, out: out.target(spans, 0), pooling };
+        self.kernels.pool_rows.launch([spans, out.stride.div_ceil(8 * POOL_THREADS as usize)], params)
+    }
+
+    fn emit(&mut self, rows: &Buffer) -> Result<()> {
+        assert_eq!(rows.width, self.limits.emitted_width);
+        self.leaving = Leaving::Rows(rows.floats(self.step.span_count), self.step.span_count);
+        Ok(())
     }
 
     fn sample(&mut self, logits: &Buffer, picks: Range<usize>, masks: &Masks) -> Result<()> {
@@ -415,10 +418,12 @@ impl Backend for Cuda {
     fn finish(&mut self) -> Result<()> {
         let earlier = self.finished.replace((Instant::now(), self.uploader.patience));
         assert!(earlier.is_none(), "a step is collected before the next is finished");
-        match &self.sampler {
-            Some(sampler) => self.download.start(sampler.choices.range(0, self.step.pick_count), self.step.pick_count),
-            None => self.download.start(Ptr::NULL, 0),
-        }
+        let count = self.step.pick_count;
+        let leaving = match &self.sampler {
+            Some(sampler) => Leaving::Choices(sampler.choices.range(0, count), count),
+            None => std::mem::take(&mut self.leaving),
+        };
+        self.download.start(leaving)
     }
 
     /// A step that is overdue counts as run, so that `collect` can say why it is not.
@@ -437,5 +442,9 @@ impl Backend for Cuda {
             }
             _ => blame(peers, error, patience),
         })
+    }
+
+    fn emitted(&self) -> &[f32] {
+        &self.download.rows
     }
 }

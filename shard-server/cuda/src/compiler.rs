@@ -17,38 +17,54 @@ use crate::{
     devices::Capability,
     ffi::nvrtc,
     libraries::{self, Kind},
+    packing::Format,
 };
 
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-/// The first includes the rest.
 const SOURCES: &[(&str, &str)] = &sources![
     "all.cu",
     "attention.cu",
     "block.cuh",
+    "dense.cu",
+    "eight.cuh",
     "layers.cu",
     "params.cuh",
     "primitives.cuh",
     "probe.cu",
+    "quantized.cu",
     "sample.cu",
-    "tables.cu"
+    "tables.cu",
+    "thin.cuh"
 ];
 
-pub fn cubin(Capability { major, minor }: Capability, precision: Precision) -> Result<Vec<u8>> {
+/// The kernels that read weights of `format`, or with none, all the others.
+pub fn cubin(Capability { major, minor }: Capability, precision: Precision, format: Option<Format>) -> Result<Vec<u8>> {
     let library = libraries::open(Kind::Nvrtc)?;
-    let options = [
+    let mut options = vec![
         format!("--gpu-architecture=sm_{major}{minor}"),
         format!("-DHALF_IS_BF16={}", u8::from(precision == Precision::Bf16)),
         "--std=c++17".to_owned(),
         "-default-device".to_owned(),
     ];
-    let key = checksum((SOURCES, &options, library.version.to_string()));
+    if let Some(Format { bits, group_size }) = format {
+        options.extend([format!("-DONLY_BITS={bits}"), format!("-DONLY_GROUP={group_size}")]);
+    }
+    options.extend(env::var("K_DEFINES").unwrap_or_default().split_whitespace().map(String::from));
+    let (mut sources, first) = (SOURCES.to_vec(), if format.is_some() { "quantized.cu" } else { "all.cu" });
+    if let Ok(dir) = env::var("K_DIR") {
+        for s in &mut sources {
+            s.1 = fs::read_to_string(format!("{dir}/{}", s.0)).unwrap().leak();
+        }
+    }
+    sources.sort_by_key(|source| source.0 != first);
+    let key = checksum((&sources, &options, library.version.to_string()));
     let path = cache_folder().map(|folder| folder.join(format!("sm_{major}{minor}-{key:016x}.cubin")));
     cached(path.as_deref(), || {
         let started = Instant::now();
-        let cubin = nvrtc::compile(library, SOURCES, &options)?;
+        let cubin = nvrtc::compile(library, &sources, &options)?;
         let seconds = started.elapsed().as_secs_f32();
         tracing::info!("compiled the kernels for sm_{major}{minor} with NVRTC {} in {seconds:.1} s", library.version);
         Ok(cubin)

@@ -6,17 +6,21 @@
 
 mod attention;
 mod backend;
+mod buffer;
 mod compiler;
 pub mod devices;
+mod download;
 mod ffi;
 mod graphs;
 pub mod libraries;
+mod matrix;
+mod packing;
 mod params;
 mod pool_size;
+mod products;
 mod sampler;
 pub mod selftest;
 mod step;
-mod tensors;
 mod tiling;
 mod upload;
 
@@ -42,7 +46,7 @@ pub struct Options {
     pub pool_given: bool,
     /// Whether decoding steps replay CUDA graphs.
     pub graphs: bool,
-    /// Whether a step is queued while the one before it runs.
+    /// Whether a step is queued while the one before it runs, and a kernel may start while the one before it ends.
     pub overlap: bool,
     /// Whether a long context is divided among blocks when decoding.
     pub split_kv: bool,

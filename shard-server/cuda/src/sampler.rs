@@ -1,13 +1,13 @@
-//! Rank 0's sampling: the tables of rules, the kernel's workspaces, and the way back for its choices.
+//! Rank 0's sampling: the tables of rules, and the kernel's workspaces.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc};
 
-use shardfleet_backend::{self as backend, Limits, Logprobs, Masks, Result, SamplingRules, Slot};
+use shardfleet_backend::{Limits, Logprobs, Masks, Result, SamplingRules, Slot};
 
 use crate::{
     ffi::{
         driver::{Context, Kernel, Module},
-        memory::{Array, Pinned, Ptr},
+        memory::{Array, Ptr},
     },
     params::{
         Choice, LOGPROBS_NONE, LOGPROBS_PROCESSED, LOGPROBS_RAW, NONE, Rules, SAMPLE_SHARED_BYTES, SAMPLE_THREADS,
@@ -170,45 +170,5 @@ fn device_rules(rules: &SamplingRules, prompt_length: usize) -> Rules {
             Logprobs::Processed => LOGPROBS_PROCESSED,
         },
         alternatives: narrow(rules.alternatives),
-    }
-}
-
-/// A finished step's choices on their way to the host. Ranks that have none still learn here that the step has run.
-pub struct Download {
-    pinned: Pinned,
-    count: usize,
-    choices: Vec<backend::Choice>,
-}
-
-impl Download {
-    pub fn new(context: &Arc<Context>, most: usize) -> Result<Self> {
-        Ok(Self {
-            pinned: Pinned::new(context, most * size_of::<Choice>())?,
-            count: 0,
-            choices: Vec::with_capacity(most),
-        })
-    }
-
-    pub fn start(&mut self, choices: Ptr<Choice>, count: usize) -> Result<()> {
-        self.count = count;
-        self.pinned.fetch(choices, count)
-    }
-
-    pub fn has_arrived(&self) -> Result<bool> {
-        self.pinned.is_ready()
-    }
-
-    pub fn wait(&mut self, patience: Duration, watch: impl FnMut() -> Result<()>) -> Result<&[backend::Choice]> {
-        let bytes = &self.pinned.contents(patience, watch)?[..self.count * size_of::<Choice>()];
-        self.choices.clear();
-        self.choices.extend(bytemuck::cast_slice::<u8, Choice>(bytes).iter().map(|choice| {
-            let (token, logprob, alternative_count) = (choice.token, choice.logprob, choice.alternative_count as usize);
-            let mut own = backend::Choice { token, logprob, alternative_count, ..backend::Choice::default() };
-            for (index, alternative) in own.alternatives[..alternative_count].iter_mut().enumerate() {
-                *alternative = (choice.alternative_tokens[index], choice.alternative_logprobs[index]);
-            }
-            own
-        }));
-        Ok(&self.choices)
     }
 }

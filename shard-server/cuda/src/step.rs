@@ -23,6 +23,8 @@ pub struct Step {
 
     pub row_table: Array<Row>,
     pub kept_rows: Array<u32>,
+    /// For pooling, the row after each span. Empty for a model that samples.
+    pub span_ends: Array<u32>,
     pub picks: Array<Pick>,
     pub pick_rows: Array<u32>,
     /// Room in which to make each of those.
@@ -36,6 +38,7 @@ pub struct Step {
     pub kept: Option<usize>,
     pub has_dropped_rows: bool,
     pub pick_count: usize,
+    pub span_count: usize,
 }
 
 impl Step {
@@ -50,14 +53,16 @@ impl Step {
             page_counts: vec![0; sequences],
             row_table: Array::unset(context, step_tokens)?,
             kept_rows: Array::unset(context, step_tokens)?,
+            span_ends: Array::unset(context, if limits.emitted_width > 0 { sequences } else { 0 })?,
             picks: Array::unset(context, step_tokens)?,
             pick_rows: Array::unset(context, step_tokens)?,
-            words: Vec::with_capacity(2 * step_tokens),
+            words: Vec::with_capacity(3 * step_tokens),
             rows: 0,
             bucket: None,
             kept: None,
             has_dropped_rows: false,
             pick_count: 0,
+            span_count: 0,
         })
     }
 
@@ -80,14 +85,26 @@ impl Step {
         (self.kept, self.has_dropped_rows) = ((outputs < rows).then_some(outputs), false);
 
         let real = batch.spans.iter().flat_map(|span| {
-            (span.start..span.start + span.count).map(|at| Row { slot: span.slot.0 as u32, position: at as u32 })
+            (span.start..span.start + span.count).map(|at| Row {
+                slot: span.slot.0 as u32,
+                position: at as u32,
+                segment: span.second_segment.is_some_and(|first| at >= first).into(),
+            })
         });
-        let padding = std::iter::repeat_n(Row { slot: NONE, position: 0 }, self.rows - rows);
+        let padding = std::iter::repeat_n(Row { slot: NONE, ..Row::default() }, self.rows - rows);
         write_all(uploader, &mut self.words, &self.row_table, real.chain(padding));
 
         let picks = batch.picks.iter().map(|pick| Pick { slot: pick.slot.0 as u32, position: pick.position as u32 });
         write_all(uploader, &mut self.words, &self.picks, picks);
         write_all(uploader, &mut self.words, &self.pick_rows, batch.picks.iter().map(|pick| pick.row as u32));
+        self.span_count = batch.spans.len();
+        if !self.span_ends.is_empty() {
+            let ends = batch.spans.iter().scan(0, |end, span| {
+                *end += span.count as u32;
+                Some(*end)
+            });
+            write_all(uploader, &mut self.words, &self.span_ends, ends);
+        }
         if self.kept.is_some() {
             let mut end = 0;
             let kept = batch.spans.iter().flat_map(|span| {

@@ -25,6 +25,7 @@ pub struct Tiler {
     tokens: usize,
     /// Into how many even shares the keys of all decoding rows are cut. Zero splits no row.
     shares: usize,
+    causal: bool,
 }
 
 /// The most entries that each list can have.
@@ -43,11 +44,11 @@ pub struct Tiling {
 }
 
 impl Tiler {
-    pub fn new(groups: &[HeadGroup], multiprocessors: usize, split_kv: bool) -> Self {
+    pub fn new(groups: &[HeadGroup], multiprocessors: usize, split_kv: bool, causal: bool) -> Self {
         let widest = groups.iter().map(|group| group.heads).max().unwrap_or(1);
         // Three decoding blocks fit on a multiprocessor, and the merge reads a row's partials one after another.
         let shares = if split_kv { (3 * multiprocessors / groups.len()).clamp(4, 128) } else { 0 };
-        Self { tokens: (PREFILL_QUERIES / widest) as usize, shares }
+        Self { tokens: (PREFILL_QUERIES / widest) as usize, shares, causal }
     }
 
     /// A split row has more than a share of keys, so it has fewer than two tiles for each share.
@@ -79,7 +80,7 @@ impl Tiler {
             if count != 1 {
                 out.prefill.extend((0..count).step_by(self.tokens).map(|skipped| {
                     let tokens = self.tokens.min(count - skipped);
-                    tile(skipped, tokens, 0..start + skipped + tokens, NONE)
+                    tile(skipped, tokens, 0..if self.causal { start + skipped + tokens } else { end }, NONE)
                 }));
             } else if end <= share {
                 out.decode.push(tile(0, 1, 0..end, NONE));
@@ -125,7 +126,7 @@ mod tests {
         let mut tiling = Tiling::default();
         for case in 0..300 {
             let random = |salt: usize, below: usize| random_bits(case, salt as u32) as usize % below;
-            let tiler = Tiler::new(&head_groups(&[0..1, 1..2 + random(0, 20)]), 1 + random(1, 40), case % 5 != 0);
+            let tiler = Tiler::new(&head_groups(&[0..1, 1..2 + random(0, 20)]), 1 + random(1, 40), case % 5 != 0, true);
             let span = |slot| {
                 let count = if random(10 + slot, 3) == 0 { random(30 + slot, 90) } else { 1 };
                 Span {

@@ -23,7 +23,8 @@ $(NAMES): | $(OUT)/libstandin.so
 	ln -sf libstandin.so $@
 
 $(OUT)/kernels-%.so: $(wildcard $(KERNELS)/*) twin.h fibers.h Makefile | $(OUT)/libstandin.so
-	$(CXX) $(CXXFLAGS) $(TWIN) -DHALF_IS_BF16=$(if $(filter bf16,$*),1,0) $(KERNELS)/all.cu -shared $(LINK) -o $@
+	$(CXX) $(CXXFLAGS) $(TWIN) -DHALF_IS_BF16=$(if $(filter bf16,$*),1,0) $(KERNELS)/all.cu $(KERNELS)/quantized.cu \
+		-shared $(LINK) -o $@
 
 # Kernels of a test's own, anywhere: NAME.cu gives NAME.so.
 %.so: %.cu | $(OUT)/libstandin.so

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     libraries::{self, Kind},
-    params::Half,
+    params::{Half, Target},
 };
 
 type Handle = *mut c_void;
@@ -51,16 +51,10 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 pub struct Product {
     pub input: Ptr<Half>,
     pub weight: Ptr<Half>,
-    pub out: Output,
+    pub out: Target,
     pub rows: usize,
     pub inputs: usize,
     pub outputs: usize,
-    pub out_stride: usize,
-}
-
-pub enum Output {
-    Half(Ptr<Half>),
-    Float(Ptr<f32>),
 }
 
 pub struct Cublas {
@@ -110,12 +104,11 @@ impl Cublas {
         if product.rows == 0 {
             return Ok(());
         }
-        let [m, n, k, stride] = [product.outputs, product.rows, product.inputs, product.out_stride].map(|x| x as c_int);
+        let [m, n, k, stride] =
+            [product.outputs, product.rows, product.inputs, product.out.stride as usize].map(|x| x as c_int);
         let (a, b, half) = (product.weight.raw(), product.input.raw(), self.half_type);
-        let (c, c_type) = match product.out {
-            Output::Half(out) => (out.raw(), half),
-            Output::Float(out) => (out.raw(), R_32F),
-        };
+        let Target { floats, halves, .. } = product.out;
+        let (c, c_type) = if floats.address() == 0 { (halves.raw(), half) } else { (floats.raw(), R_32F) };
         // cuBLAS is column-major, so it sees each matrix transposed, and computes out^T = (weight^T)^T input^T.
         // SAFETY: the handle is live, and the only host pointers are to two floats that are read before it returns.
         #[rustfmt::skip]

@@ -41,6 +41,10 @@ impl<T> Ptr<T> {
         Ptr(self.0, PhantomData)
     }
 
+    pub fn add(self, count: usize) -> Self {
+        Self(self.0 + (count * size_of::<T>()) as u64, PhantomData)
+    }
+
     /// The form that cuBLAS and NCCL take.
     pub(super) fn raw(self) -> *mut c_void {
         std::ptr::without_provenance_mut(self.0 as usize)
@@ -79,6 +83,24 @@ impl<T> Array<T> {
         Ok(array)
     }
 
+    /// Grows to at least `len` elements, without keeping any.
+    pub fn make_room(&mut self, len: usize) -> Result<()> {
+        if len > self.len {
+            // The old memory goes first, so that the two are never held together.
+            *self = Self::unset(&self.context, 0)?;
+            *self = Self::unset(&self.context, len)?;
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     pub fn bytes(&self) -> usize {
         self.len * size_of::<T>()
     }
@@ -91,7 +113,7 @@ impl<T> Array<T> {
     /// The address of `count` elements from `first` on, which must all be inside the array.
     pub fn range(&self, first: usize, count: usize) -> Ptr<T> {
         assert!(first + count <= self.len, "{count} elements from {first} on overrun an array of {}", self.len);
-        Ptr(self.start.0 + (first * size_of::<T>()) as u64, PhantomData)
+        self.start.add(first)
     }
 
     /// Queues a copy of the first `count` elements to elsewhere on the device.

@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use half::{bf16, f16};
 use shardfleet_backend::{
     Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Holds, HostLinear, HostMatrix, Limits, Norm, Pick,
-    Precision, Result, SamplingRules, Slot, Span, random_bits, random_key,
+    Precision, Result, Rotation, SamplingRules, Slot, Span, random_bits, random_key,
 };
 use shardfleet_cpu::{Cpu, Isa};
 
@@ -106,7 +106,7 @@ pub fn attention_shape(blocks: usize, head_dim: usize, groups: &[Range<usize>]) 
         blocks,
         head_dim,
         groups: groups.to_vec(),
-        rotation: shardfleet_backend::Rotation { inverse_frequencies, interleaved: false, scale: 1.0 },
+        rotation: Rotation { inverse_frequencies, interleaved: false, scale: 1.0 },
         windows: vec![None; 1],
         causal: true,
     }

@@ -1,10 +1,13 @@
 //! Each operation on the GPU against the same operation on the CPU, at shapes that are awkward on purpose.
 
-use shardfleet_backend::{BLOCK_SIZE, Batch, Holds, Limits, Result, SamplingRules, Slot};
+use shardfleet_backend::{
+    AttentionShape, BLOCK_SIZE, Batch, Holds, Limits, Norm, Pooling, Result, SamplingRules, Slot, Span,
+};
 
 use super::{
     Check, Outcome, Setup,
     bench::{self, Device, PATIENCE, Weight, attention_shape, compare, groups, numbers, rounding, span, tokens},
+    products::{self, activations},
     sampling,
 };
 use crate::{attention::KvPool, upload::STAGING_BYTES};
@@ -26,19 +29,39 @@ macro_rules! against_cpu {
 pub const CHECKS: &[Check] = &[
     Check { name: "embedding", run: against_cpu!(0.0, embed) },
     Check { name: "an upload in several copies", run: long_upload },
-    Check { name: "add and RMSNorm", run: against_cpu!(1.1, add_norm) },
+    Check { name: "positions and segments", run: against_cpu!(0.1, add_positions) },
+    Check { name: "add and norm", run: against_cpu!(1.1, add_norm) },
     Check { name: "matrix products", run: against_cpu!(1.5, linear) },
     Check { name: "SiLU-multiply", run: against_cpu!(6.0, gated) },
-    Check { name: "RoPE", run: against_cpu!(1.1, rotate) },
-    Check { name: "attention, head size 64", run: against_cpu!(8.0, attend, 64, &[1, 3], 0) },
-    Check { name: "attention, head size 96", run: against_cpu!(8.0, attend, 96, &[18], 0) },
-    Check { name: "attention, head size 128", run: against_cpu!(8.0, attend, 128, &[4, 4], 0) },
+    Check { name: "activations", run: against_cpu!(1.5, activations) },
+    Check { name: "16-bit weights, each batch size", run: products::dense },
+    Check { name: "4 bits by 32", run: |setup| products::packed(setup, 4, 32, false) },
+    Check { name: "4 bits by 64, act-order", run: |setup| products::packed(setup, 4, 64, true) },
+    Check { name: "4 bits by 128", run: |setup| products::packed(setup, 4, 128, false) },
+    Check { name: "8 bits by 32, act-order", run: |setup| products::packed(setup, 8, 32, true) },
+    Check { name: "8 bits by 64", run: |setup| products::packed(setup, 8, 64, false) },
+    Check { name: "8 bits by 128", run: |setup| products::packed(setup, 8, 128, false) },
+    Check { name: "RoPE", run: against_cpu!(1.1, rotate, 64, false) },
+    Check { name: "RoPE, partial, after a norm", run: against_cpu!(1.1, rotate, 48, false) },
+    Check { name: "RoPE, interleaved", run: against_cpu!(1.1, rotate, 32, true) },
+    Check { name: "attention, head size 64", run: against_cpu!(8.0, attend, heads(64, &[1, 3])) },
+    Check { name: "attention, head size 96", run: against_cpu!(8.0, attend, heads(96, &[18])) },
+    Check { name: "attention, head size 128", run: against_cpu!(8.0, attend, heads(128, &[4, 4])) },
+    Check {
+        name: "attention, a sliding window",
+        run: against_cpu!(8.0, attend, AttentionShape { windows: vec![Some(37)], ..heads(64, &[2]) }),
+    },
+    Check {
+        name: "attention, both ways, head size 32",
+        run: against_cpu!(8.0, attend, AttentionShape { causal: false, ..heads(32, &[1, 1]) }),
+    },
+    Check { name: "pooling", run: pooling },
     Check { name: "attention, 64-bit offsets", run: far_blocks },
     Check { name: "sampling", run: sampling::check },
 ];
 
 /// More than a block of threads takes at once, and no multiple of eight.
-const WIDE: usize = 2100;
+const WIDE: usize = 4100;
 const ROWS: usize = 5;
 const VOCAB: usize = 43;
 /// A position whose angles are beyond the fast path of the GPU's sine.
@@ -72,17 +95,52 @@ fn long_upload(setup: Setup) -> Outcome {
     compare(&ends(&mut bench::gpu(setup, false, 0, &limits)?)?, &ends(&mut bench::cpu(&limits)?)?, 0.0)
 }
 
+fn add_positions(device: &mut impl Device) -> Rows {
+    let positions = bench::dense(device, &[Weight::new(0, 9, WIDE, 1.0).whole()])?;
+    let segments = bench::dense(device, &[Weight::new(1, 2, WIDE, 1.0).whole()])?;
+    let mut out = device.filled(2, ROWS, WIDE, Holds::Sums)?;
+    device.begin_rows(&[0; 9])?;
+    let spans = vec![Span { second_segment: Some(2), ..span(0, 0, 3, 3) }, span(0, 7, 2, 2)];
+    device.begin(&Batch { spans, picks: vec![], patience: PATIENCE })?;
+    device.add_positions(&positions, Some(&segments), &mut out)?;
+    device.add_positions(&positions, None, &mut out)?;
+    device.read(&out, ROWS)
+}
+
 fn add_norm(device: &mut impl Device) -> Rows {
-    let weight = bench::rms_norm(device, 0, WIDE, 0.25)?;
-    let (mut residual, delta) =
-        (device.filled(1, ROWS, WIDE, Holds::Sums)?, device.filled(2, ROWS, WIDE, Holds::Sums)?);
+    let (rms, bias) = (bench::rms_norm(device, 0, WIDE, 0.25)?, device.vector(&Weight::new(3, 1, WIDE, 1.0).whole())?);
+    let layer = Norm { bias: Some(bias), centred: true, in_place: true, ..bench::rms_norm(device, 4, WIDE, 0.25)? };
+    let (mut residual, mut delta) =
+        (device.filled(1, ROWS, WIDE, Holds::Sums)?, device.buffer(ROWS, WIDE, Holds::Sums)?);
+    device.write(&mut delta, &numbers(2, ROWS * WIDE).iter().map(|x| x + 1.5).collect::<Vec<_>>())?;
     let (mut out, mut rows) = (device.buffer(ROWS, WIDE, Holds::Operands)?, Vec::new());
     device.begin_rows(&[0; ROWS])?;
-    for delta in [None, Some(&delta)] {
-        device.add_norm(&mut residual, delta, &weight, &mut out)?;
+    for (delta, norm) in [(None, &rms), (Some(&delta), &rms), (Some(&delta), &layer)] {
+        device.add_norm(&mut residual, delta, norm, &mut out)?;
         rows.extend([device.read(&out, ROWS)?, device.read(&residual, ROWS)?].concat());
     }
     Ok(rows)
+}
+
+fn pooling(setup: Setup) -> Outcome {
+    const WIDTH: usize = 299;
+    fn pool(device: &mut impl Device) -> Rows {
+        let (input, mut out) = (device.filled(0, 20, WIDTH, Holds::Sums)?, device.buffer(3, WIDTH, Holds::Sums)?);
+        let mut rows = Vec::new();
+        device.open_in_one_block(0, &[0; 12], 12, SamplingRules::default());
+        for pooling in [Pooling::First, Pooling::Last, Pooling::Mean, Pooling::Max] {
+            let spans = [12, 1, 7].map(|count| span(0, 0, count, count)).to_vec();
+            device.begin(&Batch { spans, picks: vec![], patience: PATIENCE })?;
+            device.pool(&input, pooling, &mut out)?;
+            device.emit(&out)?;
+            device.finish()?;
+            device.collect()?;
+            rows.extend(device.emitted().chunks(WIDTH).map(<[f32]>::to_vec));
+        }
+        Ok(rows)
+    }
+    let limits = Limits { emitted_width: WIDTH, ..bench::limits(3, 16, 20, WIDTH, VOCAB) };
+    compare(&pool(&mut bench::gpu(setup, true, 0, &limits)?)?, &pool(&mut bench::cpu(&limits)?)?, 1e-6)
 }
 
 /// Stacks two parts of a tensor, for outputs of both kinds.
@@ -109,24 +167,36 @@ fn gated(device: &mut impl Device) -> Rows {
 }
 
 /// Gives the rotated queries. The keys and values show only through attention.
-fn rotate(device: &mut impl Device) -> Rows {
+fn rotate(device: &mut impl Device, pairs: usize, interleaved: bool) -> Rows {
     let (heads, head_dim) = (40, 128);
-    let mut pool = device.kv_pool(attention_shape(1, head_dim, &groups(&[20, 20])))?;
+    let (mut shape, mut norms) = (attention_shape(1, head_dim, &groups(&[20, 20])), None);
+    shape.rotation.inverse_frequencies.truncate(pairs);
+    shape.rotation.interleaved = interleaved;
+    if 2 * pairs < head_dim {
+        shape.rotation.scale = 1.25;
+        norms = Some([bench::rms_norm(device, 1, head_dim, 0.25)?, bench::rms_norm(device, 2, head_dim, 0.25)?]);
+    }
+    let mut pool = device.kv_pool(shape)?;
     let mut qkv = device.filled(0, 2 * ROWS, (heads + 4) * head_dim, Holds::Operands)?;
     device.open_in_one_block(0, &vec![0; FAR + ROWS], 1, SamplingRules::default());
     device.open_in_one_block(1, &[0; BLOCK_SIZE], 1, SamplingRules::default());
     let spans = vec![span(0, FAR, ROWS, ROWS), span(1, 6, ROWS, ROWS)];
     device.begin(&Batch { spans, picks: vec![], patience: PATIENCE })?;
-    device.rotate_and_store(&mut qkv, None, &mut pool, 0)?;
+    device.rotate_and_store(&mut qkv, norms.as_ref(), &mut pool, 0)?;
     Ok(device.read(&qkv, 2 * ROWS)?.into_iter().map(|row| row[..heads * head_dim].to_vec()).collect())
 }
 
 /// Blocks that each sequence of `attend` has.
 const PAGES: usize = 20;
 
+fn heads(head_dim: usize, sizes: &[usize]) -> AttentionShape {
+    attention_shape(4 * PAGES, head_dim, &groups(sizes))
+}
+
 /// Prompts; then a mixed step with a context long enough to split; then a step that keeps only some of its rows.
-fn attend(device: &mut impl Device, head_dim: usize, sizes: &[usize], first_block: usize) -> Rows {
-    let shape = attention_shape(first_block + 4 * PAGES, head_dim, &groups(sizes));
+fn attend(device: &mut impl Device, shape: AttentionShape) -> Rows {
+    let (head_dim, first_block, step_count) =
+        (shape.head_dim, shape.blocks - 4 * PAGES, if shape.causal { 3 } else { 1 });
     let (width, out_width) = ((shape.query_heads() + 2 * shape.kv_heads()) * head_dim, shape.query_heads() * head_dim);
     let mut pool = device.kv_pool(shape)?;
     for slot in 0..4 {
@@ -140,7 +210,7 @@ fn attend(device: &mut impl Device, head_dim: usize, sizes: &[usize], first_bloc
         vec![span(3, 2, 15, 0), span(0, 272, 9, 1), span(1, 67, 20, 3), span(2, 64, 1, 1)],
     ];
     let mut rows = Vec::new();
-    for (seed, spans) in steps.into_iter().enumerate() {
+    for (seed, spans) in steps.into_iter().take(step_count).enumerate() {
         let batch = Batch { spans, picks: vec![], patience: PATIENCE };
         let (count, kept) = (batch.rows(), batch.spans.iter().map(|span| span.outputs).sum());
         let (mut qkv, mut residual) =
@@ -163,6 +233,9 @@ fn far_blocks(setup: Setup) -> Outcome {
     if gpu.context.memory()?.0 < POOL_BYTES + (1 << 30) {
         return Err(super::Skipped("it needs 9 GiB of free GPU memory").into());
     }
-    let found = attend(&mut gpu, 64, &[2], POOL_BYTES / KvPool::block_bytes(1, 64))?;
-    compare(&found, &attend(&mut bench::cpu(&limits())?, 64, &[2], 0)?, 8.0 * rounding(gpu.precision))
+    let found = attend(
+        &mut gpu,
+        AttentionShape { blocks: POOL_BYTES / KvPool::block_bytes(1, 64) + 4 * PAGES, ..heads(64, &[2]) },
+    )?;
+    compare(&found, &attend(&mut bench::cpu(&limits())?, heads(64, &[2]))?, 8.0 * rounding(gpu.precision))
 }

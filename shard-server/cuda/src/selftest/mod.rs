@@ -5,8 +5,10 @@
 
 mod bench;
 mod kernels;
+mod layer_timings;
 mod model;
 mod primitives;
+mod products;
 mod sampling;
 mod timings;
 

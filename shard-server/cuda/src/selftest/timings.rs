@@ -8,12 +8,14 @@ use shardfleet_backend::{BLOCK_SIZE, Backend, Holds, HostMatrix, Masks, Result, 
 use super::{
     Check, Outcome, Setup,
     bench::{self, Device, PATIENCE, Weight, attention_shape, groups, numbers, sampling_batch, span, tokens},
+    layer_timings,
 };
 use crate::{
     Cuda,
     attention::KvPool,
+    buffer::Buffer,
     ffi::driver::{Attribute, Event},
-    tensors::{Buffer, Matrix},
+    matrix::{Matrix, Then},
 };
 
 pub const CHECKS: &[Check] = &[
@@ -28,10 +30,33 @@ pub const CHECKS: &[Check] = &[
     Check { name: "attention, one long context", run: |setup| Rig::new(setup)?.decode(true) },
     Check { name: "sampling, greedy", run: |setup| Rig::new(setup)?.sample(0.0, 1.0) },
     Check { name: "sampling, top-p", run: |setup| Rig::new(setup)?.sample(1.0, 0.9) },
+    Check { name: "a layer, 16-bit weights", run: |setup| layer_timings::decoding(setup, None) },
+    Check { name: "a layer, 8 bits by 64", run: |setup| layer_timings::decoding(setup, Some((8, 64))) },
+    Check { name: "a layer, 4 bits by 128", run: |setup| layer_timings::decoding(setup, Some((4, 128))) },
+    Check { name: "a layer, 4 bits by 32", run: |setup| layer_timings::decoding(setup, Some((4, 32))) },
 ];
 
-const HEAD_DIM: usize = 128;
-const GROUP: usize = 4;
+pub const HEAD_DIM: usize = 128;
+pub const GROUP: usize = 4;
+
+/// Seconds for one run of `work`, after one that is not counted.
+pub fn time(gpu: &mut Cuda, repeats: usize, mut work: impl FnMut(&mut Cuda) -> Result<()>) -> Result<f64> {
+    let (start, end) = (Event::timed(&gpu.context)?, Event::timed(&gpu.context)?);
+    work(gpu)?;
+    start.record()?;
+    (0..repeats).try_for_each(|_| work(gpu))?;
+    end.record()?;
+    end.wait(PATIENCE, || Ok(()))?;
+    Ok(end.seconds_since(&start)? / repeats as f64)
+}
+
+/// In bytes a second.
+pub fn memory_limit(gpu: &Cuda) -> Result<f64> {
+    let kilohertz = gpu.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+    let bits = gpu.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+    // Memory moves data on both edges of its clock.
+    Ok(2e3 * kilohertz as f64 * bits as f64 / 8.0)
+}
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -65,22 +90,12 @@ impl Rig {
         Ok(Self { gpu, shape, hidden })
     }
 
-    /// Seconds for one run of `work`, after one that is not counted.
-    fn time(&mut self, mut work: impl FnMut(&mut Cuda) -> Result<()>) -> Result<f64> {
-        let (start, end) = (Event::timed(&self.gpu.context)?, Event::timed(&self.gpu.context)?);
-        work(&mut self.gpu)?;
-        start.record()?;
-        (0..self.shape.repeats).try_for_each(|_| work(&mut self.gpu))?;
-        end.record()?;
-        end.wait(PATIENCE, || Ok(()))?;
-        Ok(end.seconds_since(&start)? / self.shape.repeats as f64)
+    fn time(&mut self, work: impl FnMut(&mut Cuda) -> Result<()>) -> Result<f64> {
+        time(&mut self.gpu, self.shape.repeats, work)
     }
 
     fn against_memory(&self, seconds: f64, bytes: usize) -> Outcome {
-        let kilohertz = self.gpu.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
-        let bits = self.gpu.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
-        // Memory moves data on both edges of its clock.
-        let (limit, rate) = (2e3 * kilohertz as f64 * bits as f64 / 8.0, bytes as f64 / seconds);
+        let (limit, rate) = (memory_limit(&self.gpu)?, bytes as f64 / seconds);
         let (micros, share) = (seconds * 1e6, 100.0 * rate / limit);
         Ok(format!("{micros:.1} us, {:.1} GB/s, {share:.0}% of memory's {:.0} GB/s", rate / 1e9, limit / 1e9))
     }
@@ -113,11 +128,13 @@ impl Rig {
     }
 
     fn silu_multiply(mut self) -> Outcome {
-        let weight = Matrix { gated: true, ..self.matrix(2 * self.shape.mlp)? };
+        let (mut weight, rows) = (self.matrix(2 * self.shape.mlp)?, self.shape.rows);
+        weight.then = Then::Gate;
+        self.gpu.products.prepare(&weight)?;
         let (input, mut out) =
             (self.buffer(self.hidden, Holds::Operands)?, self.buffer(self.shape.mlp, Holds::Operands)?);
         self.gpu.linear(&input, &weight, &mut out)?;
-        let seconds = self.time(|gpu| gpu.silu_multiply(&out))?;
+        let seconds = self.time(|gpu| gpu.products.gate(rows, &weight, &out))?;
         self.against_memory(seconds, self.shape.rows * self.shape.mlp * 3 * 2)
     }
 

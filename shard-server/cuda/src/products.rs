@@ -1,0 +1,249 @@
+//! Matrix products. A few rows go to a kernel of our own, which reads weights as they are stored and finishes the
+//! result. More go to cuBLAS, for which quantised weights are first unpacked, a slab at a time.
+
+use std::{collections::HashMap, sync::Arc};
+
+use shardfleet_backend::{Activation, Precision, Result};
+
+use crate::{
+    buffer::Buffer,
+    compiler,
+    devices::Capability,
+    ffi::{
+        cublas::{Cublas, Product},
+        driver::{Context, Kernel, Module},
+        memory::{Array, Ptr},
+    },
+    matrix::{Matrix, Then},
+    packing::{Format, PANEL},
+    params::{
+        self, ActivateParams, CHUNK_COLUMNS, EmbedParams, GateParams, Half, ROW_THREADS, ReorderParams,
+        THIN_SUMS_A_ROW, THIN_THREADS, Target, ThinParams, UnpackParams, padded,
+    },
+};
+
+/// The rows that a block of each thin kernel takes.
+const THIN_ROWS: [usize; 3] = [8, 16, 32];
+/// The most rows for which the thin kernels beat cuBLAS on an H100.
+const MOST_THIN_DENSE_ROWS: usize = 16;
+const MOST_THIN_PACKED_ROWS: usize = 96;
+/// Large enough that each slab's product fills a GPU.
+const SLAB_BYTES: usize = 128 << 20;
+/// What a thin product asks the L2 cache for while it waits for its input.
+const REQUESTED_BYTES: usize = 16 << 20;
+
+pub fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// The kernels that read one format of weights.
+struct Readers {
+    thin: Vec<Kernel<ThinParams>>,
+    embed: Kernel<EmbedParams>,
+    unpack: Option<Kernel<UnpackParams>>,
+}
+
+impl Readers {
+    fn find(module: &Module, format: Option<Format>) -> Result<Self> {
+        let packed = format.map(|Format { bits, group_size }| format!("int{bits}_{group_size}"));
+        let thin = THIN_ROWS.iter().map(|&rows| {
+            let name = format!("thin_product_{}_{rows}", packed.as_deref().unwrap_or("dense"));
+            module.kernel(&name, THIN_THREADS, THIN_THREADS / 32 * rows as u32 * THIN_SUMS_A_ROW * 4)
+        });
+        let embed = packed.as_ref().map_or("embed".to_owned(), |name| format!("embed_{name}"));
+        let unpack = packed.as_ref().map(|name| module.kernel(&format!("unpack_{name}"), ROW_THREADS, 0));
+        Ok(Self {
+            thin: thin.collect::<Result<_>>()?,
+            embed: module.kernel(&embed, ROW_THREADS, 0)?,
+            unpack: unpack.transpose()?,
+        })
+    }
+}
+
+pub struct Products {
+    context: Arc<Context>,
+    target: (Capability, Precision),
+    step_tokens: usize,
+    cublas: Cublas,
+    readers: HashMap<Option<Format>, Readers>,
+    bias_and_activate: Kernel<ActivateParams>,
+    silu_multiply: Kernel<GateParams>,
+    reorder_columns: Kernel<ReorderParams>,
+    /// For a gated product before its gate. Between products it is free for other uses.
+    pub scratch: Array<u8>,
+    reordered: Array<Half>,
+    slab: Array<Half>,
+}
+
+impl Products {
+    pub fn new(
+        context: &Arc<Context>,
+        module: &Module,
+        target: (Capability, Precision),
+        step_tokens: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            cublas: Cublas::new(context, target.1)?,
+            readers: HashMap::from([(None, Readers::find(module, None)?)]),
+            bias_and_activate: module.kernel("bias_and_activate", ROW_THREADS, 0)?,
+            silu_multiply: module.kernel("silu_multiply", ROW_THREADS, 0)?,
+            reorder_columns: module.kernel("reorder_columns", ROW_THREADS, 0)?,
+            scratch: Array::unset(context, 0)?,
+            reordered: Array::unset(context, 0)?,
+            slab: Array::unset(context, 0)?,
+            context: context.clone(),
+            target,
+            step_tokens,
+        })
+    }
+
+    /// Compiles the kernels and sets aside the memory that products with `matrix` need.
+    pub fn prepare(&mut self, matrix: &Matrix) -> Result<()> {
+        if matrix.then == Then::Gate {
+            self.scratch.make_room(self.step_tokens * matrix.outputs * size_of::<Half>())?;
+        }
+        if matrix.order.is_some() {
+            self.reordered.make_room(self.step_tokens * matrix.input_stride)?;
+        }
+        if let Some(format) = matrix.format {
+            self.slab.make_room(slab_outputs(matrix) * matrix.input_stride)?;
+            if !self.readers.contains_key(&matrix.format) {
+                let (capability, precision) = self.target;
+                let module = Module::load(&self.context, &compiler::cubin(capability, precision, Some(format))?)?;
+                self.readers.insert(matrix.format, Readers::find(&module, matrix.format)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn embed(&self, table: &Matrix) -> &Kernel<EmbedParams> {
+        assert!(table.order.is_none());
+        &self.readers[&table.format].embed
+    }
+
+    pub fn multiply(&self, rows: usize, input: &Buffer, matrix: &Matrix, out: &Buffer) -> Result<()> {
+        let input = self.in_order(rows, input, matrix)?;
+        let most_thin = if matrix.format.is_some() {
+            knob("K_PACKED", MOST_THIN_PACKED_ROWS)
+        } else {
+            knob("K_DENSE", MOST_THIN_DENSE_ROWS)
+        };
+        if rows <= most_thin {
+            return self.thin(rows, input, matrix, out);
+        }
+        let Then::Activate(activation) = matrix.then else {
+            let gate_up = self.gate_up(rows, matrix);
+            let stride = matrix.outputs as u32;
+            let target = |first| Target { floats: Ptr::NULL, halves: gate_up.add(first), stride };
+            self.wide(rows, input, matrix, matrix.outputs, target)?;
+            return self.gate(rows, matrix, out);
+        };
+        let outputs = matrix.outputs.min(out.stride);
+        self.wide(rows, input, matrix, outputs, |first| out.target(rows, first))?;
+        if matrix.bias.is_empty() && activation == Activation::Identity {
+            return Ok(());
+        }
+        let (bias, activation) = (matrix.bias.ptr(), code(activation));
+        let params = ActivateParams { bias, out: out.target(rows, 0), outputs: outputs as u32, activation };
+        self.bias_and_activate.launch([rows, outputs.div_ceil(8 * ROW_THREADS as usize)], params)
+    }
+
+    /// The input, with its columns in the order of the weight's.
+    fn in_order(&self, rows: usize, input: &Buffer, matrix: &Matrix) -> Result<Ptr<Half>> {
+        let Some(order) = &matrix.order else {
+            assert_eq!(input.stride, matrix.input_stride);
+            return Ok(input.halves(rows));
+        };
+        let params = ReorderParams {
+            order: order.ptr(),
+            input: input.halves(rows),
+            out: self.reordered.range(0, rows * order.len()),
+            input_stride: input.stride as u32,
+            out_stride: order.len() as u32,
+        };
+        self.reorder_columns.launch([rows, order.len().div_ceil(ROW_THREADS as usize)], params)?;
+        Ok(params.out)
+    }
+
+    fn thin(&self, rows: usize, input: Ptr<Half>, matrix: &Matrix, out: &Buffer) -> Result<()> {
+        let (first_up, activation) = match matrix.then {
+            Then::Activate(activation) => (0, activation),
+            Then::Gate => (matrix.outputs / 2, Activation::Identity),
+        };
+        let outputs = (matrix.outputs - first_up).min(out.stride);
+        let blocks = outputs.div_ceil(if first_up > 0 { PANEL } else { 2 * PANEL });
+        let params = ThinParams {
+            weights: matrix.weights(),
+            bias: matrix.bias.ptr(),
+            input,
+            out: out.target(rows, 0),
+            rows: rows as u32,
+            input_stride: matrix.input_stride as u32,
+            outputs: outputs as u32,
+            first_up: first_up as u32,
+            activation: code(activation),
+            requested_bytes: knob("K_REQUEST", REQUESTED_BYTES / 512) as u32,
+        };
+        let kind = THIN_ROWS.iter().position(|&most| rows <= most).unwrap_or(THIN_ROWS.len() - 1);
+        self.readers[&matrix.format].thin[kind].launch([blocks, rows.div_ceil(THIN_ROWS[kind])], params)
+    }
+
+    /// Has cuBLAS write the first `outputs` sums, those from any one output on at `target(that output)`.
+    fn wide(
+        &self,
+        rows: usize,
+        input: Ptr<Half>,
+        matrix: &Matrix,
+        outputs: usize,
+        target: impl Fn(usize) -> Target,
+    ) -> Result<()> {
+        let inputs = matrix.input_stride;
+        let Some(unpack) = &self.readers[&matrix.format].unpack else {
+            let weight = matrix.dense();
+            return self.cublas.multiply(Product { input, weight, out: target(0), rows, inputs, outputs });
+        };
+        let chunks_a_block = (ROW_THREADS / 32 * CHUNK_COLUMNS) as usize;
+        for first in (0..outputs).step_by(slab_outputs(matrix)) {
+            let outputs = slab_outputs(matrix).min(outputs - first);
+            let weight = self.slab.range(0, outputs.next_multiple_of(PANEL) * inputs);
+            let (first_output, stride) = (first as u32, inputs as u32);
+            let params = UnpackParams { weights: matrix.weights(), out: weight, first_output, stride };
+            unpack.launch([outputs.div_ceil(PANEL), matrix.columns.div_ceil(chunks_a_block)], params)?;
+            self.cublas.multiply(Product { input, weight, out: target(first), rows, inputs, outputs })?;
+        }
+        Ok(())
+    }
+
+    fn gate_up(&self, rows: usize, matrix: &Matrix) -> Ptr<Half> {
+        self.scratch.range(0, rows * matrix.outputs * size_of::<Half>()).cast()
+    }
+
+    /// Finishes the wide, gated product that waits in the scratch memory.
+    pub fn gate(&self, rows: usize, matrix: &Matrix, out: &Buffer) -> Result<()> {
+        assert!(padded(out.width) <= matrix.outputs / 2);
+        let params = GateParams {
+            gate_up: self.gate_up(rows, matrix),
+            bias: matrix.bias.ptr(),
+            out: out.halves(rows),
+            first_up: matrix.outputs as u32 / 2,
+            stride: out.stride as u32,
+        };
+        self.silu_multiply.launch([rows, out.stride.div_ceil(8 * ROW_THREADS as usize)], params)
+    }
+}
+
+/// Even shares of the outputs, in whole tiles of cuBLAS's, that each fit a slab or nearly.
+fn slab_outputs(matrix: &Matrix) -> usize {
+    let slabs = (matrix.outputs * matrix.input_stride * size_of::<Half>()).div_ceil(knob("K_SLAB", SLAB_BYTES));
+    matrix.outputs.div_ceil(slabs).next_multiple_of(256).min(matrix.outputs)
+}
+
+fn code(activation: Activation) -> u32 {
+    match activation {
+        Activation::Identity => params::IDENTITY,
+        Activation::Gelu => params::GELU,
+        Activation::GeluTanh => params::GELU_TANH,
+        Activation::Relu => params::RELU,
+        Activation::Tanh => params::TANH,
+    }
+}
