@@ -12,7 +12,7 @@ PROMPT = list(range(10, 160)) * 2
 # The file to build, the file to change, the change, and what the stand-in says, where it is not just a wrong answer.
 KERNEL_FAULTS = {
     "overrun": (
-        "layers.cu", "layers.cu", "load_eight(p.weight + column)", "load_eight(p.weight + column + 8)",
+        "layers.cu", "layers.cu", "load_eight(p.weight + own)", "load_eight(p.weight + own + 8)",
         "out of bounds in kernel add_norm",
     ),
     "missing-barrier": (
@@ -23,7 +23,7 @@ KERNEL_FAULTS = {
         "a lane missed its warp's instruction",
     ),
     "misaligned-store": (
-        "layers.cu", "layers.cu", "store16(to, packed)", "store16(to + 4, packed)", "misaligned access",
+        "layers.cu", "eight.cuh", "store16(to, packed)", "store16(to + 4, packed)", "misaligned access",
     ),
     "early-read-of-a-copy": (
         "attention.cu", "attention.cu", "copy_wait<1>()", "copy_wait<2>()", "",

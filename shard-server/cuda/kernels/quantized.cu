@@ -20,30 +20,32 @@ DEVICE u32 difference(u32 word, int i, u32 zero) {
     return fma_pair(mask_and_set(word >> 4 * i, 0x000f000f, NIBBLE_BASE), PAIR_OF_ONES, zero * 0x10001 + (NIBBLE_BASE | 0x80008000));
 }
 
+// A lane holds 32 bytes of codes at a time: a stored chunk of 4 bits, or half of one of 8.
 template <int BITS, int GROUP> struct PackedChunk {
-    static constexpr int COLUMNS = CHUNK_COLUMNS, SLICES_A_SCALE = GROUP / 32;
-    static constexpr int PLANES = BITS / 4, GROUPS = COLUMNS / GROUP;
+    static constexpr int PLANES = BITS / 4, COLUMNS = CHUNK_COLUMNS / PLANES, PAIRS = COLUMNS / 64;
+    static constexpr int GROUPS = (COLUMNS + GROUP - 1) / GROUP, SLICES_A_SCALE = COLUMNS / GROUPS / 32;
     struct alignas(GROUPS == 1 ? 8 : 16) Grids {
         u32 at[GROUPS][2];
     };
     struct Stored {
         Vec16 codes[PLANES][2][WARP];
-        Grids grids[8];
+        Grids grids[8][CHUNK_COLUMNS / GROUP / GROUPS];
     };
 
-    Vec16 codes[PLANES][2];
+    Vec16 codes[PLANES][PAIRS];
     Grids grids;
 
     static DEVICE Stretch panel(const Weights& weights, u32 first_output) {
-        const u32 bytes = weights.columns / COLUMNS * sizeof(Stored);
+        const u32 bytes = weights.columns / CHUNK_COLUMNS * sizeof(Stored);
         return {weights.bytes + u64(first_output / PANEL_OUTPUTS) * bytes, bytes};
     }
 
     DEVICE void load(const Weights& weights, u32 first_output, u32 chunk, int lane) {
-        const Stored& stored = reinterpret_cast<const Stored*>(panel(weights, first_output).start)[chunk];
+        const Stored& stored = reinterpret_cast<const Stored*>(panel(weights, first_output).start)[chunk / PLANES];
+        const u32 part = chunk % PLANES;
 #pragma unroll
-        for (int i = 0; i < 2 * PLANES; ++i) codes[i / 2][i % 2] = load16_once(&stored.codes[i / 2][i % 2][lane]);
-        grids = stored.grids[lane / 4];
+        for (int i = 0; i < 2; ++i) codes[i / PAIRS][i % PAIRS] = load16_once(&stored.codes[i / PAIRS][part + i % PAIRS][lane]);
+        grids = stored.grids[lane / 4][part * COLUMNS / GROUP / GROUPS];
     }
 
     // Codes less their zero point. bfloat16 holds any such difference, but not a whole byte added to a base.
@@ -72,32 +74,33 @@ template <int BITS, int GROUP> struct PackedChunk {
     }
 };
 
-// Writes some panels out as 16-bit rows, for cuBLAS. Grid: (panel, a chunk for each warp).
+// Writes some panels out as 16-bit rows, for cuBLAS. Grid: (panel, any).
 template <class Chunk> DEVICE void unpack(const UnpackParams& p) {
-    const u32 index = blockIdx.y * (ROW_THREADS / WARP) + warp_index();
-    if (index >= p.weights.columns / CHUNK_COLUMNS) return;
-    Chunk chunk;
-    chunk.load(p.weights, p.first_output + blockIdx.x * PANEL_OUTPUTS, index, lane_index());
+    constexpr int WARPS = ROW_THREADS / WARP, SLICES = Chunk::COLUMNS / 32;
+    for (u32 index = blockIdx.y * WARPS + warp_index(); index < p.weights.columns / Chunk::COLUMNS; index += gridDim.y * WARPS) {
+        Chunk chunk;
+        chunk.load(p.weights, p.first_output + blockIdx.x * PANEL_OUTPUTS, index, lane_index());
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        const u64 output = blockIdx.x * PANEL_OUTPUTS + i / 4 * 8 + lane_index() / 4;
-        const u32 column = index * CHUNK_COLUMNS + i % 4 * 32 + lane_index() % 4 * 8;
-        if (column < p.stride) store_eight(p.out + output * p.stride + column, chunk.weights(i % 4, i / 4));
+        for (int i = 0; i < 2 * SLICES; ++i) {
+            const u64 output = blockIdx.x * PANEL_OUTPUTS + i / SLICES * 8 + lane_index() / 4;
+            const u32 column = index * Chunk::COLUMNS + i % SLICES * 32 + lane_index() % 4 * 8;
+            if (column < p.stride) store_eight(p.out + output * p.stride + column, chunk.weights(i % SLICES, i / SLICES));
+        }
     }
 }
 
 // As `embed`, with four threads for each chunk. Grid: (row).
 template <class Chunk> DEVICE void embed_packed(const EmbedParams& p) {
+    constexpr int SLICES = Chunk::COLUMNS / 32;
     const u32 entry = find_entry(p), quarter = threadIdx.x % 4;
-    const bool own = entry < p.token_count;
-    for (u32 index = threadIdx.x / 4; index < p.table.columns / CHUNK_COLUMNS; index += ROW_THREADS / 4) {
+    for (u32 index = threadIdx.x / 4; index < p.table.columns / Chunk::COLUMNS; index += ROW_THREADS / 4) {
         Chunk chunk = {};
-        if (own) chunk.load(p.table, entry, index, entry % 8 * 4 + quarter);
+        if (entry < p.token_count) chunk.load(p.table, entry, index, entry % 8 * 4 + quarter);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const u32 column = index * CHUNK_COLUMNS + i % 4 * 32 + quarter * 8;
-            if (i / 4 != entry / 8 % 2 || column >= p.stride) continue;
-            store_eight(p.out + u64(blockIdx.x) * p.stride + column, chunk.weights(i % 4, i / 4));
+        for (int i = 0; i < 2 * SLICES; ++i) {
+            const u32 column = index * Chunk::COLUMNS + i % SLICES * 32 + quarter * 8;
+            if (i / SLICES != entry / 8 % 2 || column >= p.stride) continue;
+            store_eight(p.out + u64(blockIdx.x) * p.stride + column, chunk.weights(i % SLICES, i / SLICES));
         }
     }
 }
@@ -105,7 +108,7 @@ template <class Chunk> DEVICE void embed_packed(const EmbedParams& p) {
 #define FORMAT(bits, group)                                                                                   \
     using Int##bits##By##group = PackedChunk<bits, group>;                                                    \
     THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 8, 2)                                              \
-    THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 16, bits == 4 ? 2 : 1)                             \
+    THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 16, bits == 8 || group == 128 ? 2 : 1)                             \
     THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 32, 1)                                             \
     KERNEL(unpack_int##bits##_##group, ROW_THREADS, UnpackParams) { unpack<Int##bits##By##group>(p); }        \
     KERNEL(embed_int##bits##_##group, ROW_THREADS, EmbedParams) { embed_packed<Int##bits##By##group>(p); }
