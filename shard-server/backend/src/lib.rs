@@ -17,7 +17,9 @@ pub use batch::{Batch, Pick, Slot, Span};
 pub use collective::Collective;
 pub use quantize::Rounded;
 pub use quantized::{GROUP_SIZES, Grid, Layout, PADDING, Quantized};
-pub use sampling::{Choice, Logprobs, MAX_ALTERNATIVES, Masks, SamplingRules, gumbel, random_bits, random_key};
+pub use sampling::{
+    Choice, Logprobs, MAX_ALTERNATIVES, Masks, SamplingRules, gumbel, random_bits, random_key, random_key_from,
+};
 pub use weights::{HostLinear, HostMatrix, HostWeight, Precision};
 
 /// Tokens in a KV block.

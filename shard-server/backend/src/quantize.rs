@@ -106,6 +106,8 @@ impl Quantized for Rounded<'_> {
 fn round_row<const SIZE: usize, const TOP: u8>(values: &[f32], codes: &mut [u8], grids: &mut [Grid]) {
     let (groups, top) = (values.as_chunks::<SIZE>().0, f32::from(TOP));
     for (values, grid) in groups.iter().zip(&mut *grids) {
+        // Left to itself, the compiler would vectorise across groups, gathering each value alone.
+        let values = std::hint::black_box(values);
         let (low, high) = extremes(values);
         let (range, middle) = (larger(high - low, LEAST_RANGE), 0.5 * (high + low));
         let (scale, zero) = if TOP == 15 {
@@ -126,12 +128,10 @@ fn round_row<const SIZE: usize, const TOP: u8>(values: &[f32], codes: &mut [u8],
 /// The least and the greatest of zero and `values`.
 #[inline(always)]
 fn extremes(values: &[f32]) -> (f32, f32) {
-    let (mut low, mut high) = ([0.0; LANES], [0.0; LANES]);
-    for vector in values.as_chunks::<LANES>().0 {
-        low = from_fn(|lane| smaller(vector[lane], low[lane]));
-        high = from_fn(|lane| larger(vector[lane], high[lane]));
-    }
-    (reduce(low, smaller), reduce(high, larger))
+    // Positive floats sort as their bits do, and negative ones by size above them. Integers' extremes vectorise.
+    let high = values.iter().fold(0, |high, value| high.max(value.to_bits() as i32));
+    let low = values.iter().fold((-0f32).to_bits(), |low, value| low.max(value.to_bits()));
+    (f32::from_bits(low), f32::from_bits(high as u32))
 }
 
 /// The zero point that puts `middle`, which is counted in steps, halfway up the codes.
@@ -156,14 +156,8 @@ fn search(values: &[f32], range: f32, middle: f32) -> (f32, f32) {
     let scales: Lanes = from_fn(|lane| products[lane] / larger(squares[lane], 1.0));
     // What a grid explains of the values' squares is never negative, so its bits sort as it does and can carry the lane.
     let ranks: [u32; LANES] = from_fn(|lane| (scales[lane] * products[lane]).to_bits() & !7 | lane as u32);
-    let best = reduce(ranks, u32::max) as usize % LANES;
+    let best = ranks.into_iter().fold(0, u32::max) as usize % LANES;
     (larger(scales[best], LEAST_RANGE), zeros[best])
-}
-
-#[inline(always)]
-fn reduce<T: Copy>(lanes: [T; LANES], pick: impl Fn(T, T) -> T) -> T {
-    let four: [T; 4] = from_fn(|lane| pick(lanes[lane], lanes[lane + 4]));
-    pick(pick(four[0], four[2]), pick(four[1], four[3]))
 }
 
 /// Unlike `f32::max`, one instruction.

@@ -129,7 +129,13 @@ pub fn random_key(seed: u64, position: usize) -> u64 {
 
 #[inline(always)]
 pub fn random_bits(key: u64, token: u32) -> u32 {
-    (mix(key.wrapping_add(u64::from(token).wrapping_mul(GOLDEN_RATIO))) >> 32) as u32
+    (mix(random_key_from(key, token)) >> 32) as u32
+}
+
+/// The key under which token 0 has the bits that token `first` has under `key`.
+#[inline(always)]
+pub fn random_key_from(key: u64, first: u32) -> u64 {
+    key.wrapping_add(u64::from(first).wrapping_mul(GOLDEN_RATIO))
 }
 
 /// Gumbel noise. Small `bits` give large noise, where `f32` resolves them best, and it is always below

@@ -54,7 +54,7 @@ fn products(isa: Isa, bits: usize) -> Result<()> {
     let copies = 1024 / bits;
     let name = format!("{} {bits}-bit", isa.name());
     let mut cpu = Cpu::new(isa, 1, 0, limits())?;
-    let weight = |index| half::bf16::from_f32(gumbel(random_bits(1, index as u32)) - 0.5).to_le_bytes();
+    let weight = |index| half::bf16::from_f32(random_bits(1, index as u32) as i32 as f32 * 1e-10).to_le_bytes();
     let bytes: Vec<u8> = (0..HIDDEN * MLP).flat_map(weight).collect();
     for (inputs, outputs) in [(HIDDEN, MLP), (MLP, HIDDEN)] {
         let (stored_as, load_as) = (Precision::Bf16, Precision::Bf16);
@@ -68,7 +68,7 @@ fn products(isa: Isa, bits: usize) -> Result<()> {
         report(format!("{name} load {inputs} x {outputs}"), load, rate)?;
 
         let mut matrices = Vec::new();
-        for rows in [1, 2, 4, 9, 16, 128, 512] {
+        for rows in [1, 2, 4, 9, 16, 128, 256] {
             let title = format!("{name} product {rows} x {inputs} x {outputs}");
             while wanted(&title) && matrices.len() < copies {
                 matrices.push(cpu.matrix(&host, Activation::Identity)?);

@@ -3,7 +3,7 @@
 use shardfleet_backend::{Choice, Logprobs, MAX_ALTERNATIVES, SamplingRules, random_key};
 
 use crate::{
-    buffer::padded,
+    buffer::{PADDING, padded},
     kernels::{
         simd::Isa,
         softmax::{arg_max, draw, exponentials, floor_of_largest, map, weight_above},
@@ -152,7 +152,11 @@ impl Sampler {
         const BUCKETS: usize = 1024;
         const BUCKETS_PER_UNIT: f32 = 32.0;
         let bucket_of = |key: f32| ((key * BUCKETS_PER_UNIT) as u32 as usize).min(BUCKETS - 1);
-        let tokens = self.processed.iter().zip(&self.weights).filter(|(logit, _)| **logit > EXCLUDED);
+        // After one filter, most runs have no token left.
+        let runs = self.processed.as_chunks::<PADDING>().0.iter().zip(self.weights.as_chunks::<PADDING>().0);
+        let runs = runs.filter(|(logits, _)| logits.iter().fold(false, |any, logit| any | (*logit > EXCLUDED)));
+        let tokens =
+            runs.flat_map(|(logits, weights)| logits.iter().zip(weights)).filter(|(logit, _)| **logit > EXCLUDED);
         let tokens = tokens.map(|(&logit, &weight)| (key(logit), weight));
 
         let mut histogram = [0f64; BUCKETS];
@@ -166,7 +170,7 @@ impl Sampler {
         let Some(bucket) = histogram.into_iter().position(&mut reaches_target) else { return };
 
         self.edge.clear();
-        self.edge.extend(tokens.filter(|&(key, _)| bucket_of(key) == bucket));
+        tokens.filter(|&(key, _)| bucket_of(key) == bucket).for_each(|token| self.edge.push(token));
         self.edge.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
         let last = self.edge.iter().find(|(_, weight)| reaches_target(f64::from(*weight))).or(self.edge.last());
         if let Some(&(limit, _)) = last {

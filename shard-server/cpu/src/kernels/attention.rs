@@ -225,9 +225,10 @@ impl Band<'_> {
         mut take: impl FnMut(usize, &[f32]),
     ) {
         let (len, tiles) = (partial_len(self.head.kv.layout.dim), queries.len().div_ceil(S::TILE_ROWS));
+        let keys = self.head.stretch(stretch);
         for tile in 0..tiles {
             let rows = share(queries.len(), tiles, tile);
-            self.head.attend(simd, &queries[rows.clone()], stretch, scores, partials);
+            keys.attend(simd, &queries[rows.clone()], scores, partials);
             for (index, partial) in rows.zip(partials.chunks_exact(len)) {
                 if !queries[index].keys_in(stretch).is_empty() {
                     take(index, partial);

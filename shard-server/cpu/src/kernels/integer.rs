@@ -213,12 +213,17 @@ impl IntegerPanels {
 
         let words = &self.words[panel * self.panel_len()..][..self.panel_len()];
         let (mut words, mut inputs) = (words.as_ptr(), inputs[..self.runs() * rows.len()].as_ptr());
+        // A burst of requests for memory would stall the arithmetic, so each row makes up to two of a run's.
+        let lines = 2 * BITS * S::LANES / 16;
+        let spread_lines = lines.min(2 * rows.len());
+        let step = (64 * spread_lines).div_ceil(rows.len());
         for _ in 0..self.layout.groups() {
             let grids = words;
-            stream(simd, words, 2);
+            stream(simd, words, 0..2 * S::LANES / 16);
             words = words.wrapping_add(2 * S::LANES);
             for _ in 0..self.layout.group_size / RUN {
-                stream(simd, words, 2 * BITS);
+                stream(simd, words, spread_lines..lines);
+                let mut ahead = words.cast::<u8>().wrapping_add(STREAM_AHEAD_BYTES);
                 // SAFETY: the loops follow the layout of `words` and of `inputs`, whose lengths were checked above.
                 unsafe {
                     let runs = std::slice::from_raw_parts(inputs, totals.len());
@@ -227,10 +232,12 @@ impl IntegerPanels {
                     if S::REGISTERS >= 4 * QUADS {
                         let high = Weights::<S, BITS>::unpack(simd, high_grids, high_codes);
                         for (total, run) in totals.iter_mut().zip(runs) {
+                            request(simd, &mut ahead, step);
                             *total = [low.add_product(simd, run, total[0]), high.add_product(simd, run, total[1])];
                         }
                     } else {
                         for (total, run) in totals.iter_mut().zip(runs) {
+                            request(simd, &mut ahead, step);
                             total[0] = low.add_product(simd, run, total[0]);
                         }
                         let high = Weights::<S, BITS>::unpack(simd, high_grids, high_codes);
@@ -246,12 +253,19 @@ impl IntegerPanels {
     }
 }
 
-/// Asks for the memory that lies a fixed distance after these vectors.
+/// Asks for these cache lines, counted from a fixed distance after `words`.
 #[inline(always)]
-fn stream<S: Simd>(simd: S, words: *const u32, vectors: usize) {
-    for line in 0..vectors * S::LANES / 16 {
+fn stream<S: Simd>(simd: S, words: *const u32, lines: Range<usize>) {
+    for line in lines {
         simd.prefetch_far(words.cast::<u8>().wrapping_add(STREAM_AHEAD_BYTES + 64 * line));
     }
+}
+
+#[inline(always)]
+fn request<S: Simd>(simd: S, ahead: &mut *const u8, step: usize) {
+    simd.prefetch_far(*ahead);
+    simd.prefetch_far(ahead.wrapping_add(64));
+    *ahead = ahead.wrapping_add(step);
 }
 
 fn pack_output(layout: &Layout, lanes: usize, row: (&[u8], &[Grid]), (half, lane): (usize, usize), panel: &mut [u32]) {

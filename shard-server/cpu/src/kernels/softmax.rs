@@ -2,7 +2,7 @@
 
 use std::f32::consts::LN_2;
 
-use shardfleet_backend::{gumbel, random_bits};
+use shardfleet_backend::{gumbel, random_bits, random_key_from};
 
 use super::simd::{Isa, Simd, vectorised};
 use crate::buffer::PADDING;
@@ -108,9 +108,9 @@ pub fn draw(isa: Isa, logits: &[f32], likeliest: usize, floor: f32, key: u64) ->
                 continue;
             }
             let mut bits = [0; STRETCH];
-            let mut least = u32::MAX;
+            let (key, mut least) = (random_key_from(key, first), u32::MAX);
             for index in 0..STRETCH {
-                bits[index] = random_bits(key, first + index as u32);
+                bits[index] = random_bits(key, index as u32);
                 least = least.min(bits[index]);
             }
             if largest + most_noise(least) <= best {

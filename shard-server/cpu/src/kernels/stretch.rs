@@ -19,6 +19,7 @@ use crate::{buffer::PADDING, memory::Element};
 
 /// Keys in a stretch: enough to hide its merging, and few enough that a tile's scores stay in the first cache.
 pub const STRETCH: usize = 256;
+const BLOCKS: usize = STRETCH / BLOCK_SIZE;
 /// The padding keeps a tile's rows out of each other's cache sets.
 const SCORES_STRIDE: usize = STRETCH + 16;
 pub const SCORES_LEN: usize = MAX_TILE_ROWS * SCORES_STRIDE;
@@ -73,22 +74,47 @@ pub struct Head<'a> {
 }
 
 impl Head<'_> {
-    /// The page of a block of the sequence, or of its last block for any after that.
     #[inline(always)]
-    fn page(&self, index: usize) -> *const u16 {
-        let (layout, block) = (&self.kv.layout, self.blocks[index.min(self.blocks.len() - 1)]);
-        self.kv.pages[layout.page(self.layer, self.kv_head, block)..][..layout.page_len()].as_ptr()
+    pub fn stretch(&self, index: usize) -> Stretch<'_> {
+        let (layout, mut pages) = (&self.kv.layout, [&self.kv.pages[..0]; 2 * BLOCKS]);
+        let mut blocks = self.blocks[index * BLOCKS..].iter();
+        let mut last = pages[0];
+        for page in &mut pages {
+            if let Some(&block) = blocks.next() {
+                last = &self.kv.pages[layout.page(self.layer, self.kv_head, block)..][..layout.page_len()];
+            }
+            *page = last;
+        }
+        assert!(!last.is_empty());
+        Stretch { index, pages, dim: layout.dim, head_dim: layout.shape.head_dim }
+    }
+}
+
+pub struct Stretch<'a> {
+    index: usize,
+    /// Its own, and those of the next stretch to ask for. The sequence's last page stands for any after it.
+    pages: [&'a [u16]; 2 * BLOCKS],
+    dim: usize,
+    head_dim: usize,
+}
+
+impl Stretch<'_> {
+    /// The page that is `ahead` pages after that of a key of this stretch.
+    #[inline(always)]
+    fn page(&self, key: usize, ahead: usize) -> *const u16 {
+        self.pages[key % STRETCH / BLOCK_SIZE + ahead].as_ptr()
     }
 
     /// Writes a partial result for each of `queries`, which are in order of position.
     #[inline(always)]
-    pub fn attend<S: Simd>(&self, simd: S, queries: &[Query], stretch: usize, scores: &mut [f32], out: &mut [f32]) {
+    pub fn attend<S: Simd>(&self, simd: S, queries: &[Query], scores: &mut [f32], out: &mut [f32]) {
+        let stretch = self.index;
         let keys = queries[0].keys_in(stretch).start..queries[queries.len() - 1].keys_in(stretch).end;
         if keys.is_empty() {
             return;
         }
         let keys = keys.start / BLOCK_SIZE * BLOCK_SIZE..keys.end;
-        let len = partial_len(self.kv.layout.dim);
+        let len = partial_len(self.dim);
         with_rows!(simd: S, queries.len(), |ROWS| self.score::<S, ROWS>(simd, queries, keys.clone(), scores));
         for (row, query) in queries.iter().enumerate() {
             let scores = &mut scores[row * SCORES_STRIDE..][..keys.len().next_multiple_of(PADDING)];
@@ -103,15 +129,14 @@ impl Head<'_> {
     #[inline(always)]
     fn score<S: Simd, const ROWS: usize>(&self, simd: S, queries: &[Query], keys: Range<usize>, scores: &mut [f32]) {
         let (queries, scores) = (&queries[..ROWS], &mut scores[..ROWS * SCORES_STRIDE]);
-        let head_dim = self.kv.layout.shape.head_dim.min(MAX_HEAD_DIM);
-        let values_offset = BLOCK_SIZE * self.kv.layout.dim;
+        let head_dim = self.head_dim.min(MAX_HEAD_DIM);
+        let values_offset = BLOCK_SIZE * self.dim;
         for first in keys.clone().step_by(2 * S::LANES) {
             // The second vector may start past the last key. It is then never used.
-            let second = first + S::LANES;
-            let low = self.page(first / BLOCK_SIZE);
-            let high = self.page(second / BLOCK_SIZE).wrapping_add(second % BLOCK_SIZE);
-            let next = (first + 2 * S::LANES) / BLOCK_SIZE;
-            let next = if ROWS < S::TILE_ROWS { [self.page(next), self.page(next + 1)] } else { [low; 2] };
+            let pages = 2 * S::LANES / BLOCK_SIZE;
+            let low = self.page(first, 0);
+            let high = self.page(first, S::LANES / BLOCK_SIZE).wrapping_add(S::LANES % BLOCK_SIZE);
+            let next = [self.page(first, pages), self.page(first, pages + 1)];
             let mut tile = [[simd.splat(0.0); 2]; ROWS];
             accumulate(
                 simd,
@@ -121,12 +146,11 @@ impl Head<'_> {
                 |row, dim| queries[row].values[dim],
                 #[inline(always)]
                 |dim| {
-                    // Ask for the values beside these keys. A small tile waits on memory, so also for the next keys.
                     let offset = dim * BLOCK_SIZE;
-                    for half in 0..2 * S::LANES / BLOCK_SIZE {
-                        simd.prefetch_far([low, high][half].wrapping_add(values_offset + offset).cast());
-                        if ROWS < S::TILE_ROWS {
-                            simd.prefetch(next[half].wrapping_add(offset).cast());
+                    for page in 0..pages {
+                        simd.prefetch(next[page].wrapping_add(offset).cast());
+                        if waits_on_memory::<S, ROWS>() {
+                            simd.prefetch_far([low, high][page].wrapping_add(values_offset + offset).cast());
                         }
                     }
                     // SAFETY: a page has `BLOCK_SIZE` keys for each dimension, and a vector ends within them.
@@ -144,13 +168,13 @@ impl Head<'_> {
 
     #[inline(always)]
     fn weigh_values<S: Simd, const ROWS: usize>(&self, simd: S, keys: Range<usize>, weights: &[f32], out: &mut [f32]) {
-        let dim = self.kv.layout.dim;
+        let dim = self.dim;
         assert!(keys.len() <= STRETCH && weights.len() >= ROWS * SCORES_STRIDE);
         for first in (0..dim).step_by(2 * S::LANES) {
             let mut tile = [[simd.splat(0.0); 2]; ROWS];
             for key in keys.clone().step_by(BLOCK_SIZE) {
-                let values = self.page(key / BLOCK_SIZE).wrapping_add(BLOCK_SIZE * dim + first);
-                let later_keys = self.page((key + STRETCH) / BLOCK_SIZE).wrapping_add(first * BLOCK_SIZE);
+                let [values, next] = [0, 2].map(|ahead| self.page(key, ahead).wrapping_add(BLOCK_SIZE * dim + first));
+                let later_keys = self.page(key, BLOCKS).wrapping_add(first * BLOCK_SIZE);
                 let weights = weights[key - keys.start..].as_ptr();
                 accumulate(
                     simd,
@@ -161,8 +185,11 @@ impl Head<'_> {
                     |row, token| unsafe { *weights.add(row * SCORES_STRIDE + token) },
                     #[inline(always)]
                     |token| {
-                        // Memory would otherwise idle until the next stretch.
-                        simd.prefetch_far(later_keys.wrapping_add(token * 2 * S::LANES).cast());
+                        if waits_on_memory::<S, ROWS>() {
+                            simd.prefetch_far(later_keys.wrapping_add(token * 2 * S::LANES).cast());
+                        } else {
+                            simd.prefetch(next.wrapping_add(token * dim).cast());
+                        }
                         let values = values.wrapping_add(token * dim);
                         // SAFETY: a page has `dim` values for each token, and `dim` is a multiple of two vectors.
                         unsafe { [simd.read_f16(values), simd.read_f16(values.add(S::LANES))] }
@@ -176,6 +203,11 @@ impl Head<'_> {
             }
         }
     }
+}
+
+/// A small tile asks for values while it scores, and for the next stretch's keys while it sums, so memory never idles.
+const fn waits_on_memory<S: Simd, const ROWS: usize>() -> bool {
+    3 * ROWS <= 2 * S::TILE_ROWS
 }
 
 /// Turns scores into weights, zero outside `visible`, and returns the largest score and the sum of the weights.

@@ -33,6 +33,22 @@ fn vpdpwssd(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
     sum
 }
 
+/// The intrinsic loads a register first, and converting from a register also takes the shuffle port.
+///
+/// # Safety
+/// Sixteen values must be readable.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn vcvtph2ps(from: *const u16) -> __m512 {
+    let floats;
+    // SAFETY: one instruction of an enabled feature, and the caller vouches for the pointer.
+    unsafe {
+        asm!("vcvtph2ps {}, ymmword ptr [{}]", lateout(zmm_reg) floats, in(reg) from,
+            options(pure, readonly, nostack, preserves_flags));
+    }
+    floats
+}
+
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const TILE_ROWS: usize = 12;
@@ -93,7 +109,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     reads! {
         fn read(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
-        fn read_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        fn read_f16(from: *const u16) -> __m512 = vcvtph2ps(from);
         fn read_pairs(from: *const i16) -> __m512i = _mm512_loadu_si512(from.cast());
         fn splat_pair(from: *const i16) -> __m512i = _mm512_set1_epi32(from.cast::<i32>().read_unaligned());
     }
