@@ -4,7 +4,8 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 const PUBLIC: &str = "shardfleet/v1/shardfleet.proto";
 const TOKENIZER: &str = "shardfleet/tokenizer/v1/tokenizer.proto";
-const SHARD: &str = "shardfleet/shard/v1/shard.proto";
+/// It imports shard.proto, the rest of its package.
+const SHARD: &str = "shardfleet/shard/v1/peer.proto";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=shardfleet");

@@ -1,5 +1,6 @@
 """Models and servers that tests share."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,6 +51,13 @@ def tokenizer(smol: Path) -> Tokenizer:
 def tiny(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A random model that starts and runs in almost no time."""
     return TINY.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def unhurried(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A random model that starts at once, but takes long enough over a reply for a test to interrupt it."""
+    model = dataclasses.replace(TINY, hidden=512, intermediate=1536, heads=8, kv_heads=2, head_dim=64, layers=6)
+    return model.write(tmp_path_factory.mktemp("unhurried"))
 
 
 @pytest.fixture(scope="session")

@@ -5,40 +5,23 @@ use std::{
     pin::pin,
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use clap::Args;
-use shardfleet_proto::{
-    transport::root_cause,
-    v1::{
-        GenerateRequest, InfoRequest, Message, Messages, Sampling, Stopping, generate_request::Input,
-        text_generation_client::TextGenerationClient,
-    },
+use shardfleet_proto::v1::{
+    GenerateRequest, InfoRequest, Message, Messages, Sampling, Stopping, generate_request::Input,
+    text_generation_client::TextGenerationClient,
 };
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     signal::ctrl_c,
 };
-use tonic::{
-    Code, Request, Status,
-    metadata::AsciiMetadataValue,
-    service::{Interceptor, interceptor::InterceptedService},
-    transport::{Channel, Endpoint},
-};
+use tonic::{Code, Status};
+
+use crate::client;
 
 const HELP: &str = "/clear starts again, Ctrl-C stops a reply, and Ctrl-D leaves.";
 
-type Client = TextGenerationClient<InterceptedService<Channel, Authorization>>;
-
-struct Authorization(Option<AsciiMetadataValue>);
-
-impl Interceptor for Authorization {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(value) = &self.0 {
-            request.metadata_mut().insert("authorization", value.clone());
-        }
-        Ok(request)
-    }
-}
+type Client = TextGenerationClient<client::Connection>;
 
 #[derive(Args)]
 pub struct ChatArgs {
@@ -63,21 +46,9 @@ pub struct ChatArgs {
 }
 
 pub async fn run(args: ChatArgs) -> Result<()> {
-    let url = if args.url.contains("://") { args.url.clone() } else { format!("http://{}", args.url) };
-    let unreachable = |e| anyhow!("cannot reach {url} ({}): start `shardfleet serve`, or set --url", root_cause(&e));
-    if url.starts_with("https://") {
-        bail!("`chat` does not speak TLS: use an OpenAI client, or a server without --tls-cert");
-    }
-    let key = args.api_key.as_ref().map(|key| format!("Bearer {}", key.trim()).parse()).transpose();
-    let key = Authorization(key.map_err(|_| anyhow!("--api-key must be printable ASCII"))?);
-    let channel = Endpoint::new(url.clone()).map_err(unreachable)?.connect().await.map_err(unreachable)?;
-    let mut client = TextGenerationClient::with_interceptor(channel, key);
+    let mut client = TextGenerationClient::new(client::connect(&args.url, args.api_key.as_deref()).await?);
     let info = client.info(InfoRequest { model: args.model.clone().unwrap_or_default() }).await;
-    let refused = |status: Status| match status.code() {
-        Code::Unimplemented => anyhow!("{url} is not a shardfleet router: give --url the address that `serve` printed"),
-        _ => anyhow!("{}", status.message()),
-    };
-    let model = info.map_err(refused)?.into_inner().model;
+    let model = info.map_err(|status| client::refusal(&args.url, &status))?.into_inner().model;
     let interactive = std::io::stdin().is_terminal();
     if interactive {
         eprintln!("Chatting with {model}. {HELP}");
@@ -141,8 +112,7 @@ async fn reply(client: &mut Client, args: &ChatArgs, model: &str, messages: &[Me
     Ok(content)
 }
 
-/// A model's text must not be able to drive the terminal.
 fn show(text: &str) -> Result<(), Status> {
-    let text = text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "");
+    let text = client::printable(text);
     stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()).map_err(|e| Status::cancelled(e.to_string()))
 }

@@ -77,7 +77,6 @@ const TGI: &[Setting] = &[
 
 const FLAGS_ONLY: &[Setting] = &[
     ("env", Switch, Unneeded("`shardfleet doctor` describes the machine")),
-    ("data-parallel-size", Value, Refused(&["1"], "a server has one replica; run several behind a load balancer")),
     ("quantization", Value, NO_QUANTISING),
     ("pipeline-parallel-size", Value, Refused(&["1"], "only tensor parallelism is supported; use --num-shard")),
     ("distributed-executor-backend", Value, Refused(&["mp"], "across hosts, run `shardfleet shard` on each")),
@@ -89,7 +88,6 @@ const FLAGS_ONLY: &[Setting] = &[
     ("generation-config", Value, Refused(&["auto"], "the model's generation_config.json always gives the defaults")),
     ("guided-decoding-backend", Value, Unneeded("grammars always use llguidance")),
     ("allowed-origins", Value, Refused(&[], "give each origin to --cors-allow-origin")),
-    ("config", Value, Refused(&[], "give the settings as flags or environment variables")),
     ("disable-log-requests", Switch, LOG_LEVEL),
     ("disable-log-stats", Switch, LOG_LEVEL),
     ("uvicorn-log-level", Value, LOG_LEVEL),

@@ -1,4 +1,4 @@
-//! The life of the public port, which `serve` and `router` share: bind, announce, drain.
+//! The life of the public port, which `serve` and `router` share: bind, join the fleet, announce, drain.
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -7,28 +7,34 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use shardfleet_checkpoint::{Checkpoint, ModelConfig, Source};
-use shardfleet_proto::transport::Address;
-use shardfleet_router::{GenerationDefaults, ModelHandle, ModelSpec, ReplicaSpec, Router, RouterOptions};
-use shardfleet_tokenizer::{Encoder, Tokenizer};
+use shardfleet_checkpoint::{Checkpoint, Files, ModelConfig, Source, fetch};
+use shardfleet_proto::transport::{Address, ClusterToken, Listener};
+use shardfleet_router::{
+    ClusterOptions, GenerationDefaults, ModelKey, ModelSpec, ReplicaSpec, Resolver, Router, RouterOptions, Routing,
+};
+use shardfleet_tokenizer::Encoder;
 use tokio::{net::TcpListener, task::JoinHandle};
 
 use crate::{
+    fleet::FleetArgs,
     guards::GuardArgs,
-    limits::LimitArgs,
-    options::{AddressArgs, GraceArgs, TokenArgs, positive, timeout},
+    limits::{KeyArgs, LimitArgs},
+    options::{AddressArgs, GraceArgs, ModelArgs, TokenArgs, positive, timeout},
     signals::{Signals, Stop},
 };
 
 #[derive(Args)]
 #[command(next_help_heading = "Router")]
 pub struct FrontArgs {
-    /// The name that clients use [default: the model id as typed]
-    #[arg(long, env = "SHARDFLEET_SERVED_MODEL_NAME", value_name = "NAME")]
-    served_model_name: Option<String>,
-    /// The most queued and running requests; more get 429
-    #[arg(long, env = "MAX_CONCURRENT_REQUESTS", default_value = "128", value_parser = positive, value_name = "N")]
-    max_concurrent_requests: usize,
+    /// The most queued and running requests; more get 429 [default: what the replicas can run at once, at least 128]
+    #[arg(long, env = "MAX_CONCURRENT_REQUESTS", value_parser = positive, value_name = "N")]
+    max_concurrent_requests: Option<usize>,
+    /// How long a request may wait to start; after that it gets 503, before any byte of a stream
+    #[arg(long, env = "SHARDFLEET_MAX_QUEUE_TIME", value_parser = timeout, value_name = "SECONDS")]
+    max_queue_time: Option<Duration>,
+    /// How a replica is chosen: affinity, by cached prefix and load, or round-robin
+    #[arg(long, env = "SHARDFLEET_ROUTING", default_value = "affinity", value_parser = routing, value_name = "POLICY")]
+    routing: Routing,
     /// The largest request body
     #[arg(long, env = "PAYLOAD_LIMIT", default_value = "2000000", value_parser = positive, value_name = "BYTES")]
     payload_limit: usize,
@@ -37,101 +43,150 @@ pub struct FrontArgs {
     tokenizer_url: Option<Address>,
     /// How long a step may take beyond ten times its expected time
     #[arg(long, env = "SHARDFLEET_STEP_TIMEOUT", default_value = "10", value_parser = timeout, value_name = "SECONDS")]
-    pub step_timeout: Duration,
+    step_timeout: Duration,
     /// How long open requests wait for shards that are restarting
     #[arg(long, env = "SHARDFLEET_RESTART_TIMEOUT", default_value = "300", value_parser = timeout, value_name = "SECONDS")]
     restart_timeout: Duration,
     #[command(flatten)]
-    grace: GraceArgs,
+    pub grace: GraceArgs,
     #[command(flatten)]
     token: TokenArgs,
+    #[command(flatten)]
+    pub fleet: FleetArgs,
+    /// Where other routers' calls arrive; off loopback it needs --cluster-token
+    #[arg(long, env = "SHARDFLEET_PEER_LISTEN", default_value = "127.0.0.1:0", value_name = "ADDRESS")]
+    peer_listen: Address,
     #[command(flatten)]
     address: AddressArgs,
     #[command(flatten)]
     guards: GuardArgs,
     #[command(flatten)]
+    keys: KeyArgs,
+    #[command(flatten)]
     limits: LimitArgs,
+}
+
+impl FrontArgs {
+    pub fn has_admin_key(&self) -> bool {
+        self.guards.admin_key.is_some()
+    }
+}
+
+fn routing(text: &str) -> Result<Routing, &'static str> {
+    match text {
+        "affinity" => Ok(Routing::Affinity),
+        "round-robin" => Ok(Routing::RoundRobin),
+        _ => Err("give affinity or round-robin"),
+    }
+}
+
+/// The router's flags that every model and replica is made with.
+#[derive(Clone)]
+pub struct ModelMaker {
+    tokenizer_url: Option<Address>,
+    cluster_token: Option<ClusterToken>,
+    pub step_timeout: Duration,
+    restart_timeout: Duration,
+}
+
+impl ModelMaker {
+    pub async fn describe(
+        &self,
+        key: ModelKey,
+        args: &ModelArgs,
+        (checkpoint, config): (&Checkpoint, &ModelConfig),
+    ) -> Result<ModelSpec> {
+        let tokenizer = args.tokenizer(&checkpoint.dir).await?;
+        if !tokenizer.has_chat_template() {
+            tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
+        }
+        let encoder = match &self.tokenizer_url {
+            Some(address) => Encoder::remote(address, self.cluster_token.as_ref(), &key.name)?,
+            None => Encoder::local(tokenizer.clone()),
+        };
+        Ok(ModelSpec {
+            key,
+            title: None,
+            end_tokens: config.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
+            defaults: GenerationDefaults::load(&checkpoint.dir).map_err(|error| anyhow!(error))?,
+            tokenizer,
+            encoder,
+            request_limit: None,
+        })
+    }
+
+    pub fn replica(&self, shards: Vec<Address>, epoch: u64) -> ReplicaSpec {
+        let Self { step_timeout, restart_timeout, .. } = *self;
+        ReplicaSpec { shards, cluster_token: self.cluster_token.clone(), epoch, step_timeout, restart_timeout }
+    }
+
+    /// Fetches the small files of the models that shards register.
+    fn resolver(self, args: ModelArgs) -> Resolver {
+        Box::new(move |key| {
+            let (maker, args) = (self.clone(), args.clone());
+            let describe = async move {
+                let source = Source { model_id: key.model_id.clone(), revision: key.revision.clone() };
+                let checkpoint = fetch(&source, Files::Metadata, &args.hub()).await?;
+                maker.describe(key, &args, (&checkpoint, &ModelConfig::load(&checkpoint.dir)?)).await
+            };
+            Box::pin(async { describe.await.map_err(|error| format!("{error:#}")) })
+        })
+    }
 }
 
 /// A router that is listening. Until it has a model, it answers probes and nothing else.
 pub struct Front<'a> {
     args: &'a FrontArgs,
-    router: Router,
+    pub router: Router,
+    pub models: ModelMaker,
     address: SocketAddr,
     server: JoinHandle<std::io::Result<()>>,
-}
-
-/// The model behind a front.
-pub struct Served {
-    pub handle: ModelHandle,
-    name: String,
-    chats: bool,
+    membership: Option<JoinHandle<()>>,
 }
 
 impl<'a> Front<'a> {
-    /// Comes before any download, so that a port in use fails at once.
-    pub async fn bind(args: &'a FrontArgs) -> Result<Self> {
-        args.token.token()?;
+    /// Comes before any download, so that a port in use fails at once. `model` says how to fetch the fleet's models.
+    pub async fn bind(args: &'a FrontArgs, model: &ModelArgs) -> Result<Self> {
+        let FrontArgs { step_timeout, restart_timeout, .. } = *args;
+        let (tokenizer_url, cluster_token) = (args.tokenizer_url.clone(), args.token.token()?);
+        let models = ModelMaker { tokenizer_url, cluster_token, step_timeout, restart_timeout };
         let guards = args.guards.guards()?;
         let wanted = args.address.socket_address()?;
         let listener = TcpListener::bind(wanted).await;
         let listener = listener.map_err(|e| anyhow!("cannot listen on {wanted} ({e}): change --port or --hostname"))?;
         let address = listener.local_addr()?;
-        tracing::info!(%address, "listening");
-        if !address.ip().is_loopback() && !args.guards.has_keys() {
-            tracing::warn!("anyone who can reach {address} can use the model: set --api-key");
-        }
         let router = Router::new(RouterOptions {
             max_concurrent_requests: args.max_concurrent_requests,
             payload_limit: args.payload_limit,
             limits: args.limits.limits(),
+            key_limits: args.keys.limits(),
+            share_prefix_cache: args.keys.share_prefix_cache,
+            max_queue_time: args.max_queue_time,
+            restart_timeout,
+            routing: args.routing,
         });
-        Ok(Self { args, server: tokio::spawn(router.clone().serve_guarded(listener, guards)), router, address })
-    }
-
-    pub async fn add_model(
-        &self,
-        source: &Source,
-        (checkpoint, config): (&Checkpoint, &ModelConfig),
-        shards: Vec<Address>,
-        epoch: u64,
-    ) -> Result<Served> {
-        let name = self.args.served_model_name.clone().unwrap_or_else(|| source.model_id.clone());
-        let dir = checkpoint.dir.clone();
-        let tokenizer = tokio::task::spawn_blocking(move || Tokenizer::load(&dir)).await??;
-        let chats = tokenizer.has_chat_template();
-        if !chats {
-            tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
+        let mut membership = None;
+        if let Some(store) = args.fleet.store().await? {
+            let cluster_token = models.cluster_token.clone();
+            let listener = Listener::bind(&args.peer_listen, cluster_token.clone()).await?;
+            let advertise = args.fleet.advertised(listener.address())?;
+            let resolve = models.clone().resolver(model.clone());
+            let options = ClusterOptions { store, listener, advertise, cluster_token, step_timeout, resolve };
+            membership = Some(tokio::spawn(router.clone().join(options)));
         }
-        let cluster_token = self.args.token.token()?;
-        let encoder = match &self.args.tokenizer_url {
-            Some(address) => Encoder::remote(address, cluster_token.as_ref(), &name)?,
-            None => Encoder::local(tokenizer.clone()),
-        };
-        let FrontArgs { step_timeout, restart_timeout, .. } = *self.args;
-        let handle = self.router.add_model(ModelSpec {
-            name: name.clone(),
-            revision: checkpoint.commit.clone(),
-            end_tokens: config.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
-            defaults: GenerationDefaults::load(&checkpoint.dir).map_err(|error| anyhow!(error))?,
-            tokenizer,
-            encoder,
-            replica: ReplicaSpec { shards, cluster_token, epoch, step_timeout, restart_timeout },
-        });
-        Ok(Served { handle, name, chats })
+        tracing::info!(%address, "listening");
+        if !address.ip().is_loopback() && !args.guards.has_keys() {
+            tracing::warn!("anyone who can reach {address} can use the model: set --api-key");
+        }
+        let server = tokio::spawn(router.clone().serve_guarded(listener, guards));
+        Ok(Self { args, router, models, address, server, membership })
     }
 
-    /// Serves until a signal has been honoured, or until `failed` says that the shards are gone for good.
-    pub async fn run(
-        self,
-        served: Served,
-        mut signals: Signals,
-        failed: impl Future<Output = anyhow::Error>,
-    ) -> Result<()> {
+    /// Serves until a signal has been honoured, or until `failed` says that there is no reason to go on.
+    pub async fn run(self, mut signals: Signals, failed: impl Future<Output = anyhow::Error>) -> Result<()> {
         let announced = async {
-            served.handle.ready().await.map_err(|reason| anyhow!(reason))?;
-            self.announce(&served);
-            std::future::pending::<Result<()>>().await
+            self.announce(&self.router.first_ready().await);
+            std::future::pending().await
         };
         let stopped = async {
             if signals.next().await == Stop::Drain {
@@ -150,24 +205,23 @@ impl<'a> Front<'a> {
             biased;
             () = stopped => Ok(()),
             error = failed => Err(error),
-            refused = announced => refused,
+            never = announced => never,
         };
-        if let Err(error) = &outcome {
-            // The full report holds log lines and paths, which are not for clients.
-            served.handle.fail(error.to_string().lines().next().unwrap_or_default().to_owned());
-        }
         self.router.shutdown();
+        if let Some(membership) = self.membership {
+            membership.await?;
+        }
         outcome.and(self.server.await?.context("the server failed"))
     }
 
-    fn announce(&self, served: &Served) {
+    fn announce(&self, model: &str) {
         let mut address = self.address;
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         let url = format!("{}://{address}", self.args.guards.scheme());
-        tracing::info!(url, model = served.name, "ready");
-        let (route, body) = match served.chats {
+        tracing::info!(url, model, "ready");
+        let (route, body) = match self.router.can_chat(model) {
             true => (
                 "chat/completions",
                 r#"{"messages":[{"role":"user","content":"Why is the sky blue?"}],"max_tokens":64}"#,

@@ -17,6 +17,9 @@ pub struct GuardArgs {
     /// A file of keys, one a line; read again when it changes
     #[arg(long, env = "SHARDFLEET_API_KEY_FILE", value_name = "FILE")]
     api_key_file: Option<PathBuf>,
+    /// The key that launches and stops models, which is off without it; it works for inference too
+    #[arg(long, env = "SHARDFLEET_ADMIN_KEY", hide_env_values = true, value_name = "KEY")]
+    pub admin_key: Option<String>,
     /// A PEM certificate chain, to serve TLS; read again when it changes
     #[arg(
         long,
@@ -42,6 +45,7 @@ impl GuardArgs {
         let options = GuardOptions {
             api_keys: self.keys(),
             api_key_file: self.api_key_file.clone(),
+            admin_key: self.admin_key.clone(),
             tls: self.tls_cert.clone().zip(self.tls_key.clone()),
             cors_origins: self.cors_allow_origin.clone(),
             read_timeout: Some(self.read_timeout),

@@ -1,7 +1,7 @@
-//! The flags that bound one request. They keep TGI's names, with defaults above what real clients send.
+//! The flags that bound one request, which keep TGI's names with defaults above what real clients send, and one key.
 
 use clap::{Args, builder::BoolishValueParser};
-use shardfleet_router::RequestLimits;
+use shardfleet_router::{KeyLimits, RequestLimits};
 
 use crate::options::positive;
 
@@ -35,6 +35,26 @@ impl LimitArgs {
             grammars: !self.disable_grammar_support,
             ..RequestLimits::default()
         }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits for each key")]
+pub struct KeyArgs {
+    /// The most requests of one key in a minute, over all routers that share --redis-url
+    #[arg(long, env = "SHARDFLEET_KEY_REQUESTS_PER_MINUTE", value_parser = positive, value_name = "N")]
+    key_requests_per_minute: Option<usize>,
+    /// The most prompt and output tokens of one key in a minute
+    #[arg(long, env = "SHARDFLEET_KEY_TOKENS_PER_MINUTE", value_parser = positive, value_name = "TOKENS")]
+    key_tokens_per_minute: Option<usize>,
+    /// Let keys reuse one another's cached prefixes, by which one can tell what another has sent
+    #[arg(long, env = "SHARDFLEET_SHARE_PREFIX_CACHE", value_parser = BoolishValueParser::new())]
+    pub share_prefix_cache: bool,
+}
+
+impl KeyArgs {
+    pub fn limits(&self) -> KeyLimits {
+        KeyLimits { requests: self.key_requests_per_minute, tokens: self.key_tokens_per_minute }
     }
 }
 

@@ -23,7 +23,7 @@ use tracing_subscriber::{
 /// The target under which the launcher repeats a child's line that is not a log line, such as a loader's error.
 pub const CHILD_OUTPUT: &str = "shardfleet::child";
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Logs")]
 pub struct LogArgs {
     /// For every process: error, warn, info, debug or trace

@@ -1,15 +1,19 @@
 //! The `shardfleet` binary: every role of a fleet, and the tools around it.
 
 mod chat;
+mod client;
 mod doctor;
+mod fleet;
 mod foreign;
 mod front;
 mod guards;
+mod hosting;
 mod lifeline;
 mod limits;
 mod logging;
 mod machine;
 mod model;
+mod models;
 mod options;
 mod plan;
 mod router;
@@ -37,7 +41,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model from this machine: a router, and shard processes that it supervises
+    /// Serve models from this machine: a router, and shard processes that it supervises
     Serve(serve::ServeArgs),
     /// Print placement, memory and budgets without loading weights
     Plan(plan::PlanArgs),
@@ -47,6 +51,8 @@ enum Command {
     Selftest(selftest::Args),
     /// Chat with a running server
     Chat(chat::ChatArgs),
+    /// List, launch and stop the models of a running server
+    Models(models::ModelsArgs),
     /// Put a server under load, and report throughput and latency
     Bench(shardfleet_loadtest::BenchArgs),
     /// Run a router alone, in front of shards that run elsewhere
@@ -68,9 +74,13 @@ impl Command {
             Self::Router(_) => Some(Role::Router),
             Self::Shard(args) => Some(Role::Shard(args.rank)),
             Self::Tokenizer(_) => Some(Role::Tokenizer),
-            Self::Plan(_) | Self::Doctor(_) | Self::Selftest(_) | Self::Chat(_) | Self::Bench(_) | Self::FirstGpu => {
-                None
-            }
+            Self::Plan(_)
+            | Self::Doctor(_)
+            | Self::Selftest(_)
+            | Self::Chat(_)
+            | Self::Models(_)
+            | Self::Bench(_)
+            | Self::FirstGpu => None,
         }
     }
 
@@ -93,6 +103,7 @@ impl Command {
             Self::Selftest(args) => selftest::run(args),
             Self::FirstGpu => machine::find::print_first_gpu(),
             Self::Chat(args) => chat::run(args).await,
+            Self::Models(args) => models::run(args).await,
             Self::Bench(args) => shardfleet_loadtest::run(args).await,
             Self::Router(args) => router::run(args).await,
             Self::Shard(args) => shard::run(args).await,

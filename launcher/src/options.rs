@@ -5,7 +5,7 @@
 use std::{
     env,
     net::{IpAddr, Ipv4Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -13,10 +13,11 @@ use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
 use shardfleet_checkpoint::{DType, HubOptions, Source, plan::Wishes};
 use shardfleet_proto::transport::ClusterToken;
+use shardfleet_tokenizer::Tokenizer;
 
 const DEFAULT_PORT: u16 = 3000;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// The same as --model-id
@@ -38,11 +39,30 @@ impl ModelArgs {
         self.huggingface_hub_cache.clone().into_iter().fold(HubOptions::from_env(), HubOptions::with_cache)
     }
 
+    /// Loads the tokenizer in a model's folder, off the async threads.
+    pub async fn tokenizer(&self, dir: &Path) -> Result<Tokenizer> {
+        let dir = dir.to_owned();
+        Ok(tokio::task::spawn_blocking(move || Tokenizer::load(&dir)).await??)
+    }
+
     pub fn source(&self) -> Result<Source> {
         // Read by hand, so that the variable gives way to a positional model instead of conflicting with it.
         let model_id = self.model.clone().or_else(|| self.model_id.clone()).or_else(|| env::var("MODEL_ID").ok());
         let model_id = model_id.context("name a model, such as --model-id HuggingFaceTB/SmolLM2-135M-Instruct")?;
         Ok(Source { model_id, revision: self.revision.clone().filter(|revision| !revision.is_empty()) })
+    }
+}
+
+#[derive(Args)]
+pub struct NameArgs {
+    /// The name that clients use [default: the model id as typed]
+    #[arg(long, env = "SHARDFLEET_SERVED_MODEL_NAME", value_name = "NAME")]
+    pub served_model_name: Option<String>,
+}
+
+impl NameArgs {
+    pub fn or(&self, model_id: String) -> String {
+        self.served_model_name.clone().unwrap_or(model_id)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
 use shardfleet_checkpoint::{
     DType, Files, ModelConfig, fetch,
@@ -11,6 +11,7 @@ use shardfleet_checkpoint::{
 };
 
 use crate::{
+    hosting::resources::{Resources, share_of},
     machine::{self, Machine, placement},
     options::Device,
     serve::ServeArgs,
@@ -37,7 +38,7 @@ pub struct PlanArgs {
 impl PlanArgs {
     /// The hardware that the flags describe, if they describe any.
     fn described(&self) -> Result<Option<Hardware>> {
-        let replica = &self.serve.replica;
+        let replica = &self.serve.launch.replica;
         Ok(match (self.gpu_memory, self.memory, machine::wanted_device(replica.device, &replica.gpu.choice)?) {
             (Some(_), _, Device::Cpu) => bail!("--gpu-memory describes GPUs, but --device is cpu: drop one of them"),
             (_, Some(_), Device::Cuda) => bail!("--memory describes a CPU host: for GPUs, give --gpu-memory"),
@@ -54,13 +55,21 @@ impl PlanArgs {
     }
 
     fn plan_here(&self, config: &ModelConfig, dtype: DType) -> Result<Plan> {
-        let replica = &self.serve.replica;
+        let replica = &self.serve.launch.replica;
         let machine = Machine::find(replica).map_err(|error| {
             anyhow!("{error}\nto plan for other GPUs, describe them, such as --gpu-count 2 --gpu-memory 24GiB")
         })?;
         let machine = machine.for_model(config, replica)?;
-        let mut plan = machine.plan(config, dtype, replica)?;
-        plan.notes.push(format!("it would run on {}", machine.describe(plan.num_shard)));
+        let (places, _) = Resources::default().place("", &machine, (config, dtype), &self.serve.launch)?;
+        let mut plan = places[0].plan.clone();
+        let subject = |index| if places.len() > 1 { format!("replica {index}") } else { "it".to_owned() };
+        for (index, place) in places.iter().enumerate() {
+            plan.notes.push(format!(
+                "{} would run on {}",
+                subject(index),
+                place.machine.describe(place.plan.num_shard)
+            ));
+        }
         if !plan.hardware.is_cpu() {
             plan.notes
                 .push("this counts each GPU's whole memory; `shardfleet doctor` shows how much is free now".into());
@@ -70,13 +79,17 @@ impl PlanArgs {
 }
 
 pub async fn run(args: PlanArgs) -> Result<()> {
-    args.serve.foreign.check()?;
-    args.serve.replica.check()?;
-    let (described, replica) = (args.described()?, &args.serve.replica);
-    let checkpoint = fetch(&args.serve.model.source()?, Files::Config, &args.serve.model.hub()).await?;
+    args.serve.launch.foreign.check()?;
+    args.serve.launch.replica.check()?;
+    ensure!(args.serve.config.is_none(), "`plan` takes one model and not --config: give each model's flags in turn");
+    let (replicas, replica) = (args.serve.launch.replicas, &args.serve.launch.replica);
+    let described = args.described()?.map(|hardware| share_of(hardware, replicas));
+    let has_gpu = !matches!(described, Some(Hardware::Gpus { count: 0, .. }));
+    ensure!(has_gpu, "too few GPUs for --replicas {replicas}: raise --gpu-count, or lower --cuda-memory-fraction");
+    let checkpoint = fetch(&args.serve.launch.model.source()?, Files::Config, &args.serve.launch.model.hub()).await?;
     let config = ModelConfig::load_for_planning(&checkpoint.dir)?;
     let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;
-    let plan = match described {
+    let mut plan = match described {
         None => args.plan_here(&config, dtype)?,
         Some(cpu @ Hardware::Cpu { .. }) => plan(&config, dtype, &cpu, &replica.wishes())?,
         Some(gpus) => {
@@ -84,6 +97,7 @@ pub async fn run(args: PlanArgs) -> Result<()> {
             placement::plan_for(&gpus, None, &config, dtype, replica)??
         }
     };
+    plan.notes.extend((replicas > 1).then(|| format!("this is one of {replicas} replicas")));
     let text = if args.json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
     Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?)
 }

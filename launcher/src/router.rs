@@ -2,40 +2,59 @@
 
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use shardfleet_checkpoint::{Files, ModelConfig, fetch};
 use shardfleet_proto::transport::Address;
 
 use crate::{
+    fleet,
     front::{Front, FrontArgs},
-    options::ModelArgs,
+    options::{ModelArgs, NameArgs},
     signals::Signals,
 };
 
 #[derive(Args)]
 pub struct RouterArgs {
-    /// The --listen address of every shard of the replica, in any order
-    #[arg(long, env = "SHARDFLEET_SHARDS", required = true, value_delimiter = ',', value_name = "ADDRESS,...")]
+    /// The --listen address of every shard of one replica, in any order; with --redis-url, shards register instead
+    #[arg(long, env = "SHARDFLEET_SHARDS", value_delimiter = ',', value_name = "ADDRESS,...")]
     shards: Vec<Address>,
-    /// Shards obey the router with the highest epoch [default: the time of start, in microseconds]
-    #[arg(long, env = "SHARDFLEET_EPOCH", value_name = "N")]
+    /// The --shards obey the router with the highest epoch [default: the time of start, in microseconds]
+    #[arg(long, env = "SHARDFLEET_EPOCH", requires = "shards", value_name = "N")]
     epoch: Option<u64>,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    name: NameArgs,
     #[command(flatten)]
     front: FrontArgs,
 }
 
 pub async fn run(args: RouterArgs) -> Result<()> {
     let epoch = args.epoch.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.as_micros() as u64);
-    let (source, mut signals) = (args.model.source()?, Signals::listen()?);
-    let front = Front::bind(&args.front).await?;
-    let added = async {
+    ensure!(!args.shards.is_empty() || args.front.fleet.is_on(), "give --shards, or --redis-url to find them there");
+    let source = (!args.shards.is_empty()).then(|| args.model.source()).transpose()?;
+    if source.is_none() && (args.model.source().is_ok() || args.name.served_model_name.is_some()) {
+        tracing::info!("a model id and --served-model-name are not needed: the router serves whatever shards register");
+    }
+    let signals = Signals::listen()?;
+    let front = Front::bind(&args.front, &args.model).await?;
+    let (router, models) = (front.router.clone(), front.models.clone());
+    let pin = async {
+        let Some(source) = source else { return Ok(()) };
         let checkpoint = fetch(&source, Files::Metadata, &args.model.hub()).await?;
-        front.add_model(&source, (&checkpoint, &ModelConfig::load(&checkpoint.dir)?), args.shards, epoch).await
+        let key = fleet::model_key(args.name.or(source.model_id.clone()), &source, &checkpoint)?;
+        let spec = models.describe(key, &args.model, (&checkpoint, &ModelConfig::load(&checkpoint.dir)?)).await?;
+        let model = router.add_model(spec);
+        model.add_replica(models.replica(args.shards.clone(), epoch), Vec::new());
+        tracing::info!(epoch, "waiting for the shards");
+        model.ready().await.map(drop).map_err(|reason| anyhow!(reason))
     };
-    let Some(served) = signals.unless_stopped(added).await? else { return Ok(()) };
-    tracing::info!(epoch, "waiting for the shards");
-    front.run(served, signals, std::future::pending()).await
+    let failed = async {
+        match pin.await {
+            Ok(()) => std::future::pending().await,
+            Err(error) => error,
+        }
+    };
+    front.run(signals, failed).await
 }

@@ -1,17 +1,20 @@
 //! `shardfleet shard`: one rank of a replica, alone or as a child of `serve`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
+use rustix::thread::{CpuSet, sched_setaffinity};
 use shardfleet_checkpoint::plan::Hardware;
 use shardfleet_proto::transport::{Address, Listener};
+use shardfleet_router::{Registration, ShardRecord};
 use shardfleet_shard::{Assignment, Device, Failure, Phase, ShardOptions};
 use tokio::sync::Notify;
 
 use crate::{
+    fleet::{self, FleetArgs},
     lifeline::{self, Status},
     machine::Machine,
     model::{self, Model},
-    options::{GraceArgs, ModelArgs, ReplicaArgs, TokenArgs},
+    options::{GraceArgs, ModelArgs, NameArgs, ReplicaArgs, TokenArgs},
     signals::{Signals, Stop},
 };
 
@@ -26,6 +29,12 @@ pub struct ShardArgs {
     /// The --listen address of rank 0; every other rank needs it
     #[arg(long, env = "SHARDFLEET_MASTER_ADDR", value_name = "ADDRESS")]
     master_addr: Option<Address>,
+    /// With --redis-url, what all ranks of this group call it [default: rank 0's address, as --master-addr spells it]
+    #[arg(long, env = "SHARDFLEET_REPLICA_NAME", value_name = "NAME")]
+    replica_name: Option<String>,
+    /// The processors that the launcher has set aside for its replica
+    #[arg(long, hide = true, value_delimiter = ',')]
+    cores: Vec<usize>,
     /// Report to a launcher on standard output, and exit when it does
     #[arg(long, hide = true)]
     supervised: bool,
@@ -39,7 +48,11 @@ pub struct ShardArgs {
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
+    name: NameArgs,
+    #[command(flatten)]
     replica: ReplicaArgs,
+    #[command(flatten)]
+    fleet: FleetArgs,
 }
 
 pub async fn run(args: ShardArgs) -> Result<()> {
@@ -63,6 +76,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         tracing::info!(%phase, "phase");
     };
     enter(Phase::Starting);
+    confine(&args.cores)?;
     let (rank, size) = (args.rank, args.replica.wishes().num_shard.unwrap_or(1));
     ensure!(rank < size, "--rank {rank} needs a --num-shard above it, and that is {size}");
     ensure!(rank == 0 || args.master_addr.is_some(), "rank {rank} needs --master-addr, the --listen address of rank 0");
@@ -77,6 +91,8 @@ async fn serve(args: &ShardArgs) -> Result<()> {
     if !supervised {
         tracing::info!(address = %listener.address(), "listening");
     }
+    let store = args.fleet.store().await?;
+    let advertised = store.as_ref().map(|_| args.fleet.advertised(listener.address())).transpose()?;
 
     if !source.is_folder()? {
         enter(Phase::Downloading);
@@ -87,6 +103,14 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         machine.announce(size, isa.name());
         tracing::info!("{plan}");
     }
+    // It registers before it loads, so that routers show it as starting and fetch the tokenizer meanwhile.
+    let model = fleet::model_key(args.name.or(source.model_id.clone()), &source, &checkpoint)?;
+    let registration = store.zip(advertised).map(|(store, address)| {
+        let leader = args.master_addr.as_ref().filter(|_| rank > 0).unwrap_or(&address);
+        let replica = args.replica_name.clone().unwrap_or_else(|| leader.to_string());
+        let device = if let Machine::OneRank(gpu) = &machine { gpu.to_string() } else { "cpu".to_owned() };
+        Registration { store, address, record: ShardRecord { replica, rank, size, model, device, draining: false } }
+    });
     let pool_given = args.replica.wishes().max_batch_total_tokens.is_some() && !args.pool_is_derived;
     let device = match machine {
         Machine::OneRank(gpu) => Device::Cuda(args.replica.gpu.backend_options(gpu.ordinal, pool_given)),
@@ -107,8 +131,28 @@ async fn serve(args: &ShardArgs) -> Result<()> {
             let _ = tokio::time::timeout(args.grace.graceful_termination_timeout, signals.next()).await;
         }
     };
-    tokio::select! {
-        ended = shardfleet_shard::run(options, listener, enter, drain.notified()) => Ok(ended?),
+    let drained = async {
+        match &registration {
+            Some(registration) => registration.keep(drain.notified()).await,
+            None => drain.notified().await,
+        }
+    };
+    let outcome = tokio::select! {
+        ended = shardfleet_shard::run(options, listener, enter, drained) => ended,
         () = out_of_time => Ok(()),
+    };
+    if let Some(registration) = registration {
+        registration.leave().await;
     }
+    Ok(outcome?)
+}
+
+/// Threads that start later inherit it.
+fn confine(cores: &[usize]) -> Result<()> {
+    if cores.is_empty() {
+        return Ok(());
+    }
+    let mut set = CpuSet::new();
+    cores.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| set.set(core));
+    sched_setaffinity(None, &set).with_context(|| format!("cannot run on the processors {cores:?}"))
 }

@@ -56,9 +56,13 @@ def openvino(python: str, model: Path) -> Command:
     return lambda port: [python, script, str(model / "model.gguf"), str(port), str(model / "tokenizer.json")]
 
 
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    return free_ports(1)[0]
 
 
 @contextlib.contextmanager

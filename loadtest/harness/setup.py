@@ -41,14 +41,23 @@ def run(command: list[str], failure: str) -> str:
     return result.stdout
 
 
+def build(name: str, *selection: str) -> str:
+    command = ["cargo", "build", "--release", "--locked", "--manifest-path", str(ROOT / "Cargo.toml"), *selection]
+    messages = run([*command, "--message-format=json-render-diagnostics"], "the release build failed")
+    executables = [json.loads(line).get("executable") for line in messages.splitlines()]
+    return str(next(path for path in executables if path and Path(path).name == name))
+
+
 def release_binary() -> str:
     """Builds shardfleet, unless SHARDFLEET_BIN names the binary to use."""
-    if given := os.environ.get("SHARDFLEET_BIN"):
-        return given
-    build = ["cargo", "build", "--release", "--locked", "--manifest-path", str(ROOT / "Cargo.toml")]
-    messages = run([*build, "--message-format=json-render-diagnostics"], "the release build failed")
-    executables = [json.loads(line).get("executable") for line in messages.splitlines()]
-    return str(next(path for path in executables if path and Path(path).name == "shardfleet"))
+    return os.environ.get("SHARDFLEET_BIN") or build("shardfleet")
+
+
+def example(name: str) -> str:
+    """Builds a program of loadtest/examples, unless cargo has put one beside SHARDFLEET_BIN."""
+    if (given := os.environ.get("SHARDFLEET_BIN")) and (beside := Path(given).parent / "examples" / name).exists():
+        return str(beside)
+    return build(name, "--package", "shardfleet", "--package", "shardfleet-loadtest", "--example", name)
 
 
 def peer_python() -> str:

@@ -1,6 +1,8 @@
 //! Folds the engine's updates for one choice into chunks: ids become text, stop strings cut it, and in a conversation
 //! it is split into reasoning, content and tool calls.
 
+use std::time::Instant;
+
 use shardfleet_proto::shard::ScoredToken;
 use shardfleet_tokenizer::{Decoder, Tokenizer};
 
@@ -46,7 +48,8 @@ impl Detokenizer {
         }
     }
 
-    pub fn apply(&mut self, update: Update, chunk: &mut Chunk) {
+    /// `started` is when the choice left the queue.
+    pub fn apply(&mut self, update: Update, started: impl FnOnce() -> Instant, chunk: &mut Chunk) {
         self.prompt_scores.extend(update.prompt_scores);
         let mut reason = update.finish.map(|finish| match finish {
             shardfleet_scheduler::Finish::Length => Reason::Length,
@@ -81,7 +84,7 @@ impl Detokenizer {
             let called = self.parser.as_mut().is_some_and(|parser| parser.finish(&mut chunk.said));
             let reason = if called && reason != Reason::Length { Reason::ToolCalls } else { reason };
             let Self { prompt_tokens, generated_tokens, seed, .. } = *self;
-            let Update { cached_tokens, started, .. } = update;
+            let (cached_tokens, started) = (update.cached_tokens, started());
             chunk.finish = Some(Finish { reason, prompt_tokens, generated_tokens, cached_tokens, seed, started });
         }
     }

@@ -15,8 +15,12 @@ pub(crate) enum Error {
     TooLarge(usize),
     #[error("the model {asked:?} is not served here; the served models are {served:?}")]
     UnknownModel { asked: String, served: Vec<String> },
-    #[error("the server has its limit of {0} open requests: retry shortly, or raise --max-concurrent-requests")]
-    Overloaded(usize),
+    /// Too many requests are open.
+    #[error("{0}")]
+    Overloaded(String),
+    /// The key has used what it may in a minute.
+    #[error("{0}")]
+    RateLimited(String),
     /// The request is sound, and may succeed later or on another server.
     #[error("{0}")]
     Unavailable(String),

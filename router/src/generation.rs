@@ -11,7 +11,9 @@ use futures_util::{
 use shardfleet_proto::shard::{Alternative, ScoredToken};
 use shardfleet_tokenizer::Tokenizer;
 
-use crate::{chat::Said, detokenizer::Detokenizer, engine::Ticket, error::Error, front::Slot, request::Fan};
+use crate::{
+    chat::Said, detokenizer::Detokenizer, error::Error, front::Slot, quota::Meter, replica::Flight, request::Fan,
+};
 
 /// Bounds one message, and the time for which a reader that fell behind keeps a thread.
 const MAX_CHUNK_TOKENS: usize = 64;
@@ -118,6 +120,9 @@ impl Context {
 /// Dropping it cancels the request.
 pub(crate) struct Generation {
     choices: SelectAll<BoxStream<'static, Result<Chunk, Error>>>,
+    /// Choices beyond the places of the slot, which start as others end.
+    pending: std::vec::IntoIter<BoxStream<'static, Result<Chunk, Error>>>,
+    meter: Option<Meter>,
     /// Given up as soon as the reply ends, so that a client may send its next request the moment it sees the end.
     slot: Option<Slot>,
     fan: Fan,
@@ -127,15 +132,30 @@ pub(crate) struct Generation {
 
 impl Generation {
     /// `choices` holds `fan.generated` for each prompt.
-    pub fn new(choices: Vec<(Ticket, Detokenizer)>, fan: Fan, prompt_tokens: usize, slot: Slot) -> Self {
+    pub fn new(
+        choices: Vec<(Flight, Detokenizer)>,
+        fan: Fan,
+        prompt_tokens: usize,
+        slot: Slot,
+        meter: Option<Meter>,
+    ) -> Self {
         let unfinished = choices.len();
-        let choices = choices.into_iter().enumerate().map(|(index, (ticket, text))| {
-            let choice = Choice { ticket: Some(ticket), failure: None, text };
+        let choices = choices.into_iter().enumerate().map(|(index, (flight, text))| {
+            let choice = Choice { flight: Some(flight), failure: None, text };
             let chunks = stream::unfold(choice, |mut choice| async { Some((choice.next().await?, choice)) });
             chunks.map(move |chunk| Ok(Chunk { index, prompt: index / fan.generated, ..chunk? })).boxed()
         });
         let usage = Usage { prompt_tokens, ..Usage::default() };
-        Self { choices: choices.collect(), slot: Some(slot), fan, unfinished, usage }
+        let mut pending = choices.collect::<Vec<_>>().into_iter();
+        Self {
+            choices: pending.by_ref().take(slot.places).collect(),
+            pending,
+            meter,
+            slot: Some(slot),
+            fan,
+            unfinished,
+            usage,
+        }
     }
 
     /// The next chunk of any choice. An error ends them all. Safe to cancel.
@@ -143,14 +163,18 @@ impl Generation {
         let next = self.choices.next().await?.map(|chunk| self.count(chunk));
         if next.as_ref().map_or(true, |chunk| chunk.last) {
             self.choices.clear();
-            self.slot = None;
+            (self.pending, self.slot, self.meter) = Default::default();
         }
         Some(next)
     }
 
     fn count(&mut self, chunk: Chunk) -> Chunk {
         self.usage.generated_tokens += chunk.tokens.len();
+        if let Some(meter) = &mut self.meter {
+            meter.tokens = self.usage.generated_tokens;
+        }
         if let Some(finish) = chunk.finish {
+            self.choices.extend(self.pending.next());
             self.unfinished -= 1;
             // A prompt's later choices find what its first has computed, which is no saving to report.
             if chunk.index.is_multiple_of(self.fan.generated) {
@@ -187,7 +211,7 @@ impl Generation {
 
 struct Choice {
     /// Dropped when the choice ends, which frees its work after a stop string.
-    ticket: Option<Ticket>,
+    flight: Option<Flight>,
     /// Follows the tokens that arrived before it.
     failure: Option<Error>,
     text: Detokenizer,
@@ -197,21 +221,21 @@ impl Choice {
     /// Waits for a token or the end, and adds the tokens that are already waiting.
     async fn next(&mut self) -> Option<Result<Chunk, Error>> {
         let mut chunk = Chunk { first: self.text.generated_tokens == 0, ..Chunk::default() };
-        while let Some(ticket) = &mut self.ticket {
+        while let Some(flight) = &mut self.flight {
             let update = match chunk.tokens.len() {
-                0 => Some(ticket.next().await),
+                0 => Some(flight.next().await),
                 MAX_CHUNK_TOKENS => None,
                 // Clients time the first token, so it leaves without waiting for others to be decoded.
                 _ if self.text.generated_tokens == 1 => None,
-                _ => ticket.try_next(),
+                _ => flight.try_next(),
             };
             match update {
-                Some(Ok(update)) => self.text.apply(update, &mut chunk),
+                Some(Ok(update)) => self.text.apply(update, || flight.started(), &mut chunk),
                 Some(Err(error)) => self.failure = Some(error),
                 None => break,
             }
             if chunk.finish.is_some() || self.failure.is_some() {
-                self.ticket = None;
+                self.flight = None;
             }
         }
         if chunk.tokens.is_empty() && chunk.finish.is_none() { self.failure.take().map(Err) } else { Some(Ok(chunk)) }

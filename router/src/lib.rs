@@ -5,12 +5,16 @@
 //! 1. `api` turns an OpenAI, TGI or gRPC call into a `request::Draft`.
 //! 2. `start` finds the model, takes a concurrency slot and has the prompt encoded; `request` validates the rest.
 //!    `chat` fits tools to the model's template, and `constraint` makes the grammar.
-//! 3. `engine` schedules it and exchanges steps with the shards. It sees token ids, never text.
-//! 4. `generation` gathers its choices on the client's own task. `detokenizer` turns the ids of each into text, applies
+//! 3. `replica` chooses where each choice runs, and moves it if that replica is lost. `cluster` forwards it if another
+//!    router drives the replica.
+//! 4. `engine` schedules it and exchanges steps with the shards. It sees token ids, never text.
+//! 5. `generation` gathers its choices on the client's own task. `detokenizer` turns the ids of each into text, applies
 //!    stop strings, and has `chat` separate reasoning and tool calls.
 
+mod admission;
 mod api;
 mod chat;
+mod cluster;
 mod constraint;
 mod defaults;
 mod detokenizer;
@@ -19,16 +23,30 @@ mod error;
 mod front;
 mod generation;
 mod guard;
+mod lifecycle;
 mod model;
+mod quota;
+mod replica;
 mod request;
 mod server;
 mod start;
 mod stop;
 mod tokenize;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use cluster::{ClusterOptions, Registration, Resolver, ShardRecord, Store};
 pub use defaults::GenerationDefaults;
 pub use engine::ReplicaSpec;
 pub use front::{Router, RouterOptions};
 pub use guard::{GuardOptions, Guards};
-pub use model::{ModelHandle, ModelSpec};
+pub use lifecycle::{Launch, Lifecycle, LifecycleError, ModelHandle, ReplicaHandle};
+pub use model::{ModelKey, ModelSpec};
+pub use quota::KeyLimits;
+pub use replica::Routing;
 pub use request::RequestLimits;
+
+/// One request's panic must not take the others with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -159,6 +159,10 @@ pub(crate) struct Bounds<'a> {
     pub group: Arc<Group>,
     pub limits: RequestLimits,
     pub end_tokens: &'a [u32],
+    /// Stands for the caller's key.
+    pub owner: u64,
+    /// Only requests with the same one share cached prefixes.
+    pub cache_owner: u64,
 }
 
 impl Draft {
@@ -182,7 +186,7 @@ impl Draft {
         prompts: Vec<Vec<u32>>,
         fan: Fan,
         grammar: Option<(&'static str, Grammar)>,
-        Bounds { group, limits, end_tokens }: Bounds,
+        Bounds { group, limits, end_tokens, owner, cache_owner }: Bounds,
     ) -> Result<Vec<ValidRequest>, Error> {
         let Self { names, stopping, scoring, .. } = self;
         let (grammar_field, grammar) = grammar.unzip();
@@ -191,7 +195,7 @@ impl Draft {
         let end_tokens = stopping.end_tokens(of_model, &group)?;
         stopping.text.check(limits.max_stop_sequences)?;
         at_most("cache_salt", self.cache_salt.len(), MAX_SALT_BYTES, "bytes")?;
-        let prompts = prompts.into_iter().map(|prompt| self.tokens(prompt, &end_tokens, &group));
+        let prompts = prompts.into_iter().map(|prompt| self.tokens(prompt, &end_tokens, &group, (owner, cache_owner)));
         let prompts = prompts.collect::<Result<Vec<_>, _>>()?;
         let room = prompts.iter().map(|tokens| tokens.max_tokens).min().unwrap_or(0);
         let min_tokens = within("min_tokens", stopping.min_tokens.unwrap_or(0), 0..=room as i64)? as u32;
@@ -223,7 +227,13 @@ impl Draft {
         Ok(choices.map(request).collect())
     }
 
-    fn tokens(&self, mut prompt: Vec<u32>, end_tokens: &[u32], group: &Group) -> Result<Request, Error> {
+    fn tokens(
+        &self,
+        mut prompt: Vec<u32>,
+        end_tokens: &[u32],
+        group: &Group,
+        (owner, cache_owner): (u64, u64),
+    ) -> Result<Request, Error> {
         let longest = i64::from(group.max_input_tokens);
         let keep = match self.truncate {
             None => i64::MAX,
@@ -240,7 +250,8 @@ impl Draft {
             end_tokens: end_tokens.to_vec(),
             score_prompt: self.scoring.prompt,
             priority: self.priority.clamp(-MAX_PRIORITY, MAX_PRIORITY) as i16,
-            cache_salt: self.cache_salt.clone(),
+            cache_salt: format!("{cache_owner:016x}{}", self.cache_salt),
+            owner,
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The way from a draft to a generation. Every refusal happens here, before a reply's first byte.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use shardfleet_tokenizer::Input;
 
@@ -10,7 +10,9 @@ use crate::{
     detokenizer::Detokenizer,
     error::Error,
     generation::{Context, Generation},
+    guard::Caller,
     model::Model,
+    replica::Flight,
     request::{Bounds, Draft, Prompt},
 };
 
@@ -31,12 +33,13 @@ impl Router {
         prompts: Vec<Prompt>,
         mut draft: Draft,
     ) -> Result<(Generation, Context), Error> {
-        let (received, limits) = (Instant::now(), self.options().limits);
+        let (received, options, owner) = (Instant::now(), self.options(), Caller::current().owner);
+        let limits = options.limits;
         let model = self.model(model)?;
         let fan = draft.fan(prompts.len(), &limits)?;
         // Taken before encoding and compiling, so that it bounds their queues too.
-        let slot = self.take_slot(prompts.len() * fan.generated)?;
-        let group = model.engine.accepting()?;
+        let slot = self.take_slot(&model, prompts.len() * fan.generated)?;
+        let group = model.accepting()?;
         let Encoded { ids, characters, reading } = encode(&model, draft.names.prompt, prompts).await?;
 
         let constraint = match &reading {
@@ -46,22 +49,40 @@ impl Router {
         let grammar = constraint.map(|constraint| constraint.grammar(limits.grammars)).transpose()?;
         model.defaults.fill(&mut draft.sampling);
         let hardware = format!("{}-{}", group.size, group.device);
-        let requests = draft.validate(ids, fan, grammar, Bounds { group, limits, end_tokens: &model.end_tokens })?;
-        if let Some(grammar) = &requests[0].rules.grammar {
-            model.engine.prepare(requests[0].grammar_field, grammar).await?;
-        }
-
+        let cache_owner = if options.share_prefix_cache { 0 } else { owner };
+        let bounds = Bounds { group, limits, end_tokens: &model.end_tokens, owner, cache_owner };
+        let requests = draft.validate(ids, fan, grammar, bounds)?;
         let prompts: Vec<_> = requests.iter().step_by(fan.generated).map(|each| each.tokens.prompt.clone()).collect();
         let prompt_tokens = prompts.iter().map(Vec::len).sum();
-        let (name, tokenizer, queued) = (model.name.clone(), model.tokenizer.clone(), Instant::now());
-        // The choices of a prompt arrive together, so the scheduler computes its full blocks once.
-        let choices = requests.into_iter().map(|request| {
-            let text = Detokenizer::new(&tokenizer, &request, &draft.stopping, reading.as_ref());
-            (model.engine.submit(request), text)
-        });
-        let generation = Generation::new(choices.collect(), fan, prompt_tokens, slot);
+        let meter = self.charge(prompt_tokens).await?;
+
+        let (name, tokenizer) = (model.key.name.clone(), model.tokenizer.clone());
+        let queue = async {
+            let (prepared, queued) = (Flight::prepare(&model, &requests[0]).await?, Instant::now());
+            let choice = |request| {
+                let text = Detokenizer::new(&tokenizer, &request, &draft.stopping, reading.as_ref());
+                (Flight::new(model.clone(), request, prepared.clone()), text)
+            };
+            let mut choices: Vec<_> = requests.into_iter().map(choice).collect();
+            // The choices of a prompt arrive together, so the scheduler computes its full blocks once.
+            choices.iter_mut().take(slot.places).for_each(|(flight, _)| flight.launch());
+            if options.max_queue_time.is_some() {
+                choices[0].0.start().await?;
+            }
+            Ok::<_, Error>((choices, queued))
+        };
+        let (choices, queued) = match options.max_queue_time {
+            None => queue.await?,
+            Some(most) => tokio::time::timeout(most, queue).await.map_err(|_| queued_too_long(most))??,
+        };
+        let generation = Generation::new(choices, fan, prompt_tokens, slot, meter);
         Ok((generation, Context { model: name, tokenizer, prompts, characters, hardware, received, queued }))
     }
+}
+
+fn queued_too_long(most: Duration) -> Error {
+    let seconds = most.as_secs_f32();
+    Error::Unavailable(format!("the request did not start within {seconds} s: retry it, or raise --max-queue-time"))
 }
 
 async fn encode(model: &Model, field: &str, prompts: Vec<Prompt>) -> Result<Encoded, Error> {

@@ -28,7 +28,7 @@ impl Router {
         with_spans: bool,
     ) -> Result<Tokenized, Error> {
         let model = self.model(model)?;
-        let _slot = self.take_slot(1)?;
+        let _slot = self.take_slot(&model, 1)?;
         let failed = |error| Error::encoding(field, error);
         let (ids, text, add_special_tokens) = match prompt {
             Prompt::Tokens(_) => return Err(Error::invalid(field, "is tokenized already")),
@@ -60,8 +60,8 @@ impl Router {
         skip_special_tokens: bool,
     ) -> Result<String, Error> {
         let model = self.model(model)?;
-        let _slot = self.take_slot(1)?;
-        check_vocabulary(field, &ids, &*model.engine.group()?)?;
+        let _slot = self.take_slot(&model, 1)?;
+        check_vocabulary(field, &ids, &*model.group()?)?;
         self.work(move || model.tokenizer.decode(&ids, skip_special_tokens)).await
     }
 }

@@ -55,6 +55,28 @@ def test_each_rank_gets_its_listed_gpu(host, model, flags, variables, expected):
 
 
 @pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("--gpus 2,0", [[2], [0]]), ("--num-shard 2 --cuda-memory-fraction 0.5", [[0, 1], [2, 0]])],
+    ids=["apart", "shared"],
+)
+def test_replicas_share_a_gpu_only_through_fractions(host, model, flags, expected):
+    server = host.serve(model, "--replicas", 2, *flags.split())
+    server.ready().wait_for_replicas(2)
+    used = {pid: gpu for gpu, pid in host.used_bytes()}
+    assert [[used[pid] for pid in server.shard_pids(replica)] for replica in range(2)] == expected
+
+
+def test_a_launch_gets_the_gpus_that_other_models_leave(host, model):
+    client, admin = host.serve(model, "--gpus", 1, "--admin-key", "key").ready(), {"Authorization": "Bearer key"}
+    body = {"model_name": "second", "model_path": str(model)}
+    assert "too few GPUs" in client.post("/v1/models", {**body, "gpu_idx": 1}, admin).json(503)["detail"]
+    client.post("/v1/models", {**body, "n_gpu": 2}, admin).json()
+    first, second = client.get("/v1/models/second").json()["accelerators"]
+    assert uuid(0) in first
+    assert uuid(2) in second
+
+
+@pytest.mark.parametrize(
     ("flags", "variables", "words"),
     [
         ("", {"CUDA_VISIBLE_DEVICES": ""}, ["CUDA_VISIBLE_DEVICES", "--device cpu"]),
@@ -63,6 +85,8 @@ def test_each_rank_gets_its_listed_gpu(host, model, flags, variables, expected):
         ("--gpus MIG-1234", {}, ["MIG-1234 names no MIG slice"]),
         ("--gpus 0,0 --num-shard 2", {}, ["listed twice", "--share-gpus"]),
         ("--num-shard 4", {}, ["needs a GPU for each shard", "are 3"]),
+        ("--replicas 2 --num-shard 2", {}, ["too few GPUs", "--cuda-memory-fraction"]),
+        ("--replicas 4 --cuda-memory-fraction 0.6", {}, ["too few GPUs"]),
         ("--device cpu --gpus 0", {}, ["--gpus", "--device is cpu"]),
         ("--device auto --gpus 0", {"STANDIN_GPUS": "7.0"}, ["compute capability 7.0", "7.5 or later"]),
         ("--dtype bfloat16", {"STANDIN_GPUS": "7.5"}, ["has no bfloat16", "--dtype float16"]),

@@ -88,9 +88,9 @@ class Client:
     def post(self, path: str, body: object, headers: dict[str, str] | None = None) -> Reply:
         return read_reply(self.send(path, body, headers))
 
-    def get(self, path: str) -> Reply:
+    def get(self, path: str, headers: dict[str, str] | None = None) -> Reply:
         connection = self.connect()
-        connection.request("GET", path)
+        connection.request("GET", path, headers=headers or {})
         return read_reply(connection)
 
     def health(self) -> int | None:
@@ -102,6 +102,13 @@ class Client:
 
     def replica(self) -> Any:
         return self.get("/v1/fleet").json()["models"][0]["replicas"][0]
+
+    def replicas(self) -> list[Any]:
+        """Of every model."""
+        return [replica for model in self.get("/v1/fleet").json()["models"] for replica in model["replicas"]]
+
+    def wait_for_replicas(self, count: int) -> None:
+        wait_until(lambda: [each["state"] for each in self.replicas()] == ["ready"] * count, f"{count} ready replicas")
 
     def wait_for_replica(self, **wanted: int) -> None:
         wait_until(lambda: wanted.items() <= self.replica().items(), f"a replica with {wanted}")

@@ -97,9 +97,9 @@ class Process:
         errors = [event["message"] for event in self.events if event["level"] == "ERROR"]
         return [message for message in errors if message.startswith("rank ") and " failed while " in message]
 
-    def shard_pids(self) -> list[int]:
+    def shard_pids(self, replica: int = 0) -> list[int]:
         """The newest process of each rank."""
-        pids = {event["shard"]: event["pid"] for event in self.find("started a shard")}
+        pids = {event["shard"]: event["pid"] for event in self.find("started a shard", replica=replica)}
         return [pids[rank] for rank in sorted(pids)]
 
     def living_shards(self) -> list[int]:

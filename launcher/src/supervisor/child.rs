@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use clap::Args;
 use shardfleet_proto::transport::Address;
 use shardfleet_shard::{Cause, Failure, Phase};
 use tokio::{
@@ -21,6 +22,7 @@ use super::GroupSpec;
 use crate::{
     lifeline::{HEARTBEAT, Status},
     logging::{CHILD_OUTPUT, Role},
+    shard::ShardArgs,
 };
 
 const KEPT_LINES: usize = 10;
@@ -96,7 +98,14 @@ pub struct Child {
 impl Child {
     pub fn spawn(spec: &GroupSpec, rank: usize, addresses: &[Address]) -> Result<Self> {
         // This very binary, even if an upgrade has since replaced the file.
-        let mut process = Command::new("/proc/self/exe")
+        let mut command = Command::new("/proc/self/exe");
+        // Its flags say everything. The variables were for the launcher, or for another model.
+        for variable in
+            ShardArgs::augment_args(clap::Command::new("shard")).get_arguments().filter_map(clap::Arg::get_env)
+        {
+            command.env_remove(variable);
+        }
+        let mut process = command
             .arg0(std::env::args_os().next().unwrap_or_else(|| "shardfleet".into()))
             .args(["shard", "--supervised", "--rank", &rank.to_string()])
             .args(["--listen", &addresses[rank].to_string(), "--master-addr", &addresses[0].to_string()])
@@ -107,9 +116,6 @@ impl Child {
             .arg("--graceful-termination-timeout=1000000")
             // Otherwise RUST_BACKTRACE makes a failing grammar take minutes, a backtrace for each of its levels.
             .env("RUST_LIB_BACKTRACE", "0")
-            .env_remove("REVISION")
-            .env_remove("MAX_INPUT_LENGTH")
-            .env_remove("SHARDFLEET_CLUSTER_TOKEN")
             // Its own process group keeps it clear of the terminal's signals.
             .process_group(0)
             .stdin(Stdio::null())
@@ -118,7 +124,7 @@ impl Child {
             .kill_on_drop(true)
             .spawn()
             .with_context(|| format!("cannot start the shard of rank {rank}"))?;
-        tracing::info!(shard = rank, pid = process.id(), "started a shard");
+        tracing::info!(model = spec.model, replica = spec.replica, shard = rank, pid = process.id(), "started a shard");
         Ok(Self {
             statuses: BufReader::new(process.stdout.take().expect("piped above")).split(b'\n'),
             logs: BufReader::new(process.stderr.take().expect("piped above")).split(b'\n'),

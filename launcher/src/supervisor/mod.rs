@@ -11,6 +11,7 @@ use std::{ffi::OsString, os::unix::fs::PermissionsExt, path::PathBuf, time::Dura
 use anyhow::{Context, Result, anyhow};
 use shardfleet_checkpoint::host::oom_kill_count;
 use shardfleet_proto::transport::Address;
+use shardfleet_router::ReplicaHandle;
 use shardfleet_shard::Phase;
 use tempfile::TempDir;
 use tokio::{
@@ -44,6 +45,9 @@ impl RankSpec {
 }
 
 pub struct GroupSpec {
+    /// The served name, and which of its replicas this is, for the log.
+    pub model: String,
+    pub replica: usize,
     pub ranks: Vec<RankSpec>,
     /// The flags of `shardfleet shard` that every rank shares.
     pub arguments: Vec<OsString>,
@@ -77,8 +81,12 @@ impl Supervisor {
         (0..self.spec.ranks.len()).map(|rank| Address::Unix(self.sockets.path().join(format!("{rank}.sock")))).collect()
     }
 
+    pub fn devices(&self) -> Vec<String> {
+        self.spec.ranks.iter().map(|rank| rank.device.clone()).collect()
+    }
+
     /// Restarts the group after each failure. Returns the report of a failure at start, or of a crash loop.
-    pub async fn keep_alive(&mut self, tokens_served: impl Fn() -> u64) -> anyhow::Error {
+    pub async fn keep_alive(&mut self, replica: &ReplicaHandle) -> anyhow::Error {
         let (mut has_served, mut failures, mut tokens) = (false, 0, 0);
         loop {
             let endings = self.failure().await;
@@ -87,15 +95,16 @@ impl Supervisor {
             if !has_served {
                 return anyhow!("{report}");
             }
-            failures = if tokens_served() > tokens { 1 } else { failures + 1 };
-            tokens = tokens_served();
+            failures = if replica.tokens_served() > tokens { 1 } else { failures + 1 };
+            tokens = replica.tokens_served();
             if failures == CRASH_LOOP {
                 return anyhow!(
                     "{report}\ngiving up: a crash loop of {CRASH_LOOP} failures with no token served between them"
                 );
             }
             let back_off = FIRST_BACK_OFF * (1 << (failures - 1));
-            tracing::error!("{report}");
+            tracing::error!(model = self.spec.model, replica = self.spec.replica, "{report}");
+            replica.note_failure(report.to_string().lines().next().unwrap_or_default().to_owned());
             tracing::info!(failures, "restarting the group in {:.1} s", back_off.as_secs_f32());
             tokio::time::sleep(back_off).await;
             if let Err(error) = self.start_group() {

@@ -16,7 +16,7 @@ mod sequence;
 mod step;
 
 pub use plan::STEPS_IN_FLIGHT;
-pub use scheduler::{Limits, Load, Request, Scheduler, TooLong};
+pub use scheduler::{Limits, Load, Request, Resume, Scheduler, TooLong};
 pub use step::{Finish, Open, Progress, Step, Work};
 
 /// An id in the model's vocabulary.

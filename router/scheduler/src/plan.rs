@@ -3,7 +3,13 @@
 //! Running streams come first, one token each. Prompts then share the prefill budget, oldest first. The work done
 //! here grows with the running sequences and never with the queue, of which only the front is looked at.
 
-use crate::{BlockId, RequestId, Scheduler, Step, Work, queue::Turn, sequence::Incarnation};
+use std::collections::HashMap;
+
+use crate::{
+    BlockId, RequestId, Scheduler, Step, Work,
+    queue::Turn,
+    sequence::{Incarnation, Sequence},
+};
 
 /// One step runs while the next waits on the shards, so the device never waits for the router.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -39,6 +45,10 @@ impl Scheduler {
     }
 
     fn run_alone(&mut self, suspect: RequestId, work: &mut Vec<Work>) {
+        // A suspect that comes from another replica finds others running.
+        for other in self.running.keys().copied().filter(|&id| id != suspect).collect::<Vec<_>>() {
+            self.requeue(other);
+        }
         if self.running.is_empty() {
             let admitted = self.admit(suspect, self.cached_prefix(suspect));
             assert!(admitted, "any request fits in an empty pool");
@@ -50,10 +60,13 @@ impl Scheduler {
         self.running.values().map(|live| live.shortfall(self.limits.block_size)).sum::<usize>() > self.pool.available()
     }
 
-    /// Last in turn first. Any request fits in the pool alone, so the first in turn always advances.
+    /// The last in turn of the owner that runs the most. Any request fits in the pool alone, so one always advances.
     fn preempt_until_streams_fit(&mut self) {
         while self.streams_lack_blocks() {
-            let last = self.running.iter().max_by_key(|&(&id, live)| Turn::new(id, live.sequence.priority));
+            let mut shares: HashMap<u64, usize> = HashMap::new();
+            self.running.values().for_each(|live| *shares.entry(live.sequence.owner).or_default() += 1);
+            let order = |id, sequence: &Sequence| (shares[&sequence.owner], Turn::new(id, sequence.priority));
+            let last = self.running.iter().max_by_key(|&(&id, live)| order(id, &live.sequence));
             self.requeue(*last.expect("a stream lacks blocks").0);
             self.preemptions += 1;
         }
@@ -127,7 +140,7 @@ impl Scheduler {
         if self.pool.cost(&cached, blocks) + margin > self.pool.available() {
             return false;
         }
-        let sequence = self.waiting.remove(id).expect("it was waiting");
+        let sequence = self.waiting.start(id);
         self.last_sequence.0 += 1;
         let mut live = Incarnation::new(self.last_sequence, sequence, self.pool.adopt(cached), block_size);
         self.pool.grow(&mut live.table, blocks);

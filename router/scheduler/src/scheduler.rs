@@ -47,6 +47,18 @@ pub struct Request {
     pub priority: i16,
     /// Only requests with the same salt share cached blocks.
     pub cache_salt: String,
+    /// Owners take turns to start, whatever their priorities, and the one that runs the most is preempted first.
+    pub owner: u64,
+}
+
+/// How far a request came on other replicas. It had not ended.
+#[derive(Clone, Debug, Default)]
+pub struct Resume {
+    pub output: Vec<Token>,
+    /// Prompt scores that were reported.
+    pub scored: usize,
+    /// Crashes that it had work in since it last advanced.
+    pub crashes: u32,
 }
 
 /// A request is longer than [`Limits::longest_request`].
@@ -98,14 +110,20 @@ impl Scheduler {
         }
     }
 
-    /// Queues a request under an id that has not been used before.
+    /// Queues a request under an id that no open request has.
     pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), TooLong> {
+        self.resume(id, request, Resume::default())
+    }
+
+    /// Queues a request that goes on from where it was.
+    pub fn resume(&mut self, id: RequestId, request: Request, resume: Resume) -> Result<(), TooLong> {
         assert!(!request.prompt.is_empty(), "a prompt needs a token");
-        let mut sequence = Sequence::new(request);
+        let mut sequence = Sequence::new(request, resume);
         if sequence.limit > self.limits.longest_request() {
             return Err(TooLong);
         }
         sequence.digest(&self.digester, self.limits.block_size);
+        self.suspects.extend((sequence.crashes >= CRASHES_TO_SUSPECT).then_some(id));
         self.waiting.insert(id, sequence);
         Ok(())
     }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use crate::{
-    Finish, Request, RequestId, SeqId, Token,
+    Finish, Request, RequestId, Resume, SeqId, Token,
     pool::{BlockTable, Digest, Digester, Pool},
     step::{Open, Work},
 };
@@ -19,6 +19,7 @@ pub(crate) struct Sequence {
     pub limit: usize,
     pub end_tokens: Vec<Token>,
     pub priority: i16,
+    pub owner: u64,
     cache_salt: String,
     /// The prompt positions whose scores are still to be reported.
     pub unscored: Range<usize>,
@@ -29,19 +30,20 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(request: Request) -> Self {
+    pub fn new(request: Request, resume: Resume) -> Self {
         let prompt_length = request.prompt.len();
         Self {
-            tokens: request.prompt,
+            tokens: [request.prompt, resume.output].concat(),
             digests: Vec::new(),
             prompt_length,
             limit: prompt_length.saturating_add(request.max_tokens),
             end_tokens: request.end_tokens,
             priority: request.priority,
+            owner: request.owner,
             cache_salt: request.cache_salt,
-            unscored: if request.score_prompt { 1..prompt_length } else { 0..0 },
+            unscored: if request.score_prompt { 1 + resume.scored..prompt_length } else { 0..0 },
             cached_tokens: None,
-            crashes: 0,
+            crashes: resume.crashes,
         }
     }
 

@@ -1,7 +1,9 @@
 //! The public APIs. Each module only translates: its requests into a `Draft`, and chunks and errors into its replies.
 
 mod body;
+mod fleet;
 mod grpc;
+mod models;
 mod openai;
 mod openapi;
 mod reply;
@@ -30,8 +32,9 @@ pub(crate) fn routes(router: Router) -> (axum::Router, HealthReporter) {
     let http = axum::Router::new()
         .route("/v1/chat/completions", post(openai::chat::chat))
         .route("/v1/completions", post(openai::completions::completions))
-        .route("/v1/models", get(openai::models))
-        .route("/v1/models/{*id}", get(openai::model))
+        .route("/v1/models", get(models::list).post(models::launch))
+        .route("/v1/models/{*id}", get(models::one).delete(models::stop))
+        .route("/v1/cluster/auth", get(models::auth))
         .route("/", get(status::health).post(tgi::root))
         .route("/invocations", post(tgi::invocations))
         .route("/generate", post(tgi::generate))
@@ -44,7 +47,7 @@ pub(crate) fn routes(router: Router) -> (axum::Router, HealthReporter) {
         .route("/ping", get(status::health))
         .route("/health", get(status::health))
         .route("/livez", get(status::livez))
-        .route("/v1/fleet", get(status::fleet))
+        .route("/v1/fleet", get(fleet::fleet))
         .route("/openapi.json", get(openapi::document))
         .route("/api-doc/openapi.json", get(openapi::document))
         .route("/docs", get(openapi::page))

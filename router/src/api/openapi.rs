@@ -6,7 +6,7 @@ use axum::{Json, response::Html};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
-use super::{openai, status, tgi, tokens};
+use super::{fleet, models, openai, status, tgi, tokens};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -14,8 +14,11 @@ use super::{openai, status, tgi, tokens};
     paths(
         openai::chat::chat,
         openai::completions::completions,
-        openai::models,
-        openai::model,
+        models::list,
+        models::launch,
+        models::one,
+        models::stop,
+        models::auth,
         tgi::generate,
         tgi::generate_stream,
         tgi::root,
@@ -27,7 +30,7 @@ use super::{openai, status, tgi, tokens};
         tokens::tokenizer_info,
         status::health,
         status::livez,
-        status::fleet,
+        fleet::fleet,
     )
 )]
 struct Api;

@@ -80,8 +80,8 @@ async fn as_vllm(router: &Router, body: Body) -> Result<Response, Error> {
         None => return Err(Error::invalid("prompt", "is required, or else `messages` or `inputs`")),
     };
     let model = router.model(request.model.as_deref())?;
-    let max_model_len = model.engine.group()?.max_total_tokens;
-    let tokens = router.tokenize(Some(&model.name), field, prompt, false).await?.ids;
+    let max_model_len = model.group()?.max_total_tokens;
+    let tokens = router.tokenize(Some(&model.key.name), field, prompt, false).await?.ids;
     let render = move || {
         let names = || tokens.iter().map(|&id| model.tokenizer.token_name(id).unwrap_or_default()).collect();
         let token_strs = (request.return_token_strs == Some(true)).then(names);

@@ -2,21 +2,22 @@
 //!
 //! A request is in both or in neither.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use shardfleet_proto::shard::{self, Group, SamplingRules, StepResult};
 use shardfleet_scheduler::{Load, RequestId, Scheduler, Step};
 use tracing::{debug, warn};
 
-use super::{Update, Updates, wire};
-use crate::{error::Error, request::ValidRequest};
+use super::{Event, Events, Submission, Update, wire};
 
 struct Job {
     rules: Arc<SamplingRules>,
     seed: u64,
-    grammar_field: &'static str,
-    started: Option<Instant>,
-    updates: Updates,
+    started: bool,
+    events: Events,
 }
 
 pub(super) struct Jobs {
@@ -34,14 +35,12 @@ impl Jobs {
         self.scheduler.load()
     }
 
-    pub fn submit(&mut self, id: RequestId, request: ValidRequest, updates: Updates) {
-        let ValidRequest { group, tokens, rules, seed, grammar_field } = request;
+    /// A request that this group cannot continue exactly is dropped, which its client sees as a loss.
+    pub fn submit(&mut self, submission: Submission, events: Events) {
+        let Submission { id, fingerprint, tokens, resume, rules, seed } = submission;
         debug!(request = id.0, prompt_tokens = tokens.prompt.len(), max_tokens = tokens.max_tokens, "queued a request");
-        self.open.insert(id, Job { rules, seed, grammar_field, started: None, updates });
-        if group.fingerprint != self.group.fingerprint {
-            self.fail(id, another_model());
-        } else if self.scheduler.submit(id, tokens).is_err() {
-            self.fail(id, smaller_limits());
+        if fingerprint == self.group.fingerprint && self.scheduler.resume(id, tokens, resume).is_ok() {
+            self.open.insert(id, Job { rules, seed, started: false, events });
         }
     }
 
@@ -57,7 +56,9 @@ impl Jobs {
         let mut step = self.scheduler.plan()?;
         let message = wire::encode_step(&mut step, |id| {
             let job = self.open.get_mut(&id).expect("the request is open");
-            job.started.get_or_insert_with(Instant::now);
+            if !std::mem::replace(&mut job.started, true) {
+                _ = job.events.send(Event::Started);
+            }
             SamplingRules { seed: job.seed, ..SamplingRules::clone(&job.rules) }
         });
         Some((step, message))
@@ -67,10 +68,7 @@ impl Jobs {
     pub fn commit(&mut self, step: Step, result: StepResult) -> Result<u64, String> {
         let mut results = wire::align_results(&step, result, self.group.vocab_size)?;
         for (work, result) in step.work.iter().zip(&results).filter(|(_, result)| !result.error.is_empty()) {
-            if let Some(job) = self.open.get(&work.request) {
-                self.scheduler.cancel(work.request);
-                self.fail(work.request, Error::invalid(job.grammar_field, &result.error));
-            }
+            self.end(work.request, Event::Stuck(result.error.clone()));
         }
         let sampled: Vec<_> = results.iter().map(|result| result.tokens.first().map(|token| token.id)).collect();
         let mut served = 0;
@@ -81,11 +79,10 @@ impl Jobs {
                 token: result.tokens.pop(),
                 finish: progress.finish,
                 cached_tokens: progress.cached_tokens,
-                started: job.started.expect("it has run"),
             };
             served += u64::from(update.token.is_some());
             // A client that has left has also sent a cancellation.
-            _ = job.updates.send(Ok(update));
+            _ = job.events.send(Event::Advanced(update));
             if let Some(finish) = progress.finish {
                 debug!(request = progress.request.0, ?finish, "finished a request");
                 self.open.remove(&progress.request);
@@ -94,44 +91,31 @@ impl Jobs {
         Ok(served)
     }
 
-    /// The group is lost. Requests wait for the next, except those that keep crashing it.
-    pub fn crash(&mut self) {
+    /// The group is lost. Every request goes back to its client; those in `implicated` had work in flight.
+    pub fn hand_back(&mut self, implicated: &HashSet<RequestId>) {
         for id in self.scheduler.crash() {
             warn!(request = id.0, "failing a request that crashed the shards twice while running alone");
-            let cause = "this request crashed the model's shards twice while running alone: see the server's log";
-            self.fail(id, Error::Failed(cause.into()));
+            self.end(id, Event::Poisonous);
+        }
+        for id in self.open.keys().copied().collect::<Vec<_>>() {
+            self.end(id, Event::Lost { implicated: implicated.contains(&id) });
         }
     }
 
-    /// Continues on the group that came back, with the requests that it can continue exactly.
+    /// Adopts the group that came back. No request is open.
     pub fn move_to(&mut self, group: Arc<Group>) {
         if group.fingerprint != self.group.fingerprint {
             warn!(before = self.group.fingerprint, now = group.fingerprint, "the shards came back with another model");
-            self.fail_all(&another_model());
         }
-        for id in self.scheduler.resize(wire::limits(&group)) {
-            self.fail(id, smaller_limits());
-        }
+        let too_long = self.scheduler.resize(wire::limits(&group));
+        assert!(too_long.is_empty(), "every request was handed back");
         self.group = group;
     }
 
-    pub fn fail_all(&mut self, error: &Error) {
-        for (id, job) in self.open.drain() {
+    fn end(&mut self, id: RequestId, event: Event) {
+        if let Some(job) = self.open.remove(&id) {
             self.scheduler.cancel(id);
-            _ = job.updates.send(Err(error.clone()));
+            _ = job.events.send(event);
         }
     }
-
-    /// Ends a request that the scheduler does not have.
-    fn fail(&mut self, id: RequestId, error: Error) {
-        _ = self.open.remove(&id).expect("the request is open").updates.send(Err(error));
-    }
-}
-
-fn another_model() -> Error {
-    Error::Unavailable("the shards restarted with another model or precision: send the request again".into())
-}
-
-fn smaller_limits() -> Error {
-    Error::Unavailable("the shards restarted with token limits that this request exceeds: see /info".into())
 }

@@ -1,5 +1,8 @@
 //! The engine of a replica: one task that owns the scheduler and the step streams. This file is its handle.
 //!
+//! It holds requests only while it has shards. When it loses them it hands every request back, and the request's
+//! flight finds it a replica, which may be this one again.
+//!
 //! The task never waits for a client. Its channels are unbounded in type but not in fact: a request sends one
 //! submission and one cancellation, and receives at most one update for each of its tokens.
 
@@ -12,21 +15,21 @@ mod wire;
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicU64, Ordering},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use shardfleet_proto::{
-    shard::{Group, ScoredToken, shard_client::ShardClient},
+    shard::{Group, ReplicaReport, SamplingRules, ScoredToken, shard_client::ShardClient},
     transport::{Address, ClusterToken, Connection},
 };
-use shardfleet_scheduler::{Finish, Load, RequestId};
-use tokio::sync::{Notify, mpsc, watch};
+use shardfleet_scheduler::{Finish, Load, Request, RequestId, Resume};
+use tokio::sync::{mpsc, watch};
 use tracing::Instrument;
 
-use crate::{error::Error, request::ValidRequest};
+use crate::{front::unix_seconds, lock};
 
 /// How to reach a group of shards, and how long to wait for it.
 #[derive(Clone, Debug)]
@@ -38,7 +41,7 @@ pub struct ReplicaSpec {
     pub epoch: u64,
     /// The least deadline of a step. Ten times the step's expected time is added.
     pub step_timeout: Duration,
-    /// How long open requests wait for a group that is away.
+    /// How long a group may be away before it counts as down.
     pub restart_timeout: Duration,
 }
 
@@ -62,6 +65,9 @@ pub(crate) enum State {
     /// For good.
     #[error("{0}")]
     Failed(String),
+    /// One of the last four, in the words of the router that drives it.
+    #[error("{0}")]
+    Reported(String),
 }
 
 impl State {
@@ -74,20 +80,38 @@ impl State {
             Self::Starting => "starting",
             Self::Ready => "ready",
             Self::Restarting(_) => "restarting",
-            Self::Down(_) => "down",
+            Self::Down(_) | Self::Reported(_) => "down",
             Self::Fenced(_) => "fenced",
             Self::Refused(_) => "refused",
             Self::Failed(_) => "failed",
         }
     }
 
-    fn refusal(&self) -> Option<Error> {
-        (!matches!(self, Self::Ready | Self::Restarting(_))).then(|| Error::Unavailable(self.to_string()))
+    /// How far it is from serving; 0 is ready.
+    pub fn distance(&self) -> u8 {
+        match self {
+            Self::Ready => 0,
+            Self::Restarting(_) => 1,
+            Self::Starting => 2,
+            Self::Down(_) | Self::Fenced(_) | Self::Reported(_) => 3,
+            Self::Refused(_) | Self::Failed(_) => 4,
+        }
+    }
+
+    /// The state that another router has reported by its name and text.
+    pub fn reported(name: &str, text: Option<String>) -> Self {
+        let text = text.unwrap_or_default();
+        match name {
+            "ready" => Self::Ready,
+            "starting" => Self::Starting,
+            "restarting" => Self::Restarting(text.split_once(": ").map_or("", |(_, cause)| cause).to_owned()),
+            _ => Self::Reported(text),
+        }
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Status {
+struct Status {
     pub state: State,
     /// The group attached last.
     pub group: Option<Arc<Group>>,
@@ -106,20 +130,57 @@ pub(crate) struct Stats {
     pub tokens_served: u64,
 }
 
+/// Ids rise over the whole process, so a request keeps its place in the order when it changes replica.
+pub(crate) fn next_request_id() -> RequestId {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    RequestId(NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// A sequence, as a replica is given it.
+pub(crate) struct Submission {
+    pub id: RequestId,
+    /// Of the group that it was validated against.
+    pub fingerprint: String,
+    pub tokens: Request,
+    pub resume: Resume,
+    pub rules: Arc<SamplingRules>,
+    /// In place of the one in `rules`, which choices share.
+    pub seed: u64,
+}
+
 /// What a step gave a request.
 pub(crate) struct Update {
     pub prompt_scores: Vec<ScoredToken>,
     pub token: Option<ScoredToken>,
     pub finish: Option<Finish>,
     pub cached_tokens: usize,
-    /// When the request left the queue.
-    pub started: Instant,
 }
 
-type Updates = mpsc::UnboundedSender<Result<Update, Error>>;
+/// What becomes of a submission.
+pub(crate) enum Event {
+    /// It has left the queue.
+    Started,
+    Advanced(Update),
+    /// It must go on elsewhere. It is implicated if it had work in flight when the shards failed.
+    Lost {
+        implicated: bool,
+    },
+    /// Its grammar cannot go on, for this reason.
+    Stuck(String),
+    /// It keeps crashing the shards.
+    Poisonous,
+}
+
+impl Event {
+    pub fn is_last(&self) -> bool {
+        !matches!(self, Self::Started | Self::Advanced(Update { finish: None, .. }))
+    }
+}
+
+type Events = mpsc::UnboundedSender<Event>;
 
 enum Command {
-    Submit(RequestId, Box<ValidRequest>, Updates),
+    Submit(Box<Submission>, Events),
     Cancel(RequestId),
     Stop,
 }
@@ -128,7 +189,9 @@ enum Command {
 struct Board {
     status: watch::Sender<Status>,
     stats: Mutex<Stats>,
-    health_changed: Arc<Notify>,
+    /// What went wrong last, and when.
+    last_failure: Mutex<Option<(String, u64)>>,
+    changes: watch::Sender<()>,
 }
 
 impl Board {
@@ -143,71 +206,83 @@ impl Board {
                 status.state = state;
             }
         });
-        self.health_changed.notify_one();
+        self.changes.send_replace(());
+    }
+
+    fn note_failure(&self, cause: String) {
+        *lock(&self.last_failure) = Some((cause, unix_seconds()));
     }
 
     fn stats(&self) -> MutexGuard<'_, Stats> {
-        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.stats)
     }
 }
 
 pub(crate) struct Engine {
     commands: mpsc::UnboundedSender<Command>,
     board: Arc<Board>,
-    next_request: AtomicU64,
+    epoch: u64,
 }
 
 impl Engine {
-    /// Starts the task, which keeps trying to attach. It notifies `health_changed` of each change of state.
-    pub fn spawn(model: String, spec: ReplicaSpec, health_changed: Arc<Notify>) -> Self {
-        let status =
-            watch::Sender::new(Status { state: State::Starting, group: None, shards: Vec::new(), leader: None });
-        let board = Arc::new(Board { status, stats: Mutex::default(), health_changed });
+    /// Starts the task, which keeps trying to attach and tells `changes` of each change of state.
+    /// A `leased` one ends for good when it is fenced or finds another model, since its lease no longer holds.
+    pub fn spawn(model: &str, replica: &str, spec: ReplicaSpec, leased: bool, changes: watch::Sender<()>) -> Self {
+        let status = Status { state: State::Starting, group: None, shards: Vec::new(), leader: None };
+        let (status, epoch) = (watch::Sender::new(status), spec.epoch);
+        let board = Arc::new(Board { status, stats: Mutex::default(), last_failure: Mutex::default(), changes });
         let (commands, inbox) = mpsc::unbounded_channel();
-        let task = task::Task::new(spec, inbox, board.clone());
-        tokio::spawn(task.run().instrument(tracing::info_span!("engine", model)));
-        Self { commands, board, next_request: AtomicU64::new(0) }
+        let task = task::Task::new(spec, leased, inbox, board.clone());
+        tokio::spawn(task.run().instrument(tracing::info_span!("engine", model, replica)));
+        Self { commands, board, epoch }
     }
 
     pub fn state(&self) -> State {
         self.board.state()
     }
 
-    pub fn status(&self) -> Status {
-        self.board.status.borrow().clone()
+    /// With the group attached last.
+    pub fn state_and_group(&self) -> (State, Option<Arc<Group>>) {
+        let status = self.board.status.borrow();
+        (status.state.clone(), status.group.clone())
     }
 
     pub fn stats(&self) -> Stats {
         *self.board.stats()
     }
 
-    pub async fn ready(&self) -> Result<Arc<Group>, String> {
-        let mut status = self.board.status.subscribe();
-        let settled = |now: &Status| matches!(now.state, State::Ready | State::Refused(_) | State::Failed(_));
-        let status = status.wait_for(settled).await.expect("the board outlives this call");
-        status.group.clone().filter(|_| status.state.is_ready()).ok_or_else(|| status.state.to_string())
+    /// The part of a replica's report that only its engine knows.
+    pub fn report(&self) -> ReplicaReport {
+        let Stats { load, steps, restarts, .. } = self.stats();
+        let (last_failure, last_failure_time) = lock(&self.board.last_failure).clone().unzip();
+        ReplicaReport {
+            shards: self.board.status.borrow().shards.iter().map(Address::to_string).collect(),
+            epoch: self.epoch,
+            restarts,
+            queued: load.queued as u64,
+            running: load.running as u64,
+            preemptions: load.preemptions,
+            steps,
+            kv_blocks_used: load.blocks_used as u64,
+            last_failure,
+            last_failure_time,
+            ..ReplicaReport::default()
+        }
     }
 
-    /// The group to validate a new request against, unless new requests are being refused.
-    pub fn accepting(&self) -> Result<Arc<Group>, Error> {
-        self.state().refusal().map_or_else(|| self.group(), Err)
+    pub fn note_failure(&self, cause: String) {
+        self.board.note_failure(cause);
     }
 
-    /// The group attached last.
-    pub fn group(&self) -> Result<Arc<Group>, Error> {
-        let status = self.board.status.borrow();
-        status.group.clone().ok_or_else(|| Error::Unavailable(status.state.to_string()))
+    pub fn submit(&self, submission: Submission) -> Ticket {
+        let (id, (events, mut ticket)) = (submission.id, Ticket::detached());
+        // If the task has ended, the sender is dropped here and the ticket reports a loss.
+        _ = self.commands.send(Command::Submit(Box::new(submission), events));
+        ticket.cancel = Some((id, self.commands.clone()));
+        ticket
     }
 
-    pub fn submit(&self, request: ValidRequest) -> Ticket {
-        let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
-        let (sender, updates) = mpsc::unbounded_channel();
-        // If the task has ended, the sender is dropped here and the ticket reports why.
-        _ = self.commands.send(Command::Submit(id, Box::new(request), sender));
-        Ticket { id, updates, commands: self.commands.clone(), board: self.board.clone() }
-    }
-
-    /// Ends the task and every request, with `reason`.
+    /// Ends the task, which loses every request.
     pub fn stop(&self, reason: String) {
         self.board.set_state(State::Failed(reason));
         _ = self.commands.send(Command::Stop);
@@ -216,26 +291,32 @@ impl Engine {
 
 /// A submitted request. Dropping it cancels the request.
 pub(crate) struct Ticket {
-    id: RequestId,
-    updates: mpsc::UnboundedReceiver<Result<Update, Error>>,
-    commands: mpsc::UnboundedSender<Command>,
-    board: Arc<Board>,
+    events: mpsc::UnboundedReceiver<Event>,
+    cancel: Option<(RequestId, mpsc::UnboundedSender<Command>)>,
 }
 
 impl Ticket {
-    /// Safe to cancel. Nothing follows a finish or an error.
-    pub async fn next(&mut self) -> Result<Update, Error> {
-        self.updates.recv().await.unwrap_or_else(|| Err(Error::Unavailable(self.board.state().to_string())))
+    /// A ticket that no engine knows, and its sender. A sender that is dropped early counts as a loss.
+    pub fn detached() -> (Events, Self) {
+        let (sender, events) = mpsc::unbounded_channel();
+        (sender, Self { events, cancel: None })
     }
 
-    /// An update that is already waiting.
-    pub fn try_next(&mut self) -> Option<Result<Update, Error>> {
-        self.updates.try_recv().ok()
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Event {
+        self.events.recv().await.unwrap_or(Event::Lost { implicated: false })
+    }
+
+    /// An event that is already waiting.
+    pub fn try_next(&mut self) -> Option<Event> {
+        self.events.try_recv().ok()
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        _ = self.commands.send(Command::Cancel(self.id));
+        if let Some((id, commands)) = &self.cancel {
+            _ = commands.send(Command::Cancel(*id));
+        }
     }
 }

@@ -1,9 +1,14 @@
 //! The engine's loop: attach, pump steps until the group is lost, and attach again. Commands are served throughout.
 
-use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{HashSet, VecDeque},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use shardfleet_proto::transport::Address;
-use shardfleet_scheduler::Load;
+use shardfleet_scheduler::{Load, Step};
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep},
@@ -16,7 +21,6 @@ use super::{
     jobs::Jobs,
     link::{Link, Loss},
 };
-use crate::error::Error;
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const SLOWEST_LOCAL_RETRY: Duration = Duration::from_millis(50);
@@ -32,6 +36,7 @@ struct Stopped;
 
 pub(super) struct Task {
     spec: ReplicaSpec,
+    leased: bool,
     inbox: mpsc::UnboundedReceiver<Command>,
     board: Arc<Board>,
     /// Absent until the first group has told its limits.
@@ -39,30 +44,40 @@ pub(super) struct Task {
 }
 
 impl Task {
-    pub fn new(spec: ReplicaSpec, inbox: mpsc::UnboundedReceiver<Command>, board: Arc<Board>) -> Self {
-        Self { spec, inbox, board, jobs: None }
+    pub fn new(spec: ReplicaSpec, leased: bool, inbox: mpsc::UnboundedReceiver<Command>, board: Arc<Board>) -> Self {
+        Self { spec, leased, inbox, board, jobs: None }
     }
 
     pub async fn run(mut self) {
+        let Err(Stopped) = self.drive().await;
+    }
+
+    async fn drive(&mut self) -> Result<std::convert::Infallible, Stopped> {
         let mut pause = Duration::ZERO;
-        while let Ok(link) = self.reattach(pause).await {
-            self.adopt(&link);
-            let Ok(loss) = self.pump(link).await else { return };
-            self.jobs().crash();
+        loop {
+            let link = self.reattach(pause).await?;
+            self.adopt(&link)?;
+            let mut in_flight = VecDeque::new();
+            let loss = self.pump(link, &mut in_flight).await?;
+            self.board.note_failure(loss.to_string());
+            // The state changes first, so that the requests that are handed back look elsewhere.
+            let mut implicated = HashSet::new();
             pause = match loss {
-                Loss::Fenced(cause) => self.refuse(State::Fenced(cause)),
+                Loss::Fenced(cause) => self.refuse(State::Fenced(cause))?,
                 Loss::Broken(cause) | Loss::Refused(cause) | Loss::Mixed(cause) => {
-                    warn!(cause, waiting = self.jobs().load().queued, "lost the shards");
+                    let Load { queued, running, .. } = self.jobs().load();
+                    warn!(cause, requests = queued + running, "lost the shards");
                     self.board.set_state(State::Restarting(cause));
+                    implicated.extend(in_flight.iter().flat_map(|step| &step.work).map(|work| work.request));
                     Duration::ZERO
                 }
             };
+            self.jobs().hand_back(&implicated);
         }
     }
 
     /// Keeps two steps in flight. With none in flight it waits without a timer, but still watches the streams.
-    async fn pump(&mut self, mut link: Link) -> Result<Loss, Stopped> {
-        let mut in_flight = VecDeque::new();
+    async fn pump(&mut self, mut link: Link, in_flight: &mut VecDeque<Step>) -> Result<Loss, Stopped> {
         loop {
             while let Ok(command) = self.inbox.try_recv() {
                 self.obey(Some(command))?;
@@ -94,7 +109,7 @@ impl Task {
         }
     }
 
-    /// Tries to attach, first after `pause`, until it works. Open requests wait for at most `restart_timeout`.
+    /// Tries to attach, first after `pause`, until it works. After `restart_timeout` the replica counts as down.
     async fn reattach(&mut self, mut pause: Duration) -> Result<Link, Stopped> {
         let spec = &self.spec.clone();
         let is_local = spec.shards.iter().all(|address| matches!(address, Address::Unix(_)));
@@ -115,7 +130,7 @@ impl Task {
                     command = self.inbox.recv() => self.obey(command)?,
                     () = &mut patience, if waiting => {
                         let cause = last_loss.as_ref().map_or("they do not answer".into(), Loss::to_string);
-                        self.refuse(State::Down(cause));
+                        self.refuse(State::Down(cause))?;
                     }
                 }
             };
@@ -124,10 +139,12 @@ impl Task {
                 Err(loss) => loss,
             };
             pause = match &loss {
-                Loss::Fenced(cause) => self.refuse(State::Fenced(cause.clone())),
-                Loss::Refused(cause) => self.refuse(State::Refused(cause.clone())),
+                Loss::Fenced(cause) => self.refuse(State::Fenced(cause.clone()))?,
+                Loss::Refused(cause) => self.refuse(State::Refused(cause.clone()))?,
                 // Once, it may be a restart between two answers. The same mixture again is a mistake.
-                Loss::Mixed(cause) if last_loss.as_ref() == Some(&loss) => self.refuse(State::Refused(cause.clone())),
+                Loss::Mixed(cause) if last_loss.as_ref() == Some(&loss) => {
+                    self.refuse(State::Refused(cause.clone()))?
+                }
                 Loss::Mixed(cause) | Loss::Broken(cause) => {
                     if Instant::now() >= reminder {
                         reminder = Instant::now() + REMINDER;
@@ -142,11 +159,16 @@ impl Task {
         }
     }
 
-    fn adopt(&mut self, link: &Link) {
+    fn adopt(&mut self, link: &Link) -> Result<(), Stopped> {
         let group = link.group().clone();
+        let before = self.board.status.borrow().group.clone();
+        if self.leased && before.is_some_and(|before| before.fingerprint != group.fingerprint) {
+            self.board.set_state(State::Failed("its shards came back with another model".into()));
+            return Err(Stopped);
+        }
         if let Some(jobs) = &mut self.jobs {
             jobs.move_to(group.clone());
-            info!(resuming = jobs.load().queued, "the shards are back");
+            info!("the shards are back");
             self.board.stats().restarts += 1;
         } else {
             self.jobs = Some(Jobs::new(group.clone()));
@@ -157,29 +179,31 @@ impl Task {
             status.leader = Some(link.leader());
         });
         self.board.set_state(State::Ready);
+        Ok(())
     }
 
     /// Enters a state in which requests fail, and returns how long to wait before trying to leave it.
-    fn refuse(&mut self, state: State) -> Duration {
+    fn refuse(&mut self, state: State) -> Result<Duration, Stopped> {
+        if self.leased && matches!(state, State::Fenced(_)) {
+            self.board.set_state(State::Failed("another router has fenced this one".into()));
+            return Err(Stopped);
+        }
         if self.board.state().name() != state.name() {
             error!("{state}");
         }
-        let error = Error::Unavailable(state.to_string());
         self.board.set_state(state);
-        if let Some(jobs) = &mut self.jobs {
-            jobs.fail_all(&error);
-        }
-        RETRY_AFTER_REFUSAL
+        Ok(RETRY_AFTER_REFUSAL)
     }
 
     fn obey(&mut self, command: Option<Command>) -> Result<(), Stopped> {
         match command {
-            // The state may have changed while the prompt was being encoded.
-            Some(Command::Submit(id, request, updates)) => match self.board.state().refusal() {
-                Some(error) => _ = updates.send(Err(error)),
-                None => self.jobs().submit(id, *request, updates),
-            },
-            Some(Command::Cancel(id)) => self.jobs().cancel(id),
+            // The state may have changed since the replica was chosen. Dropping the sender reports a loss.
+            Some(Command::Submit(submission, events)) => {
+                if self.board.state().is_ready() {
+                    self.jobs().submit(*submission, events);
+                }
+            }
+            Some(Command::Cancel(id)) => self.jobs.iter_mut().for_each(|jobs| jobs.cancel(id)),
             Some(Command::Stop) | None => return Err(Stopped),
         }
         Ok(())
@@ -194,8 +218,8 @@ impl Task {
     }
 }
 
-/// However the task ends, a panic included, health must fail. Each ticket then finds its channel closed, and reports
-/// the state.
+/// However the task ends, a panic included, health must fail. Each ticket then finds its channel closed, which is
+/// a loss.
 impl Drop for Task {
     fn drop(&mut self) {
         self.board.set_state(State::Failed("the model's engine stopped unexpectedly: see the router's log".into()));

@@ -6,23 +6,26 @@ use axum::http::HeaderValue;
 use ring::digest::{Digest, SHA256, digest};
 use subtle::{Choice, ConstantTimeEq};
 
-use super::reload::Reloading;
+use super::{Admin, Caller, reload::Reloading};
 
 const FORM: &str = "a key is printable ASCII, without spaces, commas or quotes, and not empty";
 
+#[derive(Default)]
 pub(super) struct Keys {
+    admin: Option<Digest>,
     fixed: Vec<Digest>,
     file: Option<Reloading<Vec<Digest>>>,
 }
 
 impl Keys {
-    pub fn new(keys: &[String], file: Option<PathBuf>) -> Result<Self, String> {
+    pub fn new(keys: &[String], file: Option<PathBuf>, admin: Option<&str>) -> Result<Self, String> {
+        let admin = admin.map(|key| digest_of(key).ok_or_else(|| format!("--admin-key is not valid: {FORM}")));
         let fixed = keys.iter().map(|key| {
             digest_of(key)
                 .ok_or_else(|| format!("--api-key is not valid (it may come from API_KEY or VLLM_API_KEY): {FORM}"))
         });
         let file = file.map(|path| Reloading::new(vec![("--api-key-file", path)], |files| parse_file(&files[0])));
-        let keys = Self { fixed: fixed.collect::<Result<_, _>>()?, file: file.transpose()? };
+        let keys = Self { admin: admin.transpose()?, fixed: fixed.collect::<Result<_, _>>()?, file: file.transpose()? };
         // Later, emptying the file revokes its keys. At the start it can only be a mistake.
         if keys.file.as_ref().is_some_and(|file| file.get().is_empty()) {
             return Err("--api-key-file holds no key: write one on each line".into());
@@ -30,14 +33,35 @@ impl Keys {
         Ok(keys)
     }
 
-    pub fn admit(&self, authorization: Option<&HeaderValue>) -> bool {
+    /// Who sent this header, and whether they may use the models.
+    pub fn identify(&self, authorization: Option<&HeaderValue>) -> (Caller, bool) {
         let credentials = authorization.and_then(|value| value.to_str().ok()?.split_once(' '));
         let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let Some(given) = bearer.and_then(|(_, key)| digest_of(key)) else { return false };
+        let given = bearer.and_then(|(_, key)| digest_of(key));
         let from_file = self.file.as_ref().map(Reloading::get).unwrap_or_default();
-        let known = self.fixed.iter().chain(from_file.iter());
-        known.fold(Choice::from(0), |found, key| found | key.as_ref().ct_eq(given.as_ref())).into()
+        let is_client = is_among(given, self.fixed.iter().chain(from_file.iter()));
+        let is_admin = is_among(given, self.admin.iter());
+        let needs_key = !self.fixed.is_empty() || self.file.is_some();
+        let known = given.filter(|_| is_client || is_admin);
+        let caller = Caller {
+            owner: known.and_then(|digest| digest.as_ref().first_chunk().copied()).map_or(0, u64::from_be_bytes),
+            has_rivals: self.fixed.len() + from_file.len() > 1,
+            admin: match self.admin {
+                None => Admin::Off,
+                Some(_) if is_admin => Admin::Granted,
+                Some(_) if is_client => Admin::Denied,
+                Some(_) => Admin::Unknown,
+            },
+            server_has_keys: needs_key || self.admin.is_some(),
+            ..Caller::default()
+        };
+        (caller, known.is_some() || !needs_key)
     }
+}
+
+fn is_among<'a>(given: Option<Digest>, keys: impl Iterator<Item = &'a Digest>) -> bool {
+    given
+        .is_some_and(|given| keys.fold(Choice::from(0), |found, key| found | key.as_ref().ct_eq(given.as_ref())).into())
 }
 
 fn digest_of(key: &str) -> Option<Digest> {

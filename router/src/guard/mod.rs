@@ -1,6 +1,7 @@
 //! What stands between the port and the APIs. The layers wrap every route and RPC alike, so a new one is guarded
 //! without anyone remembering to.
 
+mod caller;
 mod keys;
 mod reload;
 mod tls;
@@ -21,6 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
+pub(crate) use self::caller::{Admin, Caller};
 use self::keys::Keys;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -32,6 +34,8 @@ pub struct GuardOptions {
     pub api_keys: Vec<String>,
     /// More keys, one a line.
     pub api_key_file: Option<PathBuf>,
+    /// Launches and stops models, and works for inference too.
+    pub admin_key: Option<String>,
     /// PEM files: the certificate chain and its private key.
     pub tls: Option<(PathBuf, PathBuf)>,
     /// The origins whose pages may call the server; `*` is any.
@@ -42,7 +46,7 @@ pub struct GuardOptions {
 
 #[derive(Default)]
 pub struct Guards {
-    keys: Option<Arc<Keys>>,
+    keys: Arc<Keys>,
     cors: Option<CorsLayer>,
     pub(crate) tls: Option<TlsAcceptor>,
     pub(crate) read_timeout: Option<Duration>,
@@ -51,10 +55,9 @@ pub struct Guards {
 impl Guards {
     /// Reads the files now, so that a fault in one stops the start.
     pub fn new(options: GuardOptions) -> Result<Self, String> {
-        let GuardOptions { api_keys, api_key_file, tls, cors_origins, read_timeout } = options;
-        let has_keys = !api_keys.is_empty() || api_key_file.is_some();
+        let GuardOptions { api_keys, api_key_file, admin_key, tls, cors_origins, read_timeout } = options;
         Ok(Self {
-            keys: has_keys.then(|| Keys::new(&api_keys, api_key_file).map(Arc::new)).transpose()?,
+            keys: Arc::new(Keys::new(&api_keys, api_key_file, admin_key.as_deref())?),
             cors: (!cors_origins.is_empty()).then(|| cors(&cors_origins)).transpose()?,
             tls: tls.map(|(certificate, key)| tls::acceptor(certificate, key)).transpose()?,
             read_timeout,
@@ -66,9 +69,7 @@ impl Guards {
         if let Some(timeout) = self.read_timeout {
             routes = routes.layer(from_fn_with_state(timeout, limit_body_time));
         }
-        if let Some(keys) = &self.keys {
-            routes = routes.layer(from_fn_with_state(keys.clone(), require_key));
-        }
+        routes = routes.layer(from_fn_with_state(self.keys.clone(), require_key));
         if let Some(cors) = &self.cors {
             routes = routes.layer(cors.clone());
         }
@@ -89,7 +90,7 @@ fn cors(origins: &[String]) -> Result<CorsLayer, String> {
     };
     // A wildcard would not cover `Authorization`.
     let layer = CorsLayer::new().allow_origin(allowed).allow_headers(AllowHeaders::mirror_request());
-    Ok(layer.allow_methods([Method::GET, Method::POST]).expose_headers(Any))
+    Ok(layer.allow_methods([Method::GET, Method::POST, Method::DELETE]).expose_headers(Any))
 }
 
 /// Gives each request an id, the caller's own if it is plain enough to repeat, and returns it with the reply.
@@ -108,17 +109,23 @@ async fn identify(mut request: Request, next: Next) -> Response {
     response
 }
 
-/// Probes come from load balancers and orchestrators, which hold no key.
+/// Probes come from load balancers and orchestrators, which hold no key. Xinference's client asks whether to send one.
 fn is_open(request: &Request) -> bool {
     match *request.method() {
-        Method::GET | Method::HEAD => matches!(request.uri().path(), "/" | "/health" | "/livez" | "/ping"),
+        Method::GET | Method::HEAD => {
+            matches!(request.uri().path(), "/" | "/health" | "/livez" | "/ping" | "/v1/cluster/auth")
+        }
         _ => matches!(request.uri().path(), "/grpc.health.v1.Health/Check" | "/grpc.health.v1.Health/Watch"),
     }
 }
 
 async fn require_key(State(keys): State<Arc<Keys>>, request: Request, next: Next) -> Response {
-    if is_open(&request) || keys.admit(request.headers().get(header::AUTHORIZATION)) {
-        return next.run(request).await;
+    let (caller, is_admitted) = keys.identify(request.headers().get(header::AUTHORIZATION));
+    if is_admitted || is_open(&request) {
+        let headers = caller.reply_headers.clone();
+        let mut response = caller.during(next.run(request)).await;
+        response.headers_mut().extend(std::mem::take(&mut *crate::lock(&headers)));
+        return response;
     }
     let message = "a valid API key is needed: send the header `Authorization: Bearer KEY`";
     let mut refusal = Dialect::of(&request).refuse(StatusCode::UNAUTHORIZED, "authentication_error", message);

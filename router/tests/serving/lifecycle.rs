@@ -88,7 +88,7 @@ async fn a_failed_model_answers_with_its_report_and_a_removed_one_is_unknown() {
     assert!(refused.text().await.unwrap().contains("out of memory"));
     assert!(server.model.ready().await.is_err());
 
-    server.router.remove_model("fake");
+    server.model.remove();
     assert_eq!(server.post("/v1/completions", json!({"model": "fake", "prompt": "a"})).await.status(), 404);
 }
 

@@ -4,6 +4,7 @@ mod chat;
 mod engine;
 mod grpc;
 mod lifecycle;
+mod replicas;
 mod routes;
 mod shards;
 
@@ -12,7 +13,8 @@ use std::{net::SocketAddr, path::Path, time::Duration};
 use reqwest::Response;
 use serde_json::{Map, Value, json};
 use shardfleet_router::{
-    GenerationDefaults, ModelHandle, ModelSpec, ReplicaSpec, RequestLimits, Router, RouterOptions,
+    GenerationDefaults, KeyLimits, ModelHandle, ModelKey, ModelSpec, ReplicaSpec, RequestLimits, Router, RouterOptions,
+    Routing,
 };
 use shardfleet_tokenizer::{Encoder, Tokenizer};
 use shards::{END, Shards};
@@ -78,22 +80,28 @@ impl Server {
         };
         adjust(&mut replica);
         let router = Router::new(RouterOptions {
-            max_concurrent_requests: MAX_REQUESTS,
+            max_concurrent_requests: Some(MAX_REQUESTS),
             payload_limit: PAYLOAD_LIMIT,
             limits: RequestLimits::default(),
+            key_limits: KeyLimits::default(),
+            share_prefix_cache: false,
+            max_queue_time: None,
+            restart_timeout: replica.restart_timeout,
+            routing: Routing::Affinity,
         });
         let tokenizer = byte_tokenizer(dir.path());
         let encoder = Encoder::local(tokenizer.clone());
         let spec = ModelSpec {
-            name: "fake".into(),
-            revision: None,
+            key: ModelKey { name: "fake".into(), model_id: "fake".into(), revision: None },
             tokenizer,
             encoder,
             end_tokens: vec![END],
             defaults: GenerationDefaults::default(),
-            replica,
+            title: None,
+            request_limit: None,
         };
         let model = router.add_model(spec);
+        model.add_replica(replica, Vec::new());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();

@@ -40,7 +40,8 @@ fn request() -> impl Strategy<Value = Request> {
     (prompt, 0..28_usize, vec(0..VOCABULARY, 0..2), prop::bool::weighted(0.25), -1..2_i16, 0..2_usize).prop_map(
         |(prompt, max_tokens, end_tokens, score_prompt, priority, salt)| {
             let cache_salt = "s".repeat(salt);
-            Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt }
+            let owner = max_tokens as u64 % 3;
+            Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner }
         },
     )
 }

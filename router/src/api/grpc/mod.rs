@@ -1,6 +1,7 @@
 //! The gRPC API, `shardfleet.v1`, with the standard health and reflection services.
 
 mod deadline;
+mod lifecycle;
 mod request;
 mod writer;
 
@@ -11,6 +12,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use shardfleet_proto::v1::{
     self, DetokenizeRequest, DetokenizeResponse, FleetRequest, FleetResponse, GenerateRequest, GenerateResponse,
     InfoRequest, InfoResponse, TokenizeRequest, TokenizeResponse,
+    models_server::ModelsServer,
     text_generation_server::{SERVICE_NAME, TextGeneration, TextGenerationServer},
     tokenize_request,
 };
@@ -18,7 +20,7 @@ use tonic::{Code, Request, Response, Status, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use writer::Writer;
 
-use super::{VERSION, reply};
+use super::{VERSION, fleet::Fleet, reply};
 use crate::{Router, error::Error, generation::Generation};
 
 pub(super) fn routes(router: Router) -> (axum::Router, HealthReporter) {
@@ -29,7 +31,8 @@ pub(super) fn routes(router: Router) -> (axum::Router, HealthReporter) {
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let limit = router.options().payload_limit;
-    let routes = Routes::new(TextGenerationServer::new(Service(router)).max_decoding_message_size(limit))
+    let routes = Routes::new(TextGenerationServer::new(Service(router.clone())).max_decoding_message_size(limit))
+        .add_service(ModelsServer::new(lifecycle::Service(router)).max_decoding_message_size(limit))
         .add_service(health)
         .add_service(reflection().build_v1().expect("the descriptors are built in"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are built in"));
@@ -38,14 +41,15 @@ pub(super) fn routes(router: Router) -> (axum::Router, HealthReporter) {
 
 /// Makes gRPC health say what `/health` says, for the whole server and for the service.
 pub(crate) async fn keep_health_true(router: &Router, reporter: HealthReporter) -> Infallible {
-    let mut reported = None;
+    let (mut reported, mut changes) = (None, router.0.changes.subscribe());
     loop {
         let status = if router.health().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
         if reported.replace(status) != Some(status) {
             reporter.set_service_status("", status).await;
             reporter.set_service_status(SERVICE_NAME, status).await;
         }
-        router.health_changed().await;
+        // The sender lives in the router, so waiting cannot fail.
+        _ = changes.changed().await;
     }
 }
 
@@ -56,7 +60,7 @@ impl From<Error> for Status {
                 Code::InvalidArgument
             }
             Error::UnknownModel { .. } => Code::NotFound,
-            Error::Overloaded(_) => Code::ResourceExhausted,
+            Error::Overloaded(_) | Error::RateLimited(_) => Code::ResourceExhausted,
             Error::Unavailable(_) => Code::Unavailable,
             Error::Failed(_) => Code::Internal,
         };
@@ -116,24 +120,21 @@ impl TextGeneration for Service {
     }
 
     async fn fleet(&self, _: Request<FleetRequest>) -> Result<Response<FleetResponse>, Status> {
-        let models = self.0.models().into_iter();
-        let models =
-            models.map(|model| v1::Model { name: model.name.clone(), replicas: vec![writer::replica(&model.engine)] });
-        Ok(Response::new(FleetResponse { models: models.collect() }))
+        Ok(Response::new(Fleet::of(&self.0).into()))
     }
 
     async fn info(&self, request: Request<InfoRequest>) -> Result<Response<InfoResponse>, Status> {
         let model = self.0.model(Some(&request.get_ref().model))?;
-        let group = model.engine.group()?;
+        let group = model.group()?;
         Ok(Response::new(InfoResponse {
-            model: model.name.clone(),
-            revision: model.revision.clone().unwrap_or_default(),
+            model: model.key.name.clone(),
+            revision: model.key.revision.clone().unwrap_or_default(),
             version: VERSION.into(),
             max_input_tokens: group.max_input_tokens,
             max_total_tokens: group.max_total_tokens,
             max_batch_prefill_tokens: group.max_batch_prefill_tokens,
             max_batch_total_tokens: group.num_blocks * group.block_size,
-            max_concurrent_requests: self.0.options().max_concurrent_requests.try_into().unwrap_or(u32::MAX),
+            max_concurrent_requests: self.0.max_concurrent_requests().try_into().unwrap_or(u32::MAX),
             dtype: group.dtype.clone(),
             device: group.device.clone(),
             num_shard: group.size,

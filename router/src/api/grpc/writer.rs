@@ -4,7 +4,6 @@ use shardfleet_proto::v1::{self, FinishReason, GenerateResponse};
 
 use crate::{
     chat::Call,
-    engine::Engine,
     generation::{Chunk, Context, Finish, Reason, Token},
 };
 
@@ -79,21 +78,5 @@ fn call(Call { index, id, name, arguments }: Call) -> v1::ToolCall {
         id: id.unwrap_or_default(),
         name: name.unwrap_or_default(),
         arguments_json: arguments,
-    }
-}
-
-pub(super) fn replica(engine: &Engine) -> v1::Replica {
-    let (status, stats) = (engine.status(), engine.stats());
-    v1::Replica {
-        state: status.state.name().into(),
-        cause: (!status.state.is_ready()).then(|| status.state.to_string()),
-        restarts: stats.restarts,
-        queued: stats.load.queued as u64,
-        running: stats.load.running as u64,
-        preemptions: stats.load.preemptions,
-        steps: stats.steps,
-        kv_blocks_total: status.group.map_or(0, |group| group.num_blocks.into()),
-        kv_blocks_used: stats.load.blocks_used as u64,
-        shards: status.shards.iter().map(ToString::to_string).collect(),
     }
 }

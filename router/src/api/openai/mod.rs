@@ -1,4 +1,4 @@
-//! OpenAI's API: the model list and the error shape here, and what its two generating routes share in `fields` and
+//! OpenAI's API: the error shape here, and what its two generating routes share in `fields` and
 //! `envelope`.
 
 pub(super) mod chat;
@@ -7,8 +7,6 @@ mod envelope;
 mod fields;
 
 use axum::{
-    Json,
-    extract::{Path, State, rejection::PathRejection},
     http::StatusCode,
     response::{IntoResponse, Response},
 };
@@ -16,13 +14,13 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{reply, tgi};
-use crate::{Router, error::Error};
+use crate::error::Error;
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = OpenAiFailure)]
 pub(super) struct Failure {
     #[serde(skip)]
-    status: StatusCode,
+    pub status: StatusCode,
     error: Detail,
     /// By which TGI's clients choose their exception.
     error_type: &'static str,
@@ -38,7 +36,7 @@ struct Detail {
 }
 
 impl Failure {
-    fn new(status: StatusCode, code: &'static str, message: String, param: Option<String>) -> Self {
+    pub fn new(status: StatusCode, code: &'static str, message: String, param: Option<String>) -> Self {
         let r#type = match status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             _ if status.is_client_error() => "invalid_request_error",
@@ -58,6 +56,7 @@ impl From<Error> for Failure {
             Error::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", None),
             Error::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found", Some("model".into())),
             Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded", None),
+            Error::RateLimited(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", None),
             Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", None),
             Error::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed", None),
         };
@@ -73,57 +72,4 @@ impl IntoResponse for Failure {
 
 pub(super) fn unknown_route(status: StatusCode, message: String) -> Response {
     Failure::new(status, "unknown_route", message, None).into_response()
-}
-
-#[derive(Serialize, ToSchema)]
-pub(super) struct Models {
-    object: &'static str,
-    data: Vec<Model>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub(super) struct Model {
-    id: String,
-    object: &'static str,
-    created: u64,
-    owned_by: &'static str,
-    /// Null until the shards have told it.
-    max_model_len: Option<u32>,
-    root: String,
-    /// Always null: there are no adapters.
-    parent: Option<String>,
-}
-
-/// Lists the served models.
-#[utoipa::path(get, path = "/v1/models", tag = "openai", responses((status = 200, description = "The list", body = Models)))]
-pub(super) async fn models(State(router): State<Router>) -> Json<Models> {
-    Json(Models { object: "list", data: router.models().iter().map(|model| describe(model)).collect() })
-}
-
-/// Describes one served model.
-#[utoipa::path(get, path = "/v1/models/{id}", tag = "openai",
-    params(("id" = String, Path, description = "The served name, whose slashes need no escaping")),
-    responses(
-        (status = 200, description = "The model", body = Model),
-        (status = "default", description = "Refused", body = Failure),
-    ),
-)]
-pub(super) async fn model(
-    State(router): State<Router>,
-    id: Result<Path<String>, PathRejection>,
-) -> Result<Json<Model>, Failure> {
-    let Path(id) = id.map_err(|_| Error::invalid("model", "is not UTF-8"))?;
-    Ok(Json(describe(&*router.model(Some(&id))?)))
-}
-
-fn describe(model: &crate::model::Model) -> Model {
-    Model {
-        id: model.name.clone(),
-        object: "model",
-        created: model.created,
-        owned_by: "shardfleet",
-        max_model_len: model.engine.group().ok().map(|group| group.max_total_tokens),
-        root: model.name.clone(),
-        parent: None,
-    }
 }

@@ -39,15 +39,15 @@ pub(in crate::api) struct Info {
 ))]
 pub(in crate::api) async fn info(State(router): State<Router>) -> Result<Json<Info>, Failure> {
     let model = router.model(None)?;
-    let (group, limits) = (model.engine.group()?, router.options().limits);
+    let (group, limits) = (model.group()?, router.options().limits);
     Ok(Json(Info {
-        model_id: model.name.clone(),
-        model_sha: model.revision.clone(),
+        model_id: model.key.name.clone(),
+        model_sha: model.key.revision.clone(),
         model_pipeline_tag: "text-generation",
         model_dtype: group.dtype.clone(),
         model_device_type: group.device.clone(),
         num_shard: group.size,
-        max_concurrent_requests: router.options().max_concurrent_requests,
+        max_concurrent_requests: router.max_concurrent_requests(),
         max_best_of: limits.max_best_of,
         max_stop_sequences: limits.max_stop_sequences,
         max_input_tokens: group.max_input_tokens,

@@ -112,7 +112,7 @@ pub(super) fn classify(error: &Error) -> (StatusCode, &'static str) {
         Error::Malformed(_) | Error::Invalid { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
         Error::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "validation"),
         Error::UnknownModel { .. } => (StatusCode::NOT_FOUND, "validation"),
-        Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
+        Error::Overloaded(_) | Error::RateLimited(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
         Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         Error::Failed(_) => (StatusCode::FAILED_DEPENDENCY, "generation"),
     }

@@ -1,0 +1,136 @@
+//! One model on this machine: its files, its share of the hardware, and a supervisor for each replica.
+
+use std::ffi::OsString;
+
+use anyhow::{Error, Result, anyhow};
+use shardfleet_checkpoint::plan::{Hardware, Plan};
+use shardfleet_router::{ModelHandle, ModelSpec, ReplicaHandle};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Host, LaunchArgs,
+    resources::{Place, Reservation},
+};
+use crate::{
+    fleet,
+    logging::LogArgs,
+    machine::Machine,
+    model::{self, Model},
+    options::ReplicaArgs,
+    supervisor::{GroupSpec, Supervisor},
+};
+
+/// Nothing else can reach the shards' private sockets, so there is no router to outrank.
+const EPOCH: u64 = 1;
+
+pub struct Instance {
+    pub handle: ModelHandle,
+    /// Each ends with the report of a replica that has failed for good, or when told to.
+    supervisors: JoinSet<Option<(ReplicaHandle, Error)>>,
+    kill: CancellationToken,
+    _reservation: Reservation,
+}
+
+impl Instance {
+    /// Fetches the model once, and starts all its replicas. Cancelling it kills those that have started.
+    pub async fn start(host: &Host, name: &str, title: Option<String>, args: &LaunchArgs) -> Result<Self> {
+        args.replica.gpu.explain_unneeded();
+        let (source, machine, kernels) = (args.model.source()?, Machine::find(&args.replica)?, model::kernels()?);
+        host.resources.check(&machine, args)?;
+        let model = model::prepare(&source, args.model.hub(), &args.replica, machine).await?;
+        let Model { checkpoint, config, machine, .. } = &model;
+        let key = fleet::model_key(name.to_owned(), &source, checkpoint)?;
+        let dtype = config.weight_dtype(&checkpoint.dir, args.replica.dtype)?;
+        let (places, reservation) = host.resources.place(name, machine, (config, dtype), args)?;
+        places.iter().for_each(|place| place.machine.announce(place.plan.num_shard, kernels.name()));
+        tracing::info!("{}", places[0].plan);
+        warn_of_crowding(machine, &places);
+        let start = |(replica, Place { plan, ranks, .. }): (usize, Place)| {
+            let arguments = shard_arguments(&model, &plan, &args.replica, &host.log);
+            let step_timeout = host.models.step_timeout;
+            Supervisor::start(GroupSpec { model: name.to_owned(), replica, ranks, arguments, step_timeout })
+        };
+        let groups = places.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+
+        // The tokenizer loads while the shards do.
+        let spec = match host.models.describe(key, &args.model, (checkpoint, config)).await {
+            Ok(spec) => spec,
+            Err(error) => {
+                for group in groups {
+                    group.stop().await;
+                }
+                return Err(error);
+            }
+        };
+        let handle = host.router.add_model(ModelSpec { title, request_limit: args.request_limits, ..spec });
+        let (mut supervisors, kill) = (JoinSet::new(), CancellationToken::new());
+        for mut group in groups {
+            let replica = handle.add_replica(host.models.replica(group.addresses(), EPOCH), group.devices());
+            let kill = kill.clone();
+            supervisors.spawn(async move {
+                let report = kill.run_until_cancelled(group.keep_alive(&replica)).await;
+                group.stop().await;
+                report.map(|report| (replica, report))
+            });
+        }
+        Ok(Self { handle, supervisors, kill, _reservation: reservation })
+    }
+
+    /// Waits until the last replica has failed for good, and gives its report. Safe to cancel.
+    pub async fn failure(&mut self) -> Error {
+        while let Some(Ok(Some((replica, report)))) = self.supervisors.join_next().await {
+            if self.supervisors.is_empty() {
+                return report;
+            }
+            replica.fail(headline(&report));
+            tracing::error!("{report:#}");
+            tracing::warn!(left = self.supervisors.len(), "going on without a replica");
+        }
+        anyhow!("the supervisor of a replica has panicked")
+    }
+
+    /// Kills every shard, waits until they are gone, and frees the hardware.
+    pub async fn stop(mut self) {
+        self.kill.cancel();
+        while self.supervisors.join_next().await.is_some() {}
+    }
+}
+
+/// What clients may read of a failure. The full report holds log lines.
+pub fn headline(report: &Error) -> String {
+    format!("{report:#}").lines().next().unwrap_or_default().to_owned()
+}
+
+fn warn_of_crowding(machine: &Machine, places: &[Place]) {
+    let threads: usize = places.iter().map(|place| place.plan.num_shard * place.plan.threads).sum();
+    if let Machine::Cpu { hardware: Hardware::Cpu { cores, .. }, .. } = *machine
+        && threads > cores
+    {
+        let flags = if places.len() > 1 { "--replicas, --num-shard" } else { "--num-shard" };
+        tracing::warn!("{threads} threads share {cores} cores, which is slower: lower {flags} or --threads");
+    }
+}
+
+/// Everything is spelt out, so that a restarted shard cannot decide differently.
+fn shard_arguments(model: &Model, plan: &Plan, replica: &ReplicaArgs, log: &LogArgs) -> Vec<OsString> {
+    let Plan { hardware, num_shard, threads, dtype, budgets, .. } = plan;
+    let mut model_id = OsString::from("--model-id=");
+    model_id.push(&model.checkpoint.dir);
+    let flags = [
+        format!("--device={}", if hardware.is_cpu() { "cpu" } else { "cuda" }),
+        format!("--dtype={dtype}"),
+        format!("--num-shard={num_shard}"),
+        format!("--threads={threads}"),
+        format!("--max-input-tokens={}", budgets.max_input_tokens),
+        format!("--max-total-tokens={}", budgets.max_total_tokens),
+        format!("--max-batch-prefill-tokens={}", budgets.max_batch_prefill_tokens),
+        format!("--max-batch-total-tokens={}", budgets.max_batch_total_tokens),
+        format!("--max-batch-size={}", budgets.max_batch_size),
+        format!("--rendezvous-timeout={}", replica.rendezvous_timeout.as_secs_f64()),
+        format!("--log-level={}", log.log_level),
+    ];
+    let flags = flags.into_iter().chain(log.json_output.then(|| "--json-output".to_owned()));
+    let flags = flags.chain(replica.wishes().max_batch_total_tokens.is_none().then(|| "--pool-is-derived".to_owned()));
+    flags.map(OsString::from).chain([model_id]).collect()
+}

@@ -1,0 +1,72 @@
+//! `--state-dir`: the launch requests of the models that should come back after a restart.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{ErrorKind, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::settings::Settings;
+
+const FORMAT: u64 = 1;
+const FILE: &str = "models.json";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Saved {
+    pub name: String,
+    pub request: Settings,
+}
+
+pub struct State {
+    dir: PathBuf,
+    /// In the order launched.
+    pub models: Vec<Saved>,
+    /// Held for as long as the server runs.
+    _lock: File,
+}
+
+impl State {
+    /// A file that cannot be read stops the start, since carrying on would overwrite it.
+    pub fn open(dir: &Path) -> Result<Self> {
+        let open = || {
+            fs::create_dir_all(dir)?;
+            let lock = File::create(dir.join("lock"))?;
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) => bail!("another server is using it"),
+                locked => locked?,
+            }
+            let models = match fs::read(dir.join(FILE)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+                read => parse(&read?).with_context(|| format!("mend or remove {FILE}"))?,
+            };
+            Ok(Self { dir: dir.to_owned(), models, _lock: lock })
+        };
+        open().with_context(|| format!("cannot use --state-dir {}", dir.display()))
+    }
+
+    /// Saves the request of a model, or with `None` forgets it. After a failure, nothing has changed.
+    pub fn set(&mut self, name: &str, request: Option<Settings>) -> Result<()> {
+        let others = self.models.iter().filter(|saved| saved.name != name).cloned();
+        let models: Vec<_> = others.chain(request.map(|request| Saved { name: name.to_owned(), request })).collect();
+        let write = || -> std::io::Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
+            writeln!(file, "{:#}", json!({"version": FORMAT, "models": models}))?;
+            file.as_file().sync_all()?;
+            file.persist(self.dir.join(FILE))?;
+            File::open(&self.dir)?.sync_all()
+        };
+        write().with_context(|| format!("cannot write to --state-dir {}", self.dir.display()))?;
+        self.models = models;
+        Ok(())
+    }
+}
+
+fn parse(bytes: &[u8]) -> Result<Vec<Saved>> {
+    let file: Value = serde_json::from_slice(bytes)?;
+    ensure!(file["version"] == FORMAT, "its version is {}, and this release reads {FORMAT}", file["version"]);
+    Ok(Vec::deserialize(&file["models"])?)
+}

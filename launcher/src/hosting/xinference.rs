@@ -1,0 +1,184 @@
+//! Turns a launch request, in Xinference's words or ours, into the settings of a model.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use shardfleet_checkpoint::Source;
+
+use super::settings::{Settings, respell};
+
+const OWN: [&str; 6] = ["model_name", "model_uid", "model_path", "replica", "n_gpu", "gpu_idx"];
+const LONGEST_UID: usize = 100;
+
+const FROM_FILES: &str = "the checkpoint's files say what it is; to round weights while loading, give `quantize`";
+const NO_PYTHON: &str = "no Python runs";
+const UNNEEDED: [(&str, &str); 7] = [
+    ("model_engine", "there is one engine"),
+    ("model_format", FROM_FILES),
+    ("model_size_in_billions", FROM_FILES),
+    ("quantization", FROM_FILES),
+    ("enable_virtual_env", NO_PYTHON),
+    ("virtual_env_packages", NO_PYTHON),
+    ("virtual_env_find_links", NO_PYTHON),
+];
+
+const THIS_HOST: &str = "a launch runs on the host that it was sent to";
+/// A key, as JSON the value that asks for what happens anyway, and why no other will do.
+const REFUSED: [(&str, &str, &str); 8] = [
+    ("model_type", r#""LLM""#, "only LLM is served"),
+    ("download_hub", r#""huggingface""#, "models come from HF_ENDPOINT, or from `model_path`"),
+    ("n_worker", "1", THIS_HOST),
+    ("worker_ip", r#""""#, THIS_HOST),
+    ("replica_config", "[]", "give `replica` and `gpu_idx`"),
+    ("peft_model_config", "{}", "LoRA adapters are not supported; merge the adapter into the model"),
+    ("envs", "{}", "shards take the server's environment"),
+    ("enable_thinking", "null", "send it in `chat_template_kwargs` with each request"),
+];
+
+pub struct Wish {
+    pub model_name: String,
+    pub uid: Option<String>,
+    pub settings: Settings,
+}
+
+pub fn translate(mut request: Settings) -> Result<Wish> {
+    for (key, reason) in UNNEEDED {
+        if request.remove(key).is_some_and(|value| !value.is_null()) {
+            tracing::info!("`{key}` is not needed: {reason}");
+        }
+    }
+    for (key, harmless, reason) in REFUSED {
+        let value = request.remove(key).filter(|value| !value.is_null()).map(|value| value.to_string());
+        ensure!(value.is_none_or(|value| value == harmless), "`{key}` cannot be honoured: {reason}");
+    }
+    let [model_name, uid, path, replica, n_gpu, gpu_idx] = OWN.map(|key| request.remove(key));
+    let mut settings = respell(request, &OWN)?;
+    ensure!(!settings.contains_key("model_id"), "give `model_name`, and for a folder `model_path`, not `model_id`");
+
+    let model_name = string("model_name", model_name)?.context("`model_name` is required")?;
+    let revision = string("revision", settings.get("revision").cloned())?;
+    let model_id = match string("model_path", path)? {
+        Some(path) if Path::new(&path).is_dir() => path,
+        Some(path) => bail!("`model_path` {path:?} is not a folder on the server"),
+        None if matches!((Source { model_id: model_name.clone(), revision }).is_folder(), Ok(false)) => {
+            model_name.clone()
+        }
+        None => bail!("`model_name` is not a hub id, or `revision` no revision: for a folder, give `model_path` too"),
+    };
+    settings.insert("model_id".into(), model_id.into());
+    let served = string("served_model_name", settings.remove("served_model_name"))?;
+    let uid = string("model_uid", uid)?;
+    ensure!(uid.is_none() || served.is_none() || uid == served, "`model_uid` contradicts `served_model_name`");
+    let uid = uid.or(served);
+    let name = uid.as_ref().unwrap_or(&model_name);
+    let is_plain = name.chars().count() <= LONGEST_UID && !name.contains(char::is_control) && name.trim() == name;
+    ensure!(is_plain, "`model_uid` must have at most {LONGEST_UID} printable characters, and no space at either end");
+
+    // Xinference's client sends 1 unasked, so that gives way to `replicas`.
+    match count("replica", replica)? {
+        Some(1) if settings.contains_key("replicas") => {}
+        Some(replicas) => agree(&mut settings, "replica", "replicas", replicas.into())?,
+        None => {}
+    }
+    place(&mut settings, n_gpu, gpu_idx)?;
+    Ok(Wish { model_name, uid, settings })
+}
+
+fn place(settings: &mut Settings, n_gpu: Option<Value>, gpu_idx: Option<Value>) -> Result<()> {
+    if let Some(given) = gpu_idx.filter(|value| !value.is_null()) {
+        let list = if given.is_array() { given } else { vec![given].into() };
+        let gpus: Vec<u64> =
+            serde_json::from_value(list).ok().context("`gpu_idx` must be an index, or a list of them")?;
+        let replicas = count("replicas", settings.get("replicas").cloned())?.unwrap_or(1) as usize;
+        let divides = !gpus.is_empty() && gpus.len().is_multiple_of(replicas);
+        ensure!(divides, "`gpu_idx` has {} GPUs, which {replicas} replicas cannot share equally", gpus.len());
+        agree(settings, "gpu_idx", "num_shard", (gpus.len() / replicas).into())?;
+        agree(settings, "gpu_idx", "device", "cuda".into())?;
+        // A GPU that two replicas name is shared through their memory fractions.
+        let distinct = gpus.iter().enumerate().filter(|(at, gpu)| !gpus[..*at].contains(gpu));
+        return agree(settings, "gpu_idx", "gpus", distinct.map(|(_, gpu)| *gpu).collect());
+    }
+    match n_gpu.filter(|value| value != "auto").map(|value| count("n_gpu", Some(value))).transpose()? {
+        None => Ok(()),
+        Some(None | Some(0)) => {
+            settings.entry("gpus").or_insert(Value::Null);
+            agree(settings, "n_gpu", "device", "cpu".into())
+        }
+        Some(Some(shards)) => {
+            agree(settings, "n_gpu", "num_shard", shards.into())?;
+            agree(settings, "n_gpu", "device", "cuda".into())
+        }
+    }
+}
+
+/// Sets `setting` as `key` implies, unless the request says otherwise itself.
+fn agree(settings: &mut Settings, key: &str, setting: &str, value: Value) -> Result<()> {
+    let plain = |value: &Value| value.to_string().replace('"', "");
+    let given = settings.insert(setting.to_owned(), value.clone());
+    ensure!(given.is_none_or(|given| plain(&given) == plain(&value)), "`{key}` contradicts `{setting}`: drop one");
+    Ok(())
+}
+
+fn string(key: &str, value: Option<Value>) -> Result<Option<String>> {
+    match value {
+        None | Some(Value::Null) => Ok(None),
+        Some(Value::String(text)) if (1..=4096).contains(&text.len()) => Ok(Some(text)),
+        Some(_) => bail!("`{key}` must be a string of 1 to 4096 bytes"),
+    }
+}
+
+fn count(key: &str, value: Option<Value>) -> Result<Option<u64>> {
+    let number = |value: Value| value.as_u64().or_else(|| value.as_str()?.parse().ok());
+    let value = value.filter(|value| !value.is_null());
+    value.map(|value| number(value).with_context(|| format!("`{key}` must be a whole number"))).transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn settings(mut request: Value) -> Result<Value, String> {
+        request["model_name"] = "org/name".into();
+        let mut wish = translate(serde_json::from_value(request).unwrap()).map_err(|error| error.to_string())?;
+        assert_eq!(wish.settings.remove("model_id"), Some("org/name".into()));
+        Ok(wish.settings.into())
+    }
+
+    #[test]
+    fn placement_keys_become_flags() {
+        for (request, expected) in [
+            (json!({"n_gpu": "auto", "model_engine": "vllm", "envs": null, "n_worker": 1}), json!({})),
+            (json!({"n_gpu": null}), json!({"device": "cpu", "gpus": null})),
+            (json!({"n_gpu": 2, "replica": 3}), json!({"device": "cuda", "num_shard": 2, "replicas": 3})),
+            (json!({"replica": 1, "replicas": 4}), json!({"replicas": 4})),
+            (json!({"gpu_idx": 3, "n_gpu": 8}), json!({"device": "cuda", "num_shard": 1, "gpus": [3]})),
+            (
+                json!({"gpu_idx": [3, 2, 1, 0], "replica": 2}),
+                json!({"device": "cuda", "num_shard": 2, "replicas": 2, "gpus": [3, 2, 1, 0]}),
+            ),
+        ] {
+            assert_eq!(settings(request), Ok(expected));
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_honoured_is_named() {
+        for (request, expected) in [
+            (json!({"gpu_idx": [0, 1, 2], "replica": 2}), "share equally"),
+            (json!({"gpu_idx": [0], "replica": 0}), "share equally"),
+            (json!({"n_gpu": 1, "device": "cpu"}), "contradicts `device`"),
+            (json!({"n_gpu": "many"}), "`n_gpu` must be"),
+            (json!({"model_pth": "/"}), "the nearest is `model_path`"),
+            (json!({"model_path": "/no/such/folder"}), "not a folder"),
+            (json!({"model_type": "image"}), "only LLM"),
+            (json!({"model_uid": "a\nb"}), "printable"),
+            (json!({"model_uid": ""}), "`model_uid` must be"),
+        ] {
+            let error = settings(request).unwrap_err();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

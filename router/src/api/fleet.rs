@@ -1,0 +1,200 @@
+//! The description of the fleet, as `/v1/fleet` and the `Fleet` RPC give it.
+
+use axum::{Json, extract::State};
+use serde::Serialize;
+use shardfleet_proto::v1;
+use utoipa::ToSchema;
+
+use crate::{Router, lifecycle::Launch, lock, replica::Driver};
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Fleet {
+    /// Each revision under a served name has its own entry.
+    models: Vec<Model>,
+    /// The one that answers comes first.
+    routers: Vec<Member>,
+    /// "up" or "down"; null without --redis-url.
+    redis: Option<&'static str>,
+    /// What has registered in Redis and is not in use.
+    refused: Vec<Refusal>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = FleetModel)]
+struct Model {
+    name: String,
+    revision: Option<String>,
+    /// "downloading", "loading", "ready", "unavailable", "stopping" or "failed".
+    state: &'static str,
+    /// Why it is not ready.
+    cause: Option<String>,
+    replicas: Vec<Replica>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Replica {
+    id: String,
+    state: String,
+    /// Why it is not ready.
+    cause: Option<String>,
+    draining: bool,
+    /// The id of the router that drives it.
+    router: Option<String>,
+    epoch: u64,
+    /// A request moves only between replicas that have the same one.
+    fingerprint: Option<String>,
+    restarts: u64,
+    queued: u64,
+    running: u64,
+    preemptions: u64,
+    steps: u64,
+    kv_blocks_total: u32,
+    kv_blocks_used: u64,
+    shards: Vec<Shard>,
+    /// By rank.
+    devices: Vec<String>,
+    last_failure: Option<LastFailure>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Shard {
+    rank: usize,
+    address: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct LastFailure {
+    cause: String,
+    /// In seconds since 1970.
+    time: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = FleetRouter)]
+struct Member {
+    id: String,
+    /// "ready", "draining" or "unreachable".
+    state: &'static str,
+    cause: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Refusal {
+    name: String,
+    cause: String,
+}
+
+/// Lists models, replicas, shards, devices, load and last failures.
+#[utoipa::path(get, path = "/v1/fleet", tag = "status", responses((status = 200, description = "The fleet", body = Fleet)))]
+pub(super) async fn fleet(State(router): State<Router>) -> Json<Fleet> {
+    Json(Fleet::of(&router))
+}
+
+impl Fleet {
+    pub fn of(router: &Router) -> Self {
+        let (mut launches, roster) = (lock(&router.0.launches).clone(), lock(&router.0.roster).clone());
+        let mut models = Vec::new();
+        for model in router.models() {
+            let launch = if model.discovered { None } else { launches.remove(&model.key.name) };
+            let health = model.health();
+            let state = match (&launch, &health) {
+                (Some(launch), _) => launch.stage(),
+                (None, Ok(())) => "ready",
+                (None, Err(_)) if model.stopping.get().is_some() => "stopping",
+                (None, Err(_)) => "unavailable",
+            };
+            models.push(Model {
+                name: model.key.name.clone(),
+                revision: model.key.revision.clone(),
+                state,
+                cause: launch.as_ref().map(Launch::excuse).or(health.err().map(|error| error.to_string())),
+                replicas: model.replicas().iter().map(|replica| Replica::of(router, replica)).collect(),
+            });
+        }
+        models.extend(launches.into_iter().map(|(name, launch)| Model {
+            name,
+            revision: None,
+            state: launch.stage(),
+            cause: Some(launch.excuse()),
+            replicas: Vec::new(),
+        }));
+        let redis = roster.as_ref().map(|roster| if roster.redis_answers { "up" } else { "down" });
+        let roster = roster.unwrap_or_default();
+        let this = (router.0.id.clone(), (if router.is_draining() { "draining" } else { "ready" }, None));
+        let routers = std::iter::once(this).chain(roster.peers.iter().map(|peer| (peer.id.clone(), peer.state())));
+        Self {
+            models,
+            routers: routers.map(|(id, (state, cause))| Member { id, state, cause }).collect(),
+            redis,
+            refused: roster.refused.into_iter().map(|(name, cause)| Refusal { name, cause }).collect(),
+        }
+    }
+}
+
+impl Replica {
+    fn of(router: &Router, replica: &crate::replica::Replica) -> Self {
+        let driver = match replica.driver() {
+            Driver::Nobody => None,
+            Driver::Engine(_) => Some(router.0.id.clone()),
+            Driver::Peer(peer) => Some(peer.id.clone()),
+        };
+        let report = replica.report();
+        Self {
+            id: report.id,
+            state: report.state,
+            cause: report.cause,
+            draining: report.draining,
+            router: driver,
+            epoch: report.epoch,
+            restarts: report.restarts,
+            queued: report.queued,
+            running: report.running,
+            preemptions: report.preemptions,
+            steps: report.steps,
+            kv_blocks_total: report.group.as_ref().map_or(0, |group| group.num_blocks),
+            kv_blocks_used: report.kv_blocks_used,
+            fingerprint: report.group.map(|group| group.fingerprint),
+            shards: report.shards.into_iter().enumerate().map(|(rank, address)| Shard { rank, address }).collect(),
+            devices: report.devices,
+            last_failure: report
+                .last_failure
+                .zip(report.last_failure_time)
+                .map(|(cause, time)| LastFailure { cause, time }),
+        }
+    }
+}
+
+impl From<Fleet> for v1::FleetResponse {
+    fn from(fleet: Fleet) -> Self {
+        let model = |Model { name, revision, state, cause, replicas }| v1::Model {
+            name,
+            revision: revision.unwrap_or_default(),
+            state: state.into(),
+            cause,
+            replicas: replicas.into_iter().map(Into::into).collect(),
+        };
+        Self { models: fleet.models.into_iter().map(model).collect() }
+    }
+}
+
+impl From<Replica> for v1::Replica {
+    fn from(replica: Replica) -> Self {
+        Self {
+            state: replica.state,
+            cause: replica.cause,
+            restarts: replica.restarts,
+            queued: replica.queued,
+            running: replica.running,
+            preemptions: replica.preemptions,
+            steps: replica.steps,
+            kv_blocks_total: replica.kv_blocks_total.into(),
+            kv_blocks_used: replica.kv_blocks_used,
+            shards: replica.shards.into_iter().map(|shard| shard.address).collect(),
+            id: replica.id,
+            draining: replica.draining,
+            router: replica.router.unwrap_or_default(),
+            devices: replica.devices,
+            last_failure: replica.last_failure.map(|failure| failure.cause),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Another router: what it says it drives, and the way to send it sequences.
+//!
+//! Routers hear this from each other and not from Redis, so it stays true while Redis is away.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use shardfleet_proto::{
+    shard::{
+        Grammar, PROTOCOL_VERSION, PrepareOnRequest, ReplicaReport, Report, WatchRequest, peer_client::PeerClient,
+    },
+    transport::{Address, ClusterToken, Connection, MAX_MESSAGE_BYTES, root_cause},
+};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use super::wire;
+use crate::{
+    Router,
+    engine::{Submission, Ticket},
+    lock,
+};
+
+const RECONNECT: Duration = Duration::from_millis(250);
+
+pub(crate) struct Peer {
+    pub id: String,
+    pub address: Address,
+    /// The open connection, or why there is none.
+    contact: Mutex<Result<Contact, Option<String>>>,
+    /// Ends the watch.
+    pub(super) forgotten: CancellationToken,
+}
+
+struct Contact {
+    client: PeerClient<Connection>,
+    /// Cancelled when it goes silent, which a frozen router's open streams would not show.
+    lost: CancellationToken,
+    replicas: HashMap<String, Arc<ReplicaReport>>,
+    draining: bool,
+}
+
+impl Peer {
+    /// Starts to watch it. It counts as gone whenever it has said nothing for `patience`.
+    pub(super) fn watch(
+        router: &Router,
+        (id, address): (String, Address),
+        token: Option<ClusterToken>,
+        patience: Duration,
+    ) -> Arc<Self> {
+        let forgotten = router.0.closing.child_token();
+        let peer = Arc::new(Self { id, address, contact: Mutex::new(Err(None)), forgotten });
+        let (watched, router) = (peer.clone(), router.clone());
+        tokio::spawn(peer.forgotten.clone().run_until_cancelled_owned(async move {
+            loop {
+                let lost = watched.forgotten.child_token();
+                let Err(cause) = watched.follow(&router, token.as_ref(), patience, &lost).await;
+                let before = std::mem::replace(&mut *lock(&watched.contact), Err(Some(cause.clone())));
+                lost.cancel();
+                if !matches!(before, Err(Some(_))) {
+                    tracing::warn!(router = watched.id, address = %watched.address, cause, "cannot reach a router");
+                    router.0.changes.send_replace(());
+                }
+                sleep(RECONNECT).await;
+            }
+        }));
+        peer
+    }
+
+    async fn follow(
+        &self,
+        router: &Router,
+        token: Option<&ClusterToken>,
+        patience: Duration,
+        lost: &CancellationToken,
+    ) -> Result<std::convert::Infallible, String> {
+        let silent = |_| format!("it has said nothing for {patience:.1?}");
+        let refused = |status: Status| std::error::Error::source(&status).map_or(status.message().into(), root_cause);
+        let connection = timeout(patience, self.address.connect(token)).await.map_err(silent)?;
+        let mut client = PeerClient::new(connection.map_err(|error| error.to_string())?)
+            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let hello =
+            WatchRequest { protocol_version: PROTOCOL_VERSION, router: router.0.id.clone(), expected: self.id.clone() };
+        let mut reports = timeout(patience, client.watch(hello)).await.map_err(silent)?.map_err(refused)?.into_inner();
+        let mut last_states = None;
+        loop {
+            let report = timeout(patience, reports.message()).await.map_err(silent)?.map_err(refused)?;
+            let Report { replicas, draining } = report.ok_or("it has shut down")?;
+            let state = |each: &ReplicaReport| (each.id.clone(), each.state.clone(), each.restarts, each.draining);
+            let states = Some(replicas.iter().map(state).collect::<Vec<_>>());
+            let replicas = replicas.into_iter().map(|report| (report.id.clone(), Arc::new(report))).collect();
+            *lock(&self.contact) = Ok(Contact { client: client.clone(), lost: lost.clone(), replicas, draining });
+            // Load is left out: routers that woke each other for it would never rest.
+            if states != last_states {
+                last_states = states;
+                router.0.changes.send_replace(());
+            }
+        }
+    }
+
+    fn with_contact<T>(&self, read: impl FnOnce(&Contact) -> T) -> Option<T> {
+        lock(&self.contact).as_ref().ok().map(read)
+    }
+
+    /// "ready", "draining" or "unreachable", and for the last, why.
+    pub fn state(&self) -> (&'static str, Option<String>) {
+        match &*lock(&self.contact) {
+            Ok(contact) => (if contact.draining { "draining" } else { "ready" }, None),
+            Err(cause) => ("unreachable", cause.clone()),
+        }
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        self.with_contact(|_| ()).is_some()
+    }
+
+    pub fn takes_replicas(&self) -> bool {
+        self.with_contact(|contact| !contact.draining) == Some(true)
+    }
+
+    pub fn report(&self, replica: &str) -> Option<Arc<ReplicaReport>> {
+        self.with_contact(|contact| contact.replicas.get(replica).cloned())?
+    }
+
+    pub fn reports(&self) -> Vec<Arc<ReplicaReport>> {
+        self.with_contact(|contact| contact.replicas.values().cloned().collect()).unwrap_or_default()
+    }
+
+    /// A task reads the stream as fast as it comes, so that a slow client cannot stall a connection that others share.
+    pub fn forward(&self, replica: &str, submission: Submission) -> Ticket {
+        let (events, ticket) = Ticket::detached();
+        if let Some((mut client, lost)) = self.with_contact(|contact| (contact.client.clone(), contact.lost.clone())) {
+            let request = wire::encode_submission(replica, submission);
+            tokio::spawn(async move {
+                let relay = async {
+                    let mut stream = client.forward(request).await.ok()?.into_inner();
+                    loop {
+                        for event in stream.message().await.ok()??.events {
+                            events.send(wire::decode_event(event)?).ok()?;
+                        }
+                    }
+                };
+                tokio::select! {
+                    None::<()> = relay => {}
+                    () = events.closed() => {}
+                    () = lost.cancelled() => {}
+                }
+            });
+        }
+        ticket
+    }
+
+    pub async fn prepare(&self, replica: &str, grammar: Grammar) -> Result<(), Status> {
+        let gone = || Status::unavailable("the replica's router is gone");
+        let contact = self.with_contact(|contact| (contact.client.clone(), contact.lost.clone()));
+        let (mut client, lost) = contact.ok_or_else(gone)?;
+        let call = client.prepare_on(PrepareOnRequest { replica: replica.to_owned(), grammar: Some(grammar) });
+        lost.run_until_cancelled(call).await.ok_or_else(gone)?.map(drop)
+    }
+}

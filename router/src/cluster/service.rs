@@ -1,0 +1,91 @@
+//! Serves other routers the replicas that this one drives. A sequence is never forwarded twice.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures_util::{
+    StreamExt,
+    stream::{BoxStream, unfold},
+};
+use shardfleet_proto::{
+    shard::{
+        ForwardEvents, ForwardRequest, PROTOCOL_VERSION, PrepareOnRequest, Prepared, Report, WatchRequest,
+        peer_server::{Peer, PeerServer},
+    },
+    transport::MAX_MESSAGE_BYTES,
+};
+use tonic::{Request, Response, Status, service::Routes};
+
+use super::wire;
+use crate::{Router, replica::Replica};
+
+/// Bounds one message.
+const MOST_EVENTS: usize = 64;
+
+struct Service {
+    router: Router,
+    report_interval: Duration,
+}
+
+pub(super) fn routes(router: Router, report_interval: Duration) -> Routes {
+    Routes::new(PeerServer::new(Service { router, report_interval }).max_decoding_message_size(MAX_MESSAGE_BYTES))
+}
+
+fn driven(router: &Router) -> BTreeMap<String, Arc<Replica>> {
+    let replicas = router.models().into_iter().flat_map(|model| model.replicas());
+    replicas.filter(|replica| replica.engine().is_some()).map(|replica| (replica.id.clone(), replica)).collect()
+}
+
+impl Service {
+    fn replica(&self, id: &str) -> Result<Arc<Replica>, Status> {
+        driven(&self.router).remove(id).ok_or_else(|| Status::unavailable("this router does not drive that replica"))
+    }
+}
+
+#[tonic::async_trait]
+impl Peer for Service {
+    type WatchStream = BoxStream<'static, Result<Report, Status>>;
+    type ForwardStream = BoxStream<'static, Result<ForwardEvents, Status>>;
+
+    async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
+        let (WatchRequest { protocol_version, router: caller, expected }, id) =
+            (request.into_inner(), &self.router.0.id);
+        if protocol_version != PROTOCOL_VERSION {
+            return Err(Status::failed_precondition(format!(
+                "router {caller} speaks protocol version {protocol_version} and router {id} {PROTOCOL_VERSION}"
+            )));
+        }
+        if expected != *id {
+            return Err(Status::not_found(format!("router {id} has that address: give each its own --advertise")));
+        }
+        let (mut changes, interval) = (self.router.0.changes.subscribe(), self.report_interval);
+        changes.mark_changed();
+        let reports = unfold((self.router.clone(), changes), move |(router, mut changes)| async move {
+            _ = tokio::time::timeout(interval, changes.changed()).await;
+            let replicas = driven(&router).values().map(|replica| replica.report()).collect();
+            let report = Report { replicas, draining: router.is_draining() };
+            (!router.0.closing.is_cancelled()).then_some((Ok(report), (router, changes)))
+        });
+        Ok(Response::new(reports.boxed()))
+    }
+
+    async fn forward(&self, request: Request<ForwardRequest>) -> Result<Response<Self::ForwardStream>, Status> {
+        let replica = self.replica(&request.get_ref().replica)?;
+        let submission = wire::decode_submission(request.into_inner());
+        let stay = replica.submit(submission.ok_or_else(|| Status::invalid_argument("the sequence cannot run"))?);
+        let batches = unfold(Some(stay), |stay| async {
+            let mut stay = stay?;
+            let mut events = vec![stay.next().await];
+            events.extend(std::iter::from_fn(|| stay.try_next()).take(MOST_EVENTS - 1));
+            let goes_on = !events.iter().any(|event| event.is_last());
+            let events = events.into_iter().map(wire::encode_event).collect();
+            Some((Ok(ForwardEvents { events }), goes_on.then_some(stay)))
+        });
+        Ok(Response::new(batches.boxed()))
+    }
+
+    async fn prepare_on(&self, request: Request<PrepareOnRequest>) -> Result<Response<Prepared>, Status> {
+        let PrepareOnRequest { replica, grammar } = request.into_inner();
+        self.replica(&replica)?.prepare(grammar.unwrap_or_default()).await?;
+        Ok(Response::new(Prepared {}))
+    }
+}
