@@ -19,7 +19,7 @@ use crate::quantize::QuantizeArg;
 
 const DEFAULT_PORT: u16 = 3000;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// The same as --model-id
@@ -55,6 +55,19 @@ impl ModelArgs {
         let model_id = self.model.clone().or_else(|| self.model_id.clone()).or_else(|| env::var("MODEL_ID").ok());
         let model_id = model_id.context("name a model, such as --model-id HuggingFaceTB/SmolLM2-135M-Instruct")?;
         Ok(Source { model_id, revision: self.revision.clone().filter(|revision| !revision.is_empty()) })
+    }
+}
+
+#[derive(Args)]
+pub struct NameArgs {
+    /// The name that clients use [default: the model id as typed]
+    #[arg(long, env = "SHARDFLEET_SERVED_MODEL_NAME", value_name = "NAME")]
+    pub served_model_name: Option<String>,
+}
+
+impl NameArgs {
+    pub fn or(&self, model_id: String) -> String {
+        self.served_model_name.clone().unwrap_or(model_id)
     }
 }
 
