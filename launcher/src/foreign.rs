@@ -47,7 +47,6 @@ const TGI: &[Setting] = &[
     ("kv-cache-dtype", Value, Refused(&["auto"], "the KV cache is always 16-bit")),
     ("rope-scaling", Value, ROPE),
     ("rope-factor", Value, ROPE),
-    ("speculate", Value, Refused(&["0"], "speculative decoding is not supported")),
     ("shard-uds-path", Value, PRIVATE_SOCKETS),
     ("master-addr", Value, PRIVATE_SOCKETS),
     ("master-port", Value, PRIVATE_SOCKETS),

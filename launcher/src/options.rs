@@ -10,9 +10,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use clap::{Args, ValueEnum};
+use clap::{Args, ValueEnum, value_parser};
 use shardfleet_checkpoint::{DType, HubOptions, Source, plan::Wishes};
 use shardfleet_proto::transport::ClusterToken;
+use shardfleet_shard::MAX_DRAFT;
 use shardfleet_tokenizer::Tokenizer;
 
 use crate::quantize::QuantizeArg;
@@ -118,6 +119,9 @@ pub struct ReplicaArgs {
     /// The most requests that run at once
     #[arg(long, env = "MAX_BATCH_SIZE", visible_alias = "max-num-seqs", value_name = "N")]
     max_batch_size: Option<usize>,
+    /// Guess up to this many tokens a step from the prompt and the output so far; the output stays the same
+    #[arg(long, env = "SPECULATE", default_value = "0", value_name = "N", value_parser = value_parser!(u8).range(..=MAX_DRAFT as i64))]
+    pub speculate: u8,
     /// How long a loaded shard waits for its peers
     #[arg(long, env = "SHARDFLEET_RENDEZVOUS_TIMEOUT", default_value = "300", value_parser = timeout, value_name = "SECONDS")]
     pub rendezvous_timeout: Duration,

@@ -122,6 +122,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         master: args.master_addr.clone(),
         cluster_token,
         rendezvous_timeout: args.replica.rendezvous_timeout,
+        speculate: args.replica.speculate.into(),
     };
 
     let drain = Notify::new();

@@ -28,7 +28,7 @@ fn mean_micros(queued: usize) -> f64 {
         let began = Instant::now();
         let planned = scheduler.plan().expect("there is work");
         let (size, sampled): (_, Vec<_>) =
-            (planned.work.len(), planned.work.iter().map(|w| w.sample.then_some(7)).collect());
+            (planned.work.len(), planned.work.iter().map(|w| w.sample.then_some(7.into())).collect());
         std::hint::black_box(scheduler.commit(planned, &sampled));
         if step >= WARM_UP_STEPS {
             seconds += began.elapsed().as_secs_f64();

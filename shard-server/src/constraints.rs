@@ -35,13 +35,27 @@ impl Constraints {
         self.matchers.retain(|&sequence, _| is_open(sequence));
     }
 
-    /// Adds the mask of `pick`, if its sequence has a grammar.
-    pub fn mask(&mut self, sequence: u64, pick: usize, masks: &mut Masks) {
-        self.update(sequence, |matcher| {
+    /// Adds the mask of `pick`, and of the pick after each token of `draft`, if the sequence has a grammar. Gives how
+    /// many of those tokens the grammar can go on from.
+    pub fn mask(&mut self, sequence: u64, pick: usize, draft: &[u32], masks: &mut Masks) -> usize {
+        let mut add = |matcher: &mut Matcher, pick| {
             let mask = masks.add(pick);
             // The device still samples this pick, and needs something to choose.
             matcher.write_mask(mask).inspect_err(|_| mask[0] = 1)
+        };
+        let mut usable = draft.len();
+        self.update(sequence, |matcher| {
+            add(matcher, pick)?;
+            if !draft.is_empty() {
+                let mut ahead = matcher.clone();
+                let picks = draft.iter().zip(pick + 1..);
+                usable = picks
+                    .take_while(|&(&token, pick)| ahead.advance(token).and_then(|()| add(&mut ahead, pick)).is_ok())
+                    .count();
+            }
+            Ok(())
         });
+        usable
     }
 
     /// Records what was sampled, or says why the sequence cannot go on.

@@ -13,6 +13,7 @@ use shardfleet_proto::shard::{Gpu, Group, StepResult};
 
 use crate::{
     Assignment, Device, Failure, Isa, Phase, ShardOptions,
+    drafts::{Ngrams, Speculation},
     loader::precision,
     rendezvous::Rendezvous,
     runner::{Loaded, Runner, deadline, limits},
@@ -37,7 +38,7 @@ pub fn run(
             let (loaded, group) = start_cpu(options, *isa, *threads, rendezvous, &enter)?;
             enter(Phase::WarmingUp);
             let mut runner = loaded.with_pool(assignment, group.num_blocks as usize)?;
-            session.open(assignment.rank, group, warm_up.measure(&mut runner)?);
+            measure_and_open(&mut runner, &warm_up, group)?;
             enter(Phase::Serving);
             serve(&mut runner, session, &jobs)
         }
@@ -48,11 +49,24 @@ pub fn run(
             let mut runner = loaded.with_pool(assignment, blocks)?;
             warm_up.rehearse(&mut runner, blocks, &buckets)?;
             tracing::info!(graphs = buckets.len(), "the KV pool holds {} tokens", blocks * BLOCK_SIZE);
-            session.open(assignment.rank, group, warm_up.measure(&mut runner)?);
+            measure_and_open(&mut runner, &warm_up, group)?;
             enter(Phase::Serving);
             serve(&mut runner, session, &jobs)
         }
     }
+}
+
+fn measure_and_open<B: Backend>(runner: &mut Runner<B>, warm_up: &WarmUp, group: Group) -> Result<(), Failure> {
+    let (cost, rank, most) = (warm_up.measure(runner)?, warm_up.assignment.rank, group.max_draft_tokens as usize);
+    if most > 0 {
+        let row_cost = warm_up.row_cost(runner)?;
+        if rank == 0 {
+            tracing::info!("drafting up to {most} tokens, where a row costs {:.1}% of a step", 100.0 * row_cost);
+            runner.speculate(Speculation { drafter: Box::new(Ngrams::default()), most, row_cost });
+        }
+    }
+    warm_up.session.open(rank, group, cost);
+    Ok(())
 }
 
 fn start_cpu(
@@ -64,7 +78,7 @@ fn start_cpu(
 ) -> Result<(Loaded<Cpu>, Group), Failure> {
     let assignment = &options.assignment;
     let mut loaded = Loaded::new(Cpu::new(isa, threads, assignment.rank, limits(assignment)?)?, assignment)?;
-    let mut group = describe(assignment, "cpu")?;
+    let mut group = describe(assignment, "cpu", options.speculate)?;
     if assignment.size > 1 {
         enter(Phase::MeetingPeers);
         // The name is needed only until every rank has opened it.
@@ -96,7 +110,7 @@ fn start_cuda(
     tracing::info!("rank {rank} opened {gpu}, compute capability {}, for {}", gpu.capability, assignment.dtype);
     let mut loaded = Loaded::new(backend, &assignment)?;
 
-    let mut group = describe(&assignment, "cuda")?;
+    let mut group = describe(&assignment, "cuda", options.speculate)?;
     let (planned, kv_heads) = (group.num_blocks as usize, Slice::of(config, rank, size)?.kv_heads.len());
     group.num_blocks = loaded.backend.pool_blocks(planned, config.num_layers, kv_heads, config.head_dim)? as u32;
     if size > 1 {
@@ -113,7 +127,7 @@ fn start_cuda(
     Ok((loaded, group))
 }
 
-fn describe(assignment: &Assignment, device: &str) -> Result<Group, Failure> {
+fn describe(assignment: &Assignment, device: &str, speculate: usize) -> Result<Group, Failure> {
     let Assignment { dir, config, budgets, dtype, size, .. } = assignment;
     Ok(Group {
         id: rand::random(),
@@ -129,6 +143,7 @@ fn describe(assignment: &Assignment, device: &str) -> Result<Group, Failure> {
         max_input_tokens: budgets.max_input_tokens as u32,
         max_total_tokens: budgets.max_total_tokens as u32,
         max_alternatives: MAX_ALTERNATIVES as u32,
+        max_draft_tokens: speculate as u32,
     })
 }
 

@@ -6,6 +6,7 @@
 mod constraints;
 mod decoder;
 mod device;
+mod drafts;
 mod loader;
 mod rendezvous;
 pub mod runner;
@@ -16,6 +17,7 @@ mod warm_up;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+pub use drafts::MAX_DRAFT;
 use shardfleet_checkpoint::{DType, ModelConfig, plan::Budgets};
 pub use shardfleet_cpu::Isa;
 use shardfleet_grammar::Grammars;
@@ -49,6 +51,8 @@ pub struct ShardOptions {
     pub master: Option<Address>,
     pub cluster_token: Option<ClusterToken>,
     pub rendezvous_timeout: Duration,
+    /// The most tokens to draft for a sequence in a step, up to [`MAX_DRAFT`].
+    pub speculate: usize,
 }
 
 /// Serves until it fails, or until `stop` completes and the router has no sequence left here.

@@ -188,6 +188,7 @@ fn disagreement(group: &Group, request: &JoinRequest) -> Option<String> {
             ("--max-input-tokens", group.max_input_tokens.to_string()),
             ("--max-batch-prefill-tokens", group.max_batch_prefill_tokens.to_string()),
             ("--max-batch-size", group.max_sequences.to_string()),
+            ("--speculate", group.max_draft_tokens.to_string()),
         ]
     };
     let differing = settings(group).into_iter().zip(settings(&theirs)).find(|(ours, theirs)| ours != theirs);

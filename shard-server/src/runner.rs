@@ -17,12 +17,15 @@ use crate::{
     Assignment, Failure,
     constraints::Constraints,
     decoder::{Decoder, attention_shape},
+    drafts::{MAX_DRAFT, Speculation},
 };
 
 /// What is needed to check a sequence's work. Its tokens are on the device.
 struct Sequence {
     slot: Slot,
     length: usize,
+    /// How many more tokens its last draft may have given.
+    undecided: usize,
     prompt_length: usize,
     blocks: usize,
 }
@@ -32,6 +35,9 @@ struct Share {
     sequence: u64,
     scores: usize,
     samples: usize,
+    /// The guesses at all but the last of those samples, and how many of them may be accepted.
+    draft: [u32; MAX_DRAFT],
+    usable: usize,
 }
 
 /// A model on a device, before the group has agreed on the size of its KV pool.
@@ -56,6 +62,7 @@ impl<B: Backend> Loaded<B> {
             free_slots: (0..self.limits.sequences).rev().map(Slot).collect(),
             batch: Batch::with_limits(&self.limits),
             constraints: Constraints::default(),
+            speculation: None,
             masks: Masks::with_limits(&self.limits),
             shares: VecDeque::with_capacity(2 * self.limits.sequences),
             vocab_size: assignment.config.vocab_size,
@@ -74,6 +81,7 @@ pub struct Runner<B: Backend> {
     free_slots: Vec<Slot>,
     batch: Batch,
     constraints: Constraints,
+    speculation: Option<Speculation>,
     masks: Masks,
     /// One for each work item of the steps not yet collected.
     shares: VecDeque<Share>,
@@ -92,6 +100,11 @@ impl<B: Backend> Runner<B> {
     /// Makes this the rank that enforces grammars.
     pub fn constrain_with(&mut self, grammars: Option<Grammars>) {
         self.constraints = Constraints::new(grammars);
+    }
+
+    /// Makes this the rank that offers drafts.
+    pub(crate) fn speculate(&mut self, speculation: Speculation) {
+        self.speculation = Some(speculation);
     }
 
     /// Whether it is time to collect, instead of waiting for a step to queue behind the running one.
@@ -115,6 +128,9 @@ impl<B: Backend> Runner<B> {
         self.free_slots.extend(released.map(|sequence| sequence.slot));
 
         self.constraints.retain(|id| self.sequences.contains_key(&id));
+        if let Some(speculation) = &mut self.speculation {
+            speculation.drafter.retain(&|id| self.sequences.contains_key(&id));
+        }
 
         self.batch.spans.clear();
         self.batch.picks.clear();
@@ -137,11 +153,12 @@ impl<B: Backend> Runner<B> {
     pub fn finish(&mut self) -> Result<(), Failure> {
         self.masks.clear();
         let mut pick = 0;
-        for share in &self.shares {
-            pick += share.scores + share.samples;
+        for share in &mut self.shares {
             if share.samples > 0 {
-                self.constraints.mask(share.sequence, pick - 1, &mut self.masks);
+                let draft = &share.draft[..share.usable];
+                share.usable = self.constraints.mask(share.sequence, pick + share.scores, draft, &mut self.masks);
             }
+            pick += share.scores + share.samples;
         }
         if !self.batch.spans.is_empty() {
             self.model.decoder.finish(&mut self.model.backend, &self.batch, &self.masks)?;
@@ -153,15 +170,22 @@ impl<B: Backend> Runner<B> {
     pub fn collect(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
         let mut choices = if step.work.is_empty() { &[] } else { self.model.backend.collect()? };
         let mut results = Vec::new();
-        for Share { sequence, scores, samples } in self.shares.drain(..step.work.len()) {
-            if let Some(own) = choices.split_off(..scores + samples).filter(|own| !own.is_empty()) {
-                results.push(SequenceResult {
-                    sequence,
-                    prompt_scores: own[..scores].iter().map(scored_token).collect(),
-                    tokens: own[scores..].iter().map(scored_token).collect(),
-                    error: self.constraints.advance(sequence, &own[scores..]).err().unwrap_or_default(),
-                });
-            }
+        for Share { sequence, scores, samples, draft, usable } in self.shares.drain(..step.work.len()) {
+            let Some(own) = choices.split_off(..scores + samples).filter(|own| !own.is_empty()) else { continue };
+            let (scored, sampled) = own.split_at(scores);
+            let accepted = sampled.iter().zip(&draft[..usable]).take_while(|(choice, guess)| choice.token == **guess);
+            let sampled = &sampled[..samples.min(accepted.count() + 1)];
+            let offer = self.speculation.as_mut().filter(|_| samples > 0).map(|speculation| {
+                sampled.iter().for_each(|choice| speculation.drafter.push(sequence, choice.token));
+                speculation.offer(sequence, step.work.len())
+            });
+            results.push(SequenceResult {
+                sequence,
+                prompt_scores: scored.iter().map(scored_token).collect(),
+                tokens: sampled.iter().map(scored_token).collect(),
+                error: self.constraints.advance(sequence, sampled).err().unwrap_or_default(),
+                offer: offer.unwrap_or_default(),
+            });
         }
         Ok(results)
     }
@@ -177,7 +201,10 @@ impl<B: Backend> Runner<B> {
         let Some(slot) = self.free_slots.pop() else { return require(false, "at most max_sequences are open") };
         self.model.backend.open(slot, &open.tokens, prompt_length, rules);
         self.constraints.open(id, open);
-        self.sequences.insert(id, Sequence { slot, length, prompt_length, blocks: 0 });
+        if let Some(speculation) = &mut self.speculation {
+            speculation.drafter.open(id, &open.tokens);
+        }
+        self.sequences.insert(id, Sequence { slot, length, undecided: 0, prompt_length, blocks: 0 });
         Ok(())
     }
 
@@ -187,23 +214,35 @@ impl<B: Backend> Runner<B> {
             return require(false, "work is for an open sequence").map(|()| 0);
         };
         let (slot, start, count) = (sequence.slot, work.start as usize, work.count as usize);
-        let end = start + count;
+        let (end, drafted) = (start + count, work.draft.len());
+        sequence.length = end.clamp(sequence.length, sequence.length + sequence.undecided);
         sequence.blocks += work.new_blocks.len();
         require(count > 0 && end <= sequence.length, "work computes known tokens")?;
-        require(end <= sequence.blocks * BLOCK_SIZE, "blocks cover the work")?;
+        require(end + drafted <= sequence.blocks * BLOCK_SIZE, "blocks cover the work")?;
         require(work.new_blocks.iter().all(|&block| (block as usize) < self.blocks), "blocks are in the pool")?;
-        let has_room = end == sequence.length && end < self.model.limits.sequence_tokens;
+        let has_room = end == sequence.length && end + drafted < self.model.limits.sequence_tokens;
         require(!work.sample || has_room, "a sample extends its sequence, within max_total_tokens")?;
+        require(
+            drafted <= if work.sample && work.open.is_none() { MAX_DRAFT } else { 0 },
+            "a short draft extends a stream",
+        )?;
+        require(work.draft.iter().all(|&token| (token as usize) < self.vocab_size), "tokens are in the vocabulary")?;
         self.model.backend.add_blocks(slot, &work.new_blocks);
-        sequence.length += usize::from(work.sample);
+        let mut draft = [0; MAX_DRAFT];
+        if drafted > 0 {
+            self.model.backend.guess(slot, end, &work.draft);
+            draft[..drafted].copy_from_slice(&work.draft);
+        }
+        (sequence.length, sequence.undecided) = (sequence.length + usize::from(work.sample), drafted);
 
-        let outputs = if work.score { count } else { usize::from(work.sample) };
-        self.batch.spans.push(Span { slot, start, count, outputs, second_segment: None });
+        let samples = usize::from(work.sample) + drafted;
+        let outputs = if work.score { count + drafted } else { samples };
+        self.batch.spans.push(Span { slot, start, count: count + drafted, outputs, second_segment: None });
         let scores = scored(work, sequence.prompt_length);
-        self.shares.push_back(Share { sequence: work.sequence, scores: scores.len(), samples: work.sample.into() });
-        let positions = scores.chain(work.sample.then_some(end));
+        self.shares.push_back(Share { sequence: work.sequence, scores: scores.len(), samples, draft, usable: drafted });
+        let positions = scores.chain(end..end + samples);
         // The row at one position predicts the token at the next.
-        let row_for = |position: usize| first_output + (position - 1) - (end - outputs);
+        let row_for = |position: usize| first_output + (position - 1) - (end + drafted - outputs);
         self.batch.picks.extend(positions.map(|position| Pick { row: row_for(position), slot, position }));
         Ok(outputs)
     }

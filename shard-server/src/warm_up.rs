@@ -65,6 +65,23 @@ impl WarmUp<'_> {
         Ok(StepCost { base_seconds, token_seconds, attention_seconds })
     }
 
+    /// What one more sampling row adds to a step, as a share of a step of one row.
+    pub fn row_cost<B: Backend>(&self, runner: &mut Runner<B>) -> Result<f64, Failure> {
+        // Rows cost next to nothing until the arithmetic outlasts reading the weights, and more than this after.
+        const LEAST: f64 = 0.005;
+        let rows = self.assignment.budgets.max_batch_size.min(BLOCK_SIZE);
+        let mut best = [f64::MAX; 2];
+        for _ in 0..3 {
+            for (best, rows) in best.iter_mut().zip([1, rows]) {
+                let (step, started) = (self.step(&vec![1; rows], 1, false), Instant::now());
+                runner.run(&step)?;
+                *best = best.min(started.elapsed().as_secs_f64());
+            }
+        }
+        runner.run(&Step { reset: true, ..Step::default() })?;
+        Ok(LEAST.max((best[1] / best[0] - 1.0) / rows.max(2).saturating_sub(1) as f64))
+    }
+
     /// Opens and computes prompts of these lengths. Their results are of no use, so they may share the `blocks`.
     fn step(&self, lengths: &[usize], blocks: usize, score: bool) -> Step {
         let mut ids = (0..blocks as u32).cycle();
@@ -72,7 +89,7 @@ impl WarmUp<'_> {
             let count = length as u32;
             let open = Some(Open { tokens: vec![0; length], prompt_length: count, ..Open::default() });
             let new_blocks = ids.by_ref().take(length.div_ceil(BLOCK_SIZE)).collect();
-            Work { sequence, open, new_blocks, start: 0, count, sample: true, score }
+            Work { sequence, open, new_blocks, start: 0, count, sample: true, score, draft: Vec::new() }
         });
         let deadline_ms = self.patience.as_millis().try_into().unwrap_or(u32::MAX);
         Step { reset: true, work: work.collect(), deadline_ms, ..Step::default() }

@@ -162,3 +162,17 @@ def test_a_driver_for_cuda_12_gets_cuda_12s_compiler(host, model, against_cpu, t
     server = host.serve(model, STANDIN_DRIVER=12020, STANDIN_GPUS="8.6", **libraries)
     check_mixed_batches(server.ready(), against_cpu())
     assert "NVRTC 12.8" in server.log
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_drafts_are_checked_on_the_device(host, model, against_cpu, shards):
+    client = host.serve(model, "--dtype", "float16", "--num-shard", shards, "--speculate", 3).ready()
+    # Among so few tokens, a random model soon repeats itself.
+    fields = {"logit_bias": {"5": 100, "6": 100}, "logprobs": 1}
+    prompts = [[5, 6, 6, 5] * 9, [6] * 20]
+    replies = [client.complete(prompt, 40, **fields) for prompt in prompts]
+    compare = against_cpu("head-64", "float16")
+    for prompt, reply in zip(prompts, replies, strict=True):
+        compare.scores("drafted tokens", reply.logprobs, compare.cpu.score(prompt + reply.ids)[-40:])
+    replica = client.replica()
+    assert replica["tokens_drafted"] >= replica["drafts_accepted"] > 10

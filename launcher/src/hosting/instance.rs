@@ -129,6 +129,7 @@ fn shard_arguments(model: &Model, plan: &Plan, replica: &ReplicaArgs, log: &LogA
         format!("--max-batch-total-tokens={}", budgets.max_batch_total_tokens),
         format!("--max-batch-size={}", budgets.max_batch_size),
         format!("--rendezvous-timeout={}", replica.rendezvous_timeout.as_secs_f64()),
+        format!("--speculate={}", replica.speculate),
         format!("--log-level={}", log.log_level),
     ];
     let flags = flags.into_iter().chain(log.json_output.then(|| "--json-output".to_owned()));

@@ -8,6 +8,7 @@
 //! is written before any is read. So a block may be read as soon as its write is planned, and reused as soon as its
 //! last reader is.
 
+mod pace;
 mod plan;
 mod pool;
 mod queue;
@@ -17,7 +18,7 @@ mod step;
 
 pub use plan::STEPS_IN_FLIGHT;
 pub use scheduler::{Limits, Load, Request, Resume, Scheduler, TooLong};
-pub use step::{Finish, Open, Progress, Step, Work};
+pub use step::{Finish, Open, Progress, Sampled, Step, Work};
 
 /// An id in the model's vocabulary.
 pub type Token = u32;

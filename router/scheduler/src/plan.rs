@@ -1,7 +1,8 @@
 //! The policy: what goes into the next step.
 //!
-//! Running streams come first, one token each. Prompts then share the prefill budget, oldest first. The work done
-//! here grows with the running sequences and never with the queue, of which only the front is looked at.
+//! Running streams come first, one token each. Prompts then share the prefill budget, oldest first, and drafts take
+//! what they leave. The work done here grows with the running sequences and never with the queue, of which only the
+//! front is looked at.
 
 use std::collections::HashMap;
 
@@ -21,7 +22,7 @@ impl Scheduler {
     /// The next step, or `None` until a request or a result arrives.
     pub fn plan(&mut self) -> Option<Step> {
         let in_flight = (self.steps_planned - self.steps_committed) as usize;
-        let mut work = Vec::new();
+        let (mut work, mut prompt_tokens) = (Vec::new(), 0);
         if let Some(&suspect) = self.suspects.first() {
             if in_flight > 0 {
                 return None;
@@ -29,19 +30,25 @@ impl Scheduler {
             self.run_alone(suspect, &mut work);
         } else {
             // When blocks run short, the step in flight lands first: it may free some, and its tokens are kept.
-            if in_flight >= STEPS_IN_FLIGHT || (in_flight > 0 && self.streams_lack_blocks()) {
+            if in_flight >= STEPS_IN_FLIGHT || (in_flight > 0 && (self.drafting || self.streams_lack_blocks())) {
                 return None;
             }
             self.preempt_until_streams_fit();
             self.continue_streams(&mut work);
-            self.spend_prefill_budget(&mut work);
+            let (streams, budget) = (work.len(), self.limits.max_prefill_tokens);
+            let paced = if streams > 0 { budget.min(self.pace.most_prompt_tokens()) } else { budget };
+            self.spend_prefill_budget(paced, &mut work);
+            prompt_tokens = work[streams..].iter().map(|work| work.count).sum();
+            if self.drafting {
+                self.grant_drafts(budget - prompt_tokens, &mut work[..streams]);
+            }
         }
         if work.is_empty() && self.to_release.is_empty() {
             return None;
         }
         let serial = self.steps_planned;
         self.steps_planned += 1;
-        Some(Step { release: std::mem::take(&mut self.to_release), work, serial })
+        Some(Step { release: std::mem::take(&mut self.to_release), work, serial, prompt_tokens })
     }
 
     fn run_alone(&mut self, suspect: RequestId, work: &mut Vec<Work>) {
@@ -78,10 +85,18 @@ impl Scheduler {
         }
     }
 
+    fn grant_drafts(&mut self, mut budget: usize, streams: &mut [Work]) {
+        for work in streams.iter_mut() {
+            let live = self.running.get_mut(&work.request).expect("it is streaming");
+            live.draft(work, budget, &mut self.pool, self.limits.block_size);
+            budget -= work.draft.len();
+        }
+        self.drafting = streams.iter().any(|work| !work.draft.is_empty());
+    }
+
     /// Prompts are finished one after another, which gives the least mean wait. One that needs several steps lends
     /// up to half the budget to much shorter ones, and so takes at most twice as long.
-    fn spend_prefill_budget(&mut self, work: &mut Vec<Work>) {
-        let mut budget = self.limits.max_prefill_tokens;
+    fn spend_prefill_budget(&mut self, mut budget: usize, work: &mut Vec<Work>) {
         while budget > 0 {
             let Some(next) = self.next_prompt() else { return };
             let backlog = self.running[&next].backlog();

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Progress, RequestId, SeqId, Step, Token,
+    Progress, RequestId, Sampled, SeqId, Step, Token,
+    pace::Pace,
     pool::{Digester, Pool},
     queue::Queue,
     sequence::{Incarnation, Sequence},
@@ -91,6 +92,10 @@ pub struct Scheduler {
     pub(crate) steps_planned: u64,
     pub(crate) steps_committed: u64,
     pub(crate) preemptions: u64,
+    pub(crate) pace: Pace,
+    /// Whether the last step to be planned has drafts or the last to land brought offers. Either way the next step
+    /// depends on exactly where the streams stand, so it waits for those in flight.
+    pub(crate) drafting: bool,
 }
 
 impl Scheduler {
@@ -107,6 +112,8 @@ impl Scheduler {
             steps_planned: 0,
             steps_committed: 0,
             preemptions: 0,
+            pace: Pace::default(),
+            drafting: false,
         }
     }
 
@@ -135,34 +142,62 @@ impl Scheduler {
         self.close(id);
     }
 
-    /// Records the oldest step in flight. `sampled` has an entry for each work item: its token, if it sampled one.
-    pub fn commit(&mut self, step: Step, sampled: &[Option<Token>]) -> Vec<Progress> {
+    /// Learns how long a step took on the shards. Until it has, only the budget limits a step's prompt tokens.
+    pub fn record_time(&mut self, step: &Step, seconds: f64) {
+        if !step.work.is_empty() {
+            self.pace.record(step.prompt_tokens, seconds);
+        }
+    }
+
+    /// Records the oldest step in flight. `sampled` has an entry for each work item.
+    pub fn commit(&mut self, step: Step, sampled: &[Option<Sampled>]) -> Vec<Progress> {
         assert_eq!(step.serial, self.steps_committed, "steps are committed in order");
         assert_eq!(step.work.len(), sampled.len());
         self.steps_committed += 1;
+        self.drafting = false;
         let mut progress = Vec::with_capacity(sampled.len());
-        for (index, (work, &token)) in step.work.iter().zip(sampled).enumerate() {
-            assert_eq!(work.sample, token.is_some());
+        for (index, (work, sampled)) in step.work.iter().zip(sampled).enumerate() {
+            assert_eq!(work.sample, sampled.is_some());
             let Some(live) = self.running.get_mut(&work.request).filter(|live| live.id == work.sequence) else {
                 continue;
             };
             live.steps_in_flight -= 1;
-            let sequence = &mut live.sequence;
-            let scores = sequence.report_scores(&work.scores);
-            sequence.tokens.extend(token);
-            sequence.digest(&self.digester, self.limits.block_size);
-            let finish = sequence.finish(work.start + work.count, token);
-            let cached_tokens = sequence.cached_tokens.unwrap_or(0);
+            let (accepted, offer) = sampled.map_or((0, &[][..]), |it| (it.accepted, it.offer));
+            offer.clone_into(&mut live.offer);
+            let (mut scores, mut finish) = (live.sequence.report_scores(&work.scores), None);
+            let advanced = work.sample || !scores.is_empty();
+            let tokens = work.draft[..accepted].iter().copied().map(Some).chain([sampled.map(|it| it.token)]);
+            for (place, token) in tokens.enumerate() {
+                if place > 0 {
+                    live.accept();
+                }
+                live.sequence.tokens.extend(token);
+                finish = live.sequence.finish(work.start + work.count, token);
+                if advanced || finish.is_some() {
+                    let (scores, cached_tokens) =
+                        (std::mem::take(&mut scores), live.sequence.cached_tokens.unwrap_or(0));
+                    progress.push(Progress {
+                        request: work.request,
+                        work: index,
+                        scores,
+                        token,
+                        finish,
+                        cached_tokens,
+                    });
+                }
+                if finish.is_some() {
+                    break;
+                }
+            }
+            live.sequence.digest(&self.digester, self.limits.block_size);
             live.publish(&mut self.pool, self.limits.block_size);
+            self.drafting |= finish.is_none() && !offer.is_empty();
 
             if finish.is_some() {
                 self.cancel(work.request);
-            } else if token.is_none() && scores.is_empty() {
-                continue;
-            } else if self.suspects.contains(&work.request) {
-                self.credit_suspect(work.request, token.is_some());
+            } else if advanced && self.suspects.contains(&work.request) {
+                self.credit_suspect(work.request, work.sample);
             }
-            progress.push(Progress { request: work.request, work: index, scores, token, finish, cached_tokens });
         }
         progress
     }

@@ -99,6 +99,8 @@ pub(crate) struct Incarnation {
     /// How much of `table` has been offered to the cache.
     blocks_published: usize,
     pub steps_in_flight: usize,
+    /// The guesses that came with its last result.
+    pub offer: Vec<Token>,
 }
 
 impl Incarnation {
@@ -118,6 +120,7 @@ impl Incarnation {
             blocks_sent: 0,
             blocks_published: cached_blocks,
             steps_in_flight: 0,
+            offer: Vec::new(),
         }
     }
 
@@ -133,7 +136,7 @@ impl Incarnation {
 
     /// Blocks that it lacks for its next token.
     pub fn shortfall(&self, block_size: usize) -> usize {
-        if self.is_streaming() { self.length.div_ceil(block_size) - self.table.blocks().len() } else { 0 }
+        if self.is_streaming() { self.length.div_ceil(block_size).saturating_sub(self.table.blocks().len()) } else { 0 }
     }
 
     /// Whether it has yet to offer the cache its block at `index`, and that block has this digest.
@@ -157,6 +160,7 @@ impl Incarnation {
             count,
             sample: end == self.length && self.length < *limit,
             scores: if reports { scores } else { 0..0 },
+            draft: Vec::new(),
         };
         self.scheduled = end;
         self.length += usize::from(work.sample);
@@ -164,6 +168,22 @@ impl Incarnation {
         self.steps_in_flight += 1;
         self.publish(pool, block_size);
         work
+    }
+
+    /// Adds up to `budget` tokens of its offer to `work`, as far as its limit and the pool allow.
+    pub fn draft(&mut self, work: &mut Work, budget: usize, pool: &mut Pool, block_size: usize) {
+        let room = (self.table.blocks().len() + pool.available()) * block_size - self.scheduled;
+        work.draft = std::mem::take(&mut self.offer);
+        work.draft.truncate(budget.min(room).min(self.sequence.limit - self.length));
+        pool.grow(&mut self.table, (self.scheduled + work.draft.len()).div_ceil(block_size));
+        work.new_blocks.extend(&self.table.blocks()[self.blocks_sent..]);
+        self.blocks_sent = self.table.blocks().len();
+    }
+
+    /// Counts a token of its draft that was right, and so has its KV.
+    pub fn accept(&mut self) {
+        self.length += 1;
+        self.scheduled += 1;
     }
 
     /// Offers the cache each full block whose tokens are confirmed and whose KV is planned.

@@ -13,6 +13,7 @@ pub struct Step {
     /// What to compute, each sequence at most once.
     pub work: Vec<Work>,
     pub(crate) serial: u64,
+    pub(crate) prompt_tokens: usize,
 }
 
 /// Consecutive tokens of one sequence to compute.
@@ -30,6 +31,25 @@ pub struct Work {
     pub sample: bool,
     /// The prompt positions that this work scores; empty if it scores none.
     pub scores: Range<usize>,
+    /// Guesses at the sampled token and those after it, to be computed and checked too.
+    pub draft: Vec<Token>,
+}
+
+/// What a work item sampled.
+#[derive(Clone, Copy, Debug)]
+pub struct Sampled<'a> {
+    /// How many tokens of its draft were right.
+    pub accepted: usize,
+    /// The token after those.
+    pub token: Token,
+    /// The shards' guesses at what follows.
+    pub offer: &'a [Token],
+}
+
+impl From<Token> for Sampled<'_> {
+    fn from(token: Token) -> Self {
+        Self { accepted: 0, token, offer: &[] }
+    }
 }
 
 /// What the shards must know of a new sequence.
@@ -40,7 +60,7 @@ pub struct Open {
     pub prompt_length: usize,
 }
 
-/// What a committed step gave a request that is still wanted.
+/// What a committed step gave a request that is still wanted. There is one for each token.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Progress {
     pub request: RequestId,

@@ -13,7 +13,8 @@ fn request(id: u64, owner: u64, priority: i16, max_tokens: usize) -> Request {
 /// Runs a step, and gives the requests that had work in it.
 fn step(scheduler: &mut Scheduler) -> Option<Vec<u64>> {
     let step = scheduler.plan()?;
-    let (ids, sampled): (_, Vec<_>) = step.work.iter().map(|work| (work.request.0, work.sample.then_some(9))).unzip();
+    let (ids, sampled): (_, Vec<_>) =
+        step.work.iter().map(|work| (work.request.0, work.sample.then_some(9.into()))).unzip();
     scheduler.commit(step, &sampled);
     Some(ids)
 }

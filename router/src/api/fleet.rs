@@ -48,6 +48,14 @@ struct Replica {
     running: u64,
     preemptions: u64,
     steps: u64,
+    /// Tokens guessed by speculation so far.
+    tokens_drafted: u64,
+    /// How many of those were right.
+    drafts_accepted: u64,
+    /// How long rank 0 has computed.
+    busy_seconds: f64,
+    /// How long it has waited for the router while there was work.
+    idle_seconds: f64,
     kv_blocks_total: u32,
     kv_blocks_used: u64,
     shards: Vec<Shard>,
@@ -151,6 +159,10 @@ impl Replica {
             running: report.running,
             preemptions: report.preemptions,
             steps: report.steps,
+            tokens_drafted: report.tokens_drafted,
+            drafts_accepted: report.drafts_accepted,
+            busy_seconds: report.busy_seconds,
+            idle_seconds: report.idle_seconds,
             kv_blocks_total: report.group.as_ref().map_or(0, |group| group.num_blocks),
             kv_blocks_used: report.kv_blocks_used,
             fingerprint: report.group.map(|group| group.fingerprint),
@@ -187,6 +199,10 @@ impl From<Replica> for v1::Replica {
             running: replica.running,
             preemptions: replica.preemptions,
             steps: replica.steps,
+            tokens_drafted: replica.tokens_drafted,
+            drafts_accepted: replica.drafts_accepted,
+            busy_seconds: replica.busy_seconds,
+            idle_seconds: replica.idle_seconds,
             kv_blocks_total: replica.kv_blocks_total.into(),
             kv_blocks_used: replica.kv_blocks_used,
             shards: replica.shards.into_iter().map(|shard| shard.address).collect(),

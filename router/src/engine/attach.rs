@@ -122,7 +122,7 @@ fn catch_up(claims: &[(Rank, Attached)]) -> Result<(u64, Duration), Loss> {
 async fn probe(link: &mut Link, backlog: Duration) -> Result<(), Loss> {
     let rules = SamplingRules { repetition_penalty: 1.0, top_p: 1.0, typical_p: 1.0, ..Default::default() };
     let open = Some(Open { tokens: vec![0], prompt_length: 1, rules: Some(rules) });
-    let work = Work { sequence: PROBE, open, new_blocks: vec![0], start: 0, count: 1, sample: true, score: false };
+    let work = Work { sequence: PROBE, open, new_blocks: vec![0], start: 0, count: 1, sample: true, ..Work::default() };
     link.send(Step { work: vec![work], ..Default::default() });
     link.extend_deadline(backlog);
     link.send(Step { release: vec![PROBE], ..Default::default() });

@@ -8,7 +8,7 @@ use std::{
 };
 
 use shardfleet_proto::shard::{self, Group, SamplingRules, StepResult};
-use shardfleet_scheduler::{Load, RequestId, Scheduler, Step};
+use shardfleet_scheduler::{Load, RequestId, Sampled, Scheduler, Step};
 use tracing::{debug, warn};
 
 use super::{Event, Events, Submission, Update, wire};
@@ -66,17 +66,21 @@ impl Jobs {
 
     /// Hands a step's result to the clients and returns how many tokens they got, or says why it is not believable.
     pub fn commit(&mut self, step: Step, result: StepResult) -> Result<u64, String> {
+        self.scheduler.record_time(&step, f64::from(result.busy_micros) / 1e6);
         let mut results = wire::align_results(&step, result, self.group.vocab_size)?;
         for (work, result) in step.work.iter().zip(&results).filter(|(_, result)| !result.error.is_empty()) {
             self.end(work.request, Event::Stuck(result.error.clone()));
         }
-        let sampled: Vec<_> = results.iter().map(|result| result.tokens.first().map(|token| token.id)).collect();
+        let sampled = results.iter().map(|result| {
+            let (last, accepted) = result.tokens.split_last()?;
+            Some(Sampled { accepted: accepted.len(), token: last.id, offer: &result.offer })
+        });
         let mut served = 0;
-        for progress in self.scheduler.commit(step, &sampled) {
+        for progress in self.scheduler.commit(step, &sampled.collect::<Vec<_>>()) {
             let (result, job) = (&mut results[progress.work], &self.open[&progress.request]);
             let update = Update {
                 prompt_scores: result.prompt_scores.drain(progress.scores).collect(),
-                token: result.tokens.pop(),
+                token: progress.token.map(|_| result.tokens.remove(0)),
                 finish: progress.finish,
                 cached_tokens: progress.cached_tokens,
             };

@@ -128,6 +128,11 @@ pub(crate) struct Stats {
     /// How often shards were attached again after being lost.
     pub restarts: u64,
     pub tokens_served: u64,
+    pub tokens_drafted: u64,
+    pub drafts_accepted: u64,
+    /// How long rank 0 has computed, and how long there has been work for it.
+    pub busy: Duration,
+    pub wanted: Duration,
 }
 
 /// Ids rise over the whole process, so a request keeps its place in the order when it changes replica.
@@ -253,7 +258,7 @@ impl Engine {
 
     /// The part of a replica's report that only its engine knows.
     pub fn report(&self) -> ReplicaReport {
-        let Stats { load, steps, restarts, .. } = self.stats();
+        let Stats { load, steps, restarts, tokens_drafted, drafts_accepted, busy, wanted, .. } = self.stats();
         let (last_failure, last_failure_time) = lock(&self.board.last_failure).clone().unzip();
         ReplicaReport {
             shards: self.board.status.borrow().shards.iter().map(Address::to_string).collect(),
@@ -263,6 +268,10 @@ impl Engine {
             running: load.running as u64,
             preemptions: load.preemptions,
             steps,
+            tokens_drafted,
+            drafts_accepted,
+            busy_seconds: busy.as_secs_f64(),
+            idle_seconds: wanted.saturating_sub(busy).as_secs_f64(),
             kv_blocks_used: load.blocks_used as u64,
             last_failure,
             last_failure_time,

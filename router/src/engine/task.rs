@@ -78,6 +78,8 @@ impl Task {
 
     /// Keeps two steps in flight. With none in flight it waits without a timer, but still watches the streams.
     async fn pump(&mut self, mut link: Link, in_flight: &mut VecDeque<Step>) -> Result<Loss, Stopped> {
+        // Since when there has been work that no result has been counted against.
+        let mut wanted_since = None;
         loop {
             while let Ok(command) = self.inbox.try_recv() {
                 self.obey(Some(command))?;
@@ -86,6 +88,7 @@ impl Task {
                 link.send(message);
                 in_flight.push_back(step);
             }
+            wanted_since = (!in_flight.is_empty()).then(|| wanted_since.unwrap_or_else(Instant::now));
             self.publish_load();
             tokio::select! {
                 biased;
@@ -95,11 +98,19 @@ impl Task {
                         Err(loss) => return Ok(loss),
                     };
                     let step = in_flight.pop_front().expect("a link answers only what was sent");
+                    let (now, busy) = (Instant::now(), Duration::from_micros(result.busy_micros.into()));
+                    let wanted = now - wanted_since.replace(now).unwrap_or(now);
+                    let drafted: usize = step.work.iter().map(|work| work.draft.len()).sum();
+                    let accepted: usize = result.sequences.iter().map(|it| it.tokens.len().saturating_sub(1)).sum();
                     match self.jobs().commit(step, result) {
                         Ok(tokens) => {
                             let mut stats = self.board.stats();
                             stats.steps += 1;
                             stats.tokens_served += tokens;
+                            stats.busy += busy;
+                            stats.wanted += wanted;
+                            stats.tokens_drafted += drafted as u64;
+                            stats.drafts_accepted += accepted as u64;
                         }
                         Err(cause) => return Ok(Loss::Broken(cause)),
                     }

@@ -27,6 +27,7 @@ pub(super) fn encode_step(step: &mut Step, mut rules: impl FnMut(RequestId) -> S
         count: work.count as u32,
         sample: work.sample,
         score: !work.scores.is_empty(),
+        draft: work.draft.clone(),
     });
     shard::Step { work: work.collect(), release: step.release.iter().map(|id| id.0).collect(), ..Default::default() }
 }
@@ -39,12 +40,16 @@ pub(super) fn align_results(step: &Step, result: StepResult, vocab_size: u32) ->
         if !entry.error.is_empty() {
             return Ok(SequenceResult { tokens: vec![ScoredToken::default(); work.sample.into()], ..entry });
         }
-        let (found, asked) = ((entry.tokens.len(), entry.prompt_scores.len()), (work.sample.into(), work.scores.len()));
+        let before_last = entry.tokens.iter().rev().skip(1).rev();
+        let accepted = before_last.zip(&work.draft).take_while(|(token, guess)| token.id == **guess).count();
+        let asked = (usize::from(work.sample) + accepted, work.scores.len());
+        let found = (entry.tokens.len(), entry.prompt_scores.len());
         if found != asked {
             return Err(format!("rank 0 answered step {} with {found:?} tokens and scores, not {asked:?}", result.id));
         }
-        match entry.tokens.iter().find(|token| token.id >= vocab_size) {
-            Some(token) => Err(format!("rank 0 sampled the id {}, which is not in the vocabulary", token.id)),
+        match entry.tokens.iter().map(|token| token.id).chain(entry.offer.iter().copied()).find(|&id| id >= vocab_size)
+        {
+            Some(id) => Err(format!("rank 0 sampled the id {id}, which is not in the vocabulary")),
             None => Ok(entry),
         }
     });

@@ -25,7 +25,7 @@ pub struct Pick {
     /// The row, counted among the batch's outputs.
     pub row: usize,
     pub slot: Slot,
-    /// The position of the token that the logits predict. Inside the prompt it is scored; at the end, sampled.
+    /// The position of the token that the logits predict. Inside the prompt it is scored; after it, sampled.
     pub position: usize,
 }
 

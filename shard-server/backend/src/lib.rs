@@ -170,6 +170,8 @@ pub trait Backend: Sized {
 
     /// Puts a new sequence in `slot`, with no blocks.
     fn open(&mut self, slot: Slot, tokens: &[u32], prompt_length: usize, rules: SamplingRules);
+    /// Writes guesses at the tokens from position `first` on. Whatever is sampled at their positions replaces them.
+    fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]);
     /// Appends to the block table of the sequence in `slot`.
     fn add_blocks(&mut self, slot: Slot, blocks: &[u32]);
     /// Makes `batch` the one that operations work on.

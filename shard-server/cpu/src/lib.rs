@@ -188,6 +188,12 @@ impl Backend for Cpu {
         sequence.rules = rules;
     }
 
+    fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]) {
+        let known = &mut self.sequences[slot.0].tokens;
+        known.truncate(first);
+        known.extend_from_slice(tokens);
+    }
+
     fn add_blocks(&mut self, slot: Slot, blocks: &[u32]) {
         self.sequences[slot.0].blocks.extend_from_slice(blocks);
     }
@@ -346,8 +352,10 @@ impl Backend for Cpu {
         }
         for (pick, token) in self.batch.picks[picks].iter().zip(tokens) {
             let sequence = &mut self.sequences[pick.slot.0];
-            if pick.position == sequence.tokens.len() {
-                sequence.tokens.push(token.to_bits());
+            match sequence.tokens.get_mut(pick.position) {
+                // A guess, or a scored token, which is written over itself.
+                Some(known) => *known = token.to_bits(),
+                None => sequence.tokens.push(token.to_bits()),
             }
         }
         self.done(|_| (Operation::Sample, None))

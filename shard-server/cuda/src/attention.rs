@@ -141,9 +141,13 @@ impl Attention {
     }
 
     pub fn plan(&mut self, uploader: &mut Uploader, spans: &[Span], step: &Step) {
-        self.tiler.tile(spans.iter().copied(), &mut self.whole.tiling);
         if let Some(rows) = step.bucket {
+            let singly =
+                |&span: &Span| (span.start..span.start + span.count).map(move |start| Span { start, count: 1, ..span });
+            self.tiler.tile(spans.iter().flat_map(singly), &mut self.whole.tiling);
             self.tiler.pad(rows, &mut self.whole.tiling);
+        } else {
+            self.tiler.tile(spans.iter().copied(), &mut self.whole.tiling);
         }
         self.whole.write(uploader);
         if step.kept.is_some() {

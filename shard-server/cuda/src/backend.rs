@@ -244,6 +244,10 @@ impl Backend for Cuda {
         }
     }
 
+    fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]) {
+        self.uploader.write(&self.step.tokens, slot.0 * self.step.sequence_tokens + first, tokens);
+    }
+
     fn add_blocks(&mut self, slot: Slot, blocks: &[u32]) {
         self.step.add_blocks(&mut self.uploader, slot, blocks);
     }

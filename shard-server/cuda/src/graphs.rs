@@ -11,6 +11,9 @@ use crate::ffi::driver::Recording;
 /// Beyond this a step is long enough to hide its own launches.
 const MOST_ROWS: usize = 512;
 
+/// In a graph each row reads its keys for itself, which is wasteful for a longer span than a draft.
+const MOST_ROWS_A_SPAN: usize = 17;
+
 pub struct Graphs {
     /// The counts of rows that have a graph, in rising order.
     pub buckets: Vec<usize>,
@@ -24,10 +27,11 @@ impl Graphs {
         Self { seen: HashMap::with_capacity(buckets.len()), buckets }
     }
 
-    /// The rows of the graph that runs `batch`, if each sequence has one token and needs its output.
+    /// The rows of the graph that runs `batch`, if each sequence has one token or a draft, and needs every output.
     pub fn bucket(&self, batch: &Batch) -> Option<usize> {
-        let decoding = batch.spans.iter().all(|span| span.count == 1 && span.outputs == 1);
-        self.buckets.iter().copied().find(|&rows| decoding && rows >= batch.spans.len())
+        let decoding = batch.spans.iter().all(|span| span.count <= MOST_ROWS_A_SPAN && span.outputs == span.count);
+        let needed = batch.rows();
+        self.buckets.iter().copied().find(|&rows| decoding && rows >= needed)
     }
 }
 

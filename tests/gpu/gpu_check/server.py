@@ -55,9 +55,17 @@ class Server:
         events = [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
         return [event for event in events if event["message"] == message]
 
+    def connect(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=self.session.seconds_left())
+
+    def replica(self) -> Any:
+        connection = self.connect()
+        connection.request("GET", "/v1/fleet")
+        return json.load(connection.getresponse())["models"][0]["replicas"][0]
+
     def post(self, prompt: list[int], count: int, **fields: object) -> http.client.HTTPResponse:
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "logprobs": 1}
-        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=self.session.seconds_left())
+        connection = self.connect()
         content = json.dumps({**body, "return_token_ids": True, **fields})
         connection.request("POST", "/v1/completions", content, {"Content-Type": "application/json"})
         response = connection.getresponse()
@@ -65,9 +73,9 @@ class Server:
             raise Failed(f"status {response.status}: {response.read().decode()}")
         return response
 
-    def stream(self, prompt: list[int], count: int) -> Iterator[tuple[int, float]]:
+    def stream(self, prompt: list[int], count: int, **fields: object) -> Iterator[tuple[int, float]]:
         """Each token of a greedy reply, with its logprob."""
-        with self.post(prompt, count, stream=True) as response:
+        with self.post(prompt, count, stream=True, **fields) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     chunk = json.loads(line.removeprefix(b"data: "))

@@ -9,6 +9,7 @@ import os
 import random
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
@@ -23,6 +24,9 @@ MEAN_DIFFERENCE, WORST_DIFFERENCE = 0.04, 0.4
 
 # Batch size, tokens in and tokens out, as `shardfleet bench` defines them.
 STANDARD_LOADS = {"single": [1, 32, 128], "prefill": [1, 1024, 1], "batch": [16, 128, 64]}
+
+# Leaves a random model one token to repeat.
+REPEATING = {"logit_bias": {"5": 100}}
 
 Reply = list[tuple[int, float]]
 
@@ -57,7 +61,7 @@ def transformers(session: Session, task: str, model: Path, request: object) -> A
     if session.run(session.python, "-c", absent).returncode != 0:
         session.say("transformers is not installed, so it is left out. `--python` names an interpreter that has it.")
         return None
-    file = session.scratch / "request.json"
+    file = model / "request.json"
     file.write_text(json.dumps(request))
     result = session.run(session.python, Path(__file__).with_name("with_transformers.py"), task, model, file)
     if result.returncode != 0:
@@ -102,16 +106,36 @@ def checked_server(session: Session, model: Path, *flags: object, device: str = 
 
 
 def accuracy(session: Session) -> None:
-    verdicts = []
-    for shape in [SMALL] if session.small else CHECKED:
+    def check(shape: Shape) -> list[bool]:
         model, prompts = shape.write(session.scratch), make_prompts(session, shape)
         with checked_server(session, model) as server:
             replies = generate(server, prompts)
         sequences = joined(prompts, replies)
-        with checked_server(session, model, device="cpu") as cpu:
-            verdicts.append(agree(session, f"{shape.name} against the CPU", replies, list(map(cpu.score, sequences))))
+        with checked_server(session, model, "--threads=4", device="cpu") as cpu:
+            verdicts = [agree(session, f"{shape.name} against the CPU", replies, list(map(cpu.score, sequences)))]
         if scores := transformers(session, "score", model, sequences):
             verdicts.append(agree(session, f"{shape.name} against transformers", replies, scores))
+        return verdicts
+
+    # Side by side, since transformers takes longer to import than all the rest.
+    with ThreadPoolExecutor() as pool:
+        verdicts = list(itertools.chain(*pool.map(check, [SMALL] if session.small else CHECKED)))
+    if not all(verdicts):
+        raise Failed("the logprobs differ too much")
+
+
+def formats(session: Session) -> None:
+    """Quantised weights, each with speculation, against the CPU without it."""
+    shape = SMALL if session.small else CHECKED[2]
+    model, prompts, verdicts = shape.write(session.scratch), make_prompts(session, shape), []
+    for bits in ("int8", "int4"):
+        with checked_server(session, model, "--quantize", bits, "--speculate=4") as server:
+            replies = [*generate(server, prompts), list(server.stream(prompts[1], 48, **REPEATING))]
+            if server.replica()["drafts_accepted"] == 0:
+                raise Failed("no draft of a repeating text was accepted")
+        with checked_server(session, model, "--quantize", bits, device="cpu") as cpu:
+            scores = list(map(cpu.score, joined([*prompts, prompts[1]], replies)))
+        verdicts.append(agree(session, f"{shape.name} in {bits} against the CPU", replies, scores))
     if not all(verdicts):
         raise Failed("the logprobs differ too much")
 
@@ -156,34 +180,44 @@ def custom_load(clients: int, inputs: int, outputs: int) -> tuple[object, ...]:
     return ("--concurrency", clients, "--requests", 2 * clients, "--input-tokens", inputs, "--output-tokens", outputs)
 
 
-def measure(session: Session, shards: int) -> dict[str, float]:
+def measure(session: Session, *flags: object) -> dict[str, float]:
     loads: dict[str, tuple[object, ...]] = {name: ("--workload", name) for name in STANDARD_LOADS}
     loads["saturated"] = custom_load(8, 32, 4) if session.small else custom_load(256, 32, 256)
     if session.small:
         loads["batch"] = custom_load(4, 32, 4)
     model = timed_shape(session).write(session.scratch)
-    with Server(session, model, "--num-shard", shards, "--max-concurrent-requests=1024") as server:
-        session.say(f"With --num-shard {shards}, it was ready in {server.seconds_to_ready:.1f} s.")
+    with Server(session, model, *flags, "--max-concurrent-requests=1024") as server:
+        session.say(f"With {' '.join(map(str, flags))}, it was ready in {server.seconds_to_ready:.1f} s.")
         return {name: server.bench(*load) for name, load in loads.items()}
+
+
+def speculation(session: Session) -> str:
+    count = 16 if session.small else 512
+    with Server(session, timed_shape(session).write(session.scratch), "--speculate=8") as server:
+        started = time.monotonic()
+        rate = len(list(server.stream([5] * 32, count, **REPEATING))) / (time.monotonic() - started)
+    return f"With --speculate=8, one stream whose every draft is right gave {rate:.0f}."
 
 
 def speed(session: Session) -> None:
     shape = timed_shape(session)
     session.say(f"A random {shape.name} model of {shape.weight_bytes() / 2**30:.2f} GiB, in tokens a second.\n")
-    session.one_gpu = measure(session, 1)
+    session.one_gpu = measure(session, "--num-shard=1")
+    quantized = [measure(session, f"--quantize={bits}") for bits in ("int8", "int4")]
+    session.say(speculation(session))
     limit = session.gpus[0].bytes_per_second / shape.bytes_a_token()
     theirs: dict[str, float] = {}
     try:
         theirs = transformers(session, "speed", shape.write(session.scratch), STANDARD_LOADS) or {}
     finally:
-        columns = [session.one_gpu, theirs, {"single": limit, "batch": STANDARD_LOADS["batch"][0] * limit}]
+        columns = [session.one_gpu, *quantized, theirs, {"single": limit, "batch": STANDARD_LOADS["batch"][0] * limit}]
         rows = [[name, *(f"{it[name]:.0f}" if name in it else "" for it in columns)] for name in session.one_gpu]
-        session.table(["workload", "shardfleet", "transformers", "limit of memory bandwidth"], rows)
+        session.table(["workload", "bf16", "int8", "int4", "transformers", "limit of memory bandwidth, bf16"], rows)
 
 
 def scaling(session: Session) -> None:
     if len(session.gpus) < 2:
         raise Skipped("it needs two GPUs")
-    one, two = session.one_gpu or measure(session, 1), measure(session, 2)
+    one, two = session.one_gpu or measure(session, "--num-shard=1"), measure(session, "--num-shard=2")
     rows = [[name, f"{one[name]:.0f}", f"{two[name]:.0f}", f"{two[name] / one[name]:.2f}"] for name in one]
     session.table(["workload", "one GPU", "two GPUs", "ratio"], rows)

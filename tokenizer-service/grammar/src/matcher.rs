@@ -2,6 +2,7 @@
 
 use crate::{Error, brief};
 
+#[derive(Clone)]
 pub struct Matcher {
     inner: llguidance::Matcher,
     /// Also the id of the compiler's stand-in for an end token.

@@ -7,7 +7,7 @@ mod traces;
 use std::collections::VecDeque;
 
 use shard::{Output, Shard, alone};
-use shardfleet_scheduler::{Finish, Limits, Request, RequestId, STEPS_IN_FLIGHT, Scheduler, Step, Work};
+use shardfleet_scheduler::{Finish, Limits, Request, RequestId, STEPS_IN_FLIGHT, Sampled, Scheduler, Step, Work};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum End {
@@ -30,6 +30,8 @@ struct Simulation {
     clients: Vec<Client>,
     in_flight: VecDeque<(Step, Vec<Output>)>,
     trace: Vec<String>,
+    /// What a token takes, if the scheduler is told of times.
+    token_seconds: Option<f64>,
 }
 
 impl Simulation {
@@ -40,6 +42,7 @@ impl Simulation {
             clients: Vec::new(),
             in_flight: VecDeque::new(),
             trace: Vec::new(),
+            token_seconds: None,
         }
     }
 
@@ -76,7 +79,13 @@ impl Simulation {
 
     fn commit(&mut self) -> bool {
         let Some((step, outputs)) = self.in_flight.pop_front() else { return false };
-        let sampled: Vec<_> = outputs.iter().map(|output| output.tokens.first().copied()).collect();
+        let sampled = outputs.iter().map(|Output { tokens, offer, .. }| {
+            tokens.split_last().map(|(&token, accepted)| Sampled { accepted: accepted.len(), token, offer })
+        });
+        let sampled: Vec<_> = sampled.collect();
+        if let Some(seconds) = self.token_seconds {
+            self.scheduler.record_time(&step, seconds * step.work.iter().map(|work| work.count).sum::<usize>() as f64);
+        }
         for progress in self.scheduler.commit(step, &sampled) {
             let client = &mut self.clients[progress.request.0 as usize];
             assert_eq!(client.end, None, "progress after the end");
@@ -100,7 +109,9 @@ impl Simulation {
     fn crash(&mut self, limits: Limits) {
         self.trace.push("  crash".into());
         self.in_flight.clear();
+        let speculate = self.shard.speculate;
         self.shard = Shard::new(limits);
+        self.shard.speculate = speculate;
         self.scheduler.crash().into_iter().for_each(|id| self.end(id, End::Guilty));
         self.scheduler.resize(limits).into_iter().for_each(|id| self.end(id, End::TooLong));
     }
@@ -126,6 +137,9 @@ impl Simulation {
 
 fn describe(work: &Work) -> String {
     let mut text = format!("r{} {}..{}", work.request.0, work.start, work.start + work.count);
+    if !work.draft.is_empty() {
+        text += &format!(" draft {}", work.draft.len());
+    }
     if work.open.is_some() {
         text += &format!(" as s{}", work.sequence.0);
     }

@@ -58,11 +58,16 @@ fn event() -> impl Strategy<Value = Event> {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { cases: 700, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn any_history_gives_each_request_its_own_output(mut limits in limits(), events in vec(event(), 1..90)) {
+    fn any_history_gives_each_request_its_own_output(
+        mut limits in limits(),
+        events in vec(event(), 1..90),
+        speculate in prop_oneof![Just(0), 1..7_usize],
+    ) {
         let mut simulation = Simulation::new(limits);
+        simulation.shard.speculate = speculate;
         for event in events {
             match event {
                 Event::Submit(request) => _ = simulation.submit(request),

@@ -29,6 +29,8 @@ fn sample(state: u64, prompt_length: usize) -> Token {
 pub struct Output {
     pub tokens: Vec<Token>,
     pub scores: Vec<u64>,
+    /// The guesses that follow a step's tokens.
+    pub offer: Vec<Token>,
 }
 
 /// What a request gives with no scheduler and no paging.
@@ -51,12 +53,28 @@ pub fn alone(request: &Request) -> Output {
     output
 }
 
+/// Some of the true next tokens, of which one in four is spoilt.
+fn guess(tokens: &[Token], prompt_length: usize, most: usize) -> Vec<Token> {
+    let mut kv: Vec<u64> = Vec::new();
+    tokens.iter().for_each(|&token| kv.push(entry(kv.last().copied(), token)));
+    let count = (attend(kv.iter().copied()) >> 20) as usize % (most + 1);
+    let next = |_| {
+        let state = attend(kv.iter().copied());
+        let token = (sample(state, prompt_length) + u32::from((state >> 8).is_multiple_of(4))) % VOCABULARY;
+        kv.push(entry(kv.last().copied(), token));
+        token
+    };
+    (0..count).map(next).collect()
+}
+
 struct Sequence {
     tokens: Vec<Token>,
     opened_length: usize,
     prompt_length: usize,
     table: Vec<BlockId>,
     computed: usize,
+    /// The most tokens that a work item has needed blocks for.
+    reached: usize,
 }
 
 impl Sequence {
@@ -69,11 +87,13 @@ pub struct Shard {
     limits: Limits,
     kv: Vec<u64>,
     sequences: HashMap<SeqId, Sequence>,
+    /// The longest offer.
+    pub speculate: usize,
 }
 
 impl Shard {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, kv: vec![0; limits.num_blocks * limits.block_size], sequences: HashMap::new() }
+        Self { limits, kv: vec![0; limits.num_blocks * limits.block_size], sequences: HashMap::new(), speculate: 0 }
     }
 
     pub fn open_sequences(&self) -> usize {
@@ -108,22 +128,26 @@ impl Shard {
                 prompt_length: open.prompt_length,
                 table: Vec::new(),
                 computed: work.start,
+                reached: 0,
             };
             assert!(self.sequences.insert(work.sequence, sequence).is_none());
         }
         let sequence = self.sequences.get_mut(&work.sequence).expect("the sequence is open");
         sequence.table.extend(&work.new_blocks);
-        assert_eq!(sequence.table.len(), sequence.tokens.len().div_ceil(self.limits.block_size));
+        sequence.reached = sequence.reached.max(sequence.tokens.len() + work.draft.len());
+        assert_eq!(sequence.table.len(), sequence.reached.div_ceil(self.limits.block_size));
         assert!(work.count > 0 && work.start == sequence.computed);
         sequence.computed += work.count;
         let mut previous = sequence.tokens[..work.start].iter().fold(None, |last, &token| Some(entry(last, token)));
-        for position in work.start..sequence.computed {
+        for (position, &token) in
+            (work.start..).zip(sequence.tokens[work.start..sequence.computed].iter().chain(&work.draft))
+        {
             let slot = sequence.slot(position, self.limits.block_size);
             assert!(written.insert(slot), "two sequences write one slot");
-            self.kv[slot] = entry(previous, sequence.tokens[position]);
+            self.kv[slot] = entry(previous, token);
             previous = Some(self.kv[slot]);
         }
-        if work.start < sequence.opened_length { work.count } else { work.count - 1 }
+        work.count + work.draft.len() - usize::from(work.start >= sequence.opened_length)
     }
 
     fn read(&mut self, work: &Work) -> Output {
@@ -135,8 +159,13 @@ impl Shard {
         }
         if work.sample {
             assert_eq!(sequence.computed, sequence.tokens.len());
-            output.tokens.push(sample(state(sequence.computed), sequence.prompt_length));
+            let tokens = (sequence.computed..).map(|length| sample(state(length), sequence.prompt_length));
+            let accepted = work.draft.iter().zip(tokens.clone()).take_while(|(guess, token)| *guess == token).count();
+            output.tokens.extend(tokens.take(accepted + 1));
+            assert!(sequence.tokens.len() + work.draft.len() < self.limits.max_total_tokens);
+            sequence.computed += accepted;
             sequence.tokens.extend(&output.tokens);
+            output.offer = guess(&sequence.tokens, sequence.prompt_length, self.speculate);
             assert!(sequence.tokens.len() <= self.limits.max_total_tokens);
         }
         output

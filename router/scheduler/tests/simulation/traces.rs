@@ -117,3 +117,28 @@ fn only_requests_with_the_same_salt_share_a_prefix() {
     simulation.check();
     assert_eq!(simulation.clients.iter().map(|client| client.cached_tokens).collect::<Vec<_>>(), [0, 0, 0, 8]);
 }
+
+const ROOMY: Limits =
+    Limits { block_size: 16, num_blocks: 100, max_sequences: 4, max_prefill_tokens: 300, max_total_tokens: 1000 };
+
+#[test]
+fn drafts_that_are_right_save_steps() {
+    let [plain, drafted] = [0, 6].map(|speculate| {
+        let mut simulation = Simulation::new(ROOMY);
+        simulation.shard.speculate = speculate;
+        simulation.submit(Request { prompt: vec![1, 2], max_tokens: 200, ..Request::default() });
+        simulation.check().matches("sample").count()
+    });
+    assert!(plain == 200 && drafted < 130, "{plain} {drafted}");
+}
+
+#[test]
+fn a_prompt_has_short_steps_beside_a_stream_and_the_whole_budget_alone() {
+    let mut simulation = Simulation::new(ROOMY);
+    simulation.token_seconds = Some(0.00099);
+    simulation.submit(Request { prompt: vec![1; 40], max_tokens: 4, ..Request::default() });
+    simulation.turn();
+    simulation.submit(Request { prompt: vec![2; 600], max_tokens: 1, ..Request::default() });
+    let trace = simulation.check();
+    assert!(trace.contains("r1 0..60 ") && trace.contains("r1 60..120 ") && trace.contains("r1 120..420 "), "{trace}");
+}
