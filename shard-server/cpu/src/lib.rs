@@ -30,11 +30,12 @@ use crate::{
     kernels::{
         attention::{Attention, Queries},
         kv_pool::{KvPool, Place},
-        linear::{RoundedInput, linear},
+        linear::linear,
         matrix::Matrix,
         norm::add_norm,
         pool::Pool,
         rows::{for_each_row, pool_spans},
+        scratch::Scratch,
     },
     memory::{Arena, Region},
     profile::{Profile, Work},
@@ -58,7 +59,7 @@ pub struct Cpu {
     places: Vec<Place>,
     /// For each row of the batch, the row of a table that is being looked up.
     lookups: Vec<usize>,
-    rounded_input: RoundedInput,
+    scratch: Scratch,
     attention: Attention,
     /// On rank 0: a sampler for each thread, and in a group, room for every rank's logits.
     samplers: Vec<Mutex<Sampler>>,
@@ -80,7 +81,7 @@ impl Cpu {
             batch: Batch::with_limits(&limits),
             places: Vec::with_capacity(limits.step_tokens),
             lookups: Vec::with_capacity(limits.step_tokens),
-            rounded_input: RoundedInput::default(),
+            scratch: Scratch::default(),
             attention: Attention::new(&mut arena, pool.threads(), limits.sequences)?,
             samplers: (0..samplers).map(|_| Mutex::new(Sampler::new(isa, vocab))).collect(),
             all_logits: arena.resident_zeros(MAX_PICKS * gathered)?,
@@ -126,7 +127,12 @@ impl Cpu {
     }
 
     fn with_room_for_input(&mut self, matrix: Matrix) -> Result<Matrix> {
-        self.rounded_input.reserve(&mut self.arena, &matrix, self.limits.step_tokens, self.limits.widest_input)?;
+        self.scratch.reserve(
+            (&mut self.arena, self.pool.threads()),
+            &matrix,
+            self.limits.step_tokens,
+            self.limits.widest_input,
+        )?;
         Ok(matrix)
     }
 
@@ -275,7 +281,7 @@ impl Backend for Cpu {
     }
 
     fn linear(&mut self, input: &Buffer, weight: &Matrix, out: &mut Buffer) -> Result<()> {
-        linear(&mut self.pool, &mut self.rounded_input, input, weight, out);
+        linear(&mut self.pool, &mut self.scratch, input, weight, out);
         self.done(|_| weight.work(input.rows()))
     }
 

@@ -19,7 +19,7 @@ pub trait Element: Copy + Default + Send + Sync {}
 impl Element for f32 {}
 impl Element for i16 {}
 impl Element for u16 {}
-impl Element for u32 {}
+impl Element for u8 {}
 
 /// Hands out regions one after another. A mapping goes when its last region does.
 #[derive(Default)]

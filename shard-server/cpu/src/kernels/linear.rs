@@ -1,24 +1,23 @@
-//! Matrix products, and the kernels for dense weights.
+//! Matrix products, and the kernels for all but 4-bit weights.
 //!
-//! For fixed-point weights each chunk of each input row is first rounded to `i16` with a scale of its own, which is
-//! finer than `f16` and confines an outlier to its chunk. A chunk's sum is an exact integer, and chunks add in order.
+//! With 16-bit and 8-bit weights, the sum over a group of `i16` inputs is an exact integer, and groups add in order.
+//! Rounding the inputs of 8-bit weights to 8 bits would cost more accuracy than the weights do.
 
-use std::ops::Range;
-
-use shardfleet_backend::Result;
+use std::{ops::Range, sync::Mutex};
 
 use super::{
-    integer::{InputRun, RUN},
-    matrix::{CHUNK, INPUT_LENGTH, Matrix, Panels},
-    norm::sum_of_squares,
+    matrix::{CHUNK, Matrix, Panels},
+    nibbles,
     output::Output,
-    pool::{Disjoint, Pool},
-    simd::{Isa, Simd, vectorised},
+    packed::{Grids, Packed},
+    pool::Pool,
+    scratch::{FixedInput, Scratch},
+    simd::{Simd, vectorised},
     tile::{Tile, accumulate, share, with_rows},
 };
 use crate::{
     buffer::{Buffer, padded},
-    memory::{Arena, Region},
+    memory::Region,
 };
 
 /// The inputs that a task reuses for panel after panel, sized to stay in any L2 cache.
@@ -27,89 +26,28 @@ const BLOCK_BYTES: usize = 192 << 10;
 const MIN_BLOCK_ROWS: usize = 48;
 /// How far ahead to ask for weights that are used only once.
 const STREAM_AHEAD_BYTES: usize = 2048;
-
-/// Room for the input of a product, in the forms that the loaded matrices need.
-#[derive(Default)]
-pub struct RoundedInput {
-    fixed: Option<FixedInput>,
-    runs: Option<Region<InputRun>>,
-}
-
-impl RoundedInput {
-    /// Makes room for `rows` of the input of `matrix`. Knowing the `widest` input of any saves growing again.
-    pub fn reserve(&mut self, arena: &mut Arena, matrix: &Matrix, rows: usize, widest: usize) -> Result<()> {
-        match &matrix.panels {
-            Panels::Fixed { .. } if self.fixed.is_none() => self.fixed = Some(FixedInput::new(arena, rows, widest)?),
-            Panels::Integer(panels) if self.runs.as_ref().is_none_or(|runs| runs.len() < rows * panels.runs()) => {
-                // Padding makes some layouts wider than any input, each by a different amount.
-                let runs = widest.div_ceil(RUN);
-                let runs = if panels.runs() > runs { panels.runs() * 5 / 4 } else { runs };
-                self.runs = Some(arena.resident_zeros(rows * runs)?);
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-}
-
-/// The input of a product, in fixed point.
-struct FixedInput {
-    /// `[chunk, row, CHUNK]`, so that a tile's rows lie a constant apart.
-    values: Region<i16>,
-    /// `[chunk, row]`.
-    scales: Region<f32>,
-}
-
-impl FixedInput {
-    fn new(arena: &mut Arena, rows: usize, width: usize) -> Result<Self> {
-        let chunks = rows * width.div_ceil(CHUNK);
-        Ok(Self { values: arena.resident_zeros(chunks * CHUNK)?, scales: arena.resident_zeros(chunks)? })
-    }
-
-    fn fill(&mut self, isa: Isa, pool: &mut Pool, input: &Buffer) {
-        let (values, scales) = (Disjoint::new(&mut self.values), Disjoint::new(&mut self.scales));
-        pool.run_rows(input.rows(), |rows| {
-            for row in rows {
-                vectorised!(isa, |simd| {
-                    for (chunk, floats) in input.row(row).chunks(CHUNK).enumerate() {
-                        let index = chunk * input.rows() + row;
-                        // SAFETY: each row belongs to one task, and `index` to one chunk of one row.
-                        let (values, scale) = unsafe { (values.part(index * CHUNK, CHUNK), scales.part(index, 1)) };
-                        scale[0] = round_chunk(simd, floats, values);
-                    }
-                });
-            }
-        });
-    }
-}
-
-/// Rounds `floats` to integers, and returns the scale that restores them.
-#[inline(always)]
-fn round_chunk<S: Simd>(simd: S, floats: &[f32], integers: &mut [i16]) -> f32 {
-    // Below this the squares underflow, and the length could come out too short.
-    const SHORTEST: f32 = 1e-15;
-    let length = sum_of_squares(simd, floats).sqrt() + SHORTEST;
-    let factor = simd.splat(INPUT_LENGTH / length);
-    for (floats, integers) in floats.chunks_exact(S::LANES).zip(integers.chunks_exact_mut(S::LANES)) {
-        simd.store_i16(simd.mul(simd.load(floats), factor), integers);
-    }
-    length / INPUT_LENGTH
-}
+/// For this many tiles, 8-bit weights are widened once and not by each tile.
+const TILES_TO_WIDEN: usize = 3;
 
 /// `out = input * transpose(matrix)`.
-pub fn linear(pool: &mut Pool, rounded: &mut RoundedInput, input: &Buffer, matrix: &Matrix, out: &mut Buffer) {
+pub fn linear(pool: &mut Pool, scratch: &mut Scratch, input: &Buffer, matrix: &Matrix, out: &mut Buffer) {
     assert!(input.width() == matrix.inputs && out.width() >= matrix.outputs);
     let rows = input.rows();
     out.set_rows(rows);
     let out = Output::new(matrix, out);
     const RESERVED: &str = "room was reserved when the matrix was loaded";
     let operands = match &matrix.panels {
-        Panels::Integer(panels) => {
-            return panels.multiply(matrix.isa, pool, rounded.runs.as_mut().expect(RESERVED), input, &out);
+        Panels::Packed(weights) if weights.layout.bits == 4 => {
+            return nibbles::multiply(pool, scratch.runs.as_mut().expect(RESERVED), input, (matrix, weights), &out);
+        }
+        Panels::Packed(weights) => {
+            let fixed = scratch.fixed.as_mut().expect(RESERVED);
+            fixed.fill(matrix.isa, pool, input, Some(weights));
+            Operands::Bytes { input: fixed, weights, widened: &scratch.widened }
         }
         Panels::Fixed { weights, scales } => {
-            let fixed = rounded.fixed.as_mut().expect(RESERVED);
-            fixed.fill(matrix.isa, pool, input);
+            let fixed = scratch.fixed.as_mut().expect(RESERVED);
+            fixed.fill(matrix.isa, pool, input, None);
             Operands::Fixed { input: fixed, weights, scales }
         }
         Panels::Float(weights) => Operands::Float(weights),
@@ -118,14 +56,15 @@ pub fn linear(pool: &mut Pool, rounded: &mut RoundedInput, input: &Buffer, matri
     let block_rows = (BLOCK_BYTES / (2 * input.stride())).max(MIN_BLOCK_ROWS);
     let (tiles, blocks) = (rows.div_ceil(tile_rows), rows.div_ceil(block_rows));
     let product = Product { input, operands, matrix, tiles, out };
-    pool.run(blocks * matrix.panel_count, |task, _| {
+    pool.run(blocks * matrix.panel_count, |task, thread| {
         let (block, panel) = (task / matrix.panel_count, task % matrix.panel_count);
-        vectorised!(matrix.isa, |simd| product.block(simd, share(tiles, blocks, block), panel));
+        vectorised!(matrix.isa, |simd| product.block(simd, share(tiles, blocks, block), panel, thread));
     });
 }
 
 enum Operands<'a> {
     Fixed { input: &'a FixedInput, weights: &'a [i16], scales: &'a [f32] },
+    Bytes { input: &'a FixedInput, weights: &'a Packed, widened: &'a [Mutex<Region<f32>>] },
     Float(&'a [f32]),
 }
 
@@ -138,35 +77,77 @@ struct Product<'a> {
     out: Output<'a>,
 }
 
+/// The weights that the tiles of one task read.
+#[derive(Clone, Copy)]
+enum Panel<'a> {
+    Fixed(&'a FixedInput, FixedPanel<'a>),
+    Bytes(&'a FixedInput, &'a Packed),
+    Float(&'a [f32]),
+}
+
+#[derive(Clone, Copy)]
+struct FixedPanel<'a> {
+    /// `[input pair, output, 2]`.
+    weights: &'a [i16],
+    /// The inputs that are summed before they are scaled. It divides `CHUNK`.
+    group_size: usize,
+    /// A scale for each output, at this distance from one group to the next.
+    scales: &'a [f32],
+    scales_stride: usize,
+}
+
 /// Weights to ask for while a tile works: `step` bytes for each line of its panel.
 #[derive(Clone, Copy)]
 struct Prefetch {
-    offset: usize,
+    from: *const u8,
     step: usize,
 }
 
 impl Product<'_> {
     /// Multiplies some tiles of rows by one panel.
     #[inline(always)]
-    fn block<S: Simd>(&self, simd: S, tiles: Range<usize>, panel: usize) {
-        let line_bytes = 8 * S::LANES;
-        let panel_bytes = padded(self.matrix.inputs) / 2 * line_bytes;
-        for (index, tile) in tiles.clone().enumerate() {
+    fn block<S: Simd>(&self, simd: S, tiles: Range<usize>, index: usize, thread: usize) {
+        let (width, depth) = (2 * S::LANES, padded(self.matrix.inputs));
+        let mut room;
+        let (panel, stored, line_bytes): (_, Range<*const u8>, _) = match self.operands {
+            Operands::Fixed { input, weights, scales } => {
+                let (weights, scales) = (&weights[index * depth * width..][..depth * width], &scales[index * width..]);
+                let Range { start, end } = weights.as_ptr_range();
+                let panel = FixedPanel { weights, group_size: CHUNK, scales, scales_stride: 0 };
+                (Panel::Fixed(input, panel), start.cast()..end.cast(), 4 * width)
+            }
+            Operands::Bytes { input, weights: packed, widened } if tiles.len() >= TILES_TO_WIDEN => {
+                room = widened[thread].lock().expect("a panic in a kernel aborts");
+                let (weights, scales) = packed.widen(simd, index, &mut room);
+                let panel = FixedPanel { weights, group_size: packed.layout.group_size, scales, scales_stride: width };
+                (Panel::Fixed(input, panel), packed.panel(index).as_ptr_range(), 2 * width)
+            }
+            Operands::Bytes { input, weights, .. } => {
+                (Panel::Bytes(input, weights), weights.panel(index).as_ptr_range(), 2 * width)
+            }
+            Operands::Float(weights) => (Panel::Float(weights), Range::default(), 0),
+        };
+        let (bytes, parts) = (stored.end.addr() - stored.start.addr(), tiles.len());
+        for (part, tile) in tiles.enumerate() {
             // One tile streams its own panel. Several fetch a share of the next each, so memory is never idle.
-            let prefetch = match tiles.len() {
-                1 => Prefetch { offset: STREAM_AHEAD_BYTES, step: line_bytes },
-                n => Prefetch { offset: panel_bytes + panel_bytes * index / n, step: line_bytes.div_ceil(n) },
+            let prefetch = match parts {
+                1 => Prefetch { from: stored.start.wrapping_add(STREAM_AHEAD_BYTES), step: line_bytes },
+                _ => Prefetch {
+                    from: stored.end.wrapping_add(bytes * part / parts),
+                    step: bytes.div_ceil(depth / 2 * parts),
+                },
             };
             let rows = share(self.input.rows(), self.tiles, tile);
+            self.out.prefetch(simd, rows.clone(), index);
             with_rows!(simd: S, rows.len(), |ROWS| {
-                self.out.prefetch(simd, rows.clone(), panel);
-                let sums = match self.operands {
-                    Operands::Fixed { input, weights, scales } => {
-                        self.fixed_tile::<S, ROWS>(simd, (input, rows.start), weights, scales, panel, prefetch)
+                let sums = match panel {
+                    Panel::Fixed(input, panel) => self.fixed_tile::<S, ROWS>(simd, (input, rows.start), panel, prefetch),
+                    Panel::Bytes(input, weights) => {
+                        self.byte_tile::<S, ROWS>(simd, (input, rows.start), weights, index, prefetch)
                     }
-                    Operands::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, panel),
+                    Panel::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, index),
                 };
-                self.out.store(simd, &sums, rows.start, panel);
+                self.out.store(simd, &sums, rows.start, index);
             });
         }
     }
@@ -176,47 +157,60 @@ impl Product<'_> {
         &self,
         simd: S,
         (input, first_row): (&FixedInput, usize),
-        weights: &[i16],
-        scales: &[f32],
-        panel: usize,
-        prefetch: Prefetch,
+        panel: FixedPanel<'_>,
+        Prefetch { from: mut ahead, step }: Prefetch,
     ) -> Tile<S, ROWS> {
-        let width = 2 * S::LANES;
-        let panel_len = padded(self.matrix.inputs) * width;
-        let weights = &weights[panel * panel_len..][..panel_len];
-        let mut ahead = weights.as_ptr().cast::<u8>().wrapping_add(prefetch.offset);
-        let mut totals = [[simd.splat(0.0); 2]; ROWS];
-        for (chunk, weights) in weights.chunks(CHUNK * width).enumerate() {
-            let index = chunk * self.input.rows() + first_row;
-            let inputs = input.values[index * CHUNK..][..ROWS * CHUNK].as_ptr();
+        let (width, mut totals) = (2 * S::LANES, [[simd.splat(0.0); 2]; ROWS]);
+        for (group, weights) in panel.weights.chunks(panel.group_size * width).enumerate() {
+            let (inputs, input_scales) = input.tile::<ROWS>(self.input.rows(), first_row, group * panel.group_size);
             let mut sums = [[simd.zero_ints(); 2]; ROWS];
             for (pair, line) in weights.chunks_exact(2 * width).enumerate() {
                 simd.prefetch(ahead);
                 if S::LANES > 8 {
                     simd.prefetch(ahead.wrapping_add(64));
                 }
-                ahead = ahead.wrapping_add(prefetch.step);
-                // SAFETY: a line holds two vectors of pairs.
-                let [low, high] = unsafe { [simd.read_pairs(line.as_ptr()), simd.read_pairs(line[width..].as_ptr())] };
-                for row in 0..ROWS {
-                    // SAFETY: `inputs` has `CHUNK` values for each row, and a chunk has at most `CHUNK / 2` lines.
-                    let input = unsafe { simd.splat_pair(inputs.add(row * CHUNK + 2 * pair)) };
-                    sums[row] = [simd.dot_pairs(sums[row][0], input, low), simd.dot_pairs(sums[row][1], input, high)];
+                ahead = ahead.wrapping_add(step);
+                // SAFETY: a line holds two vectors of pairs, and a group ends within its chunk.
+                unsafe {
+                    let weights = [simd.read_pairs(line.as_ptr()), simd.read_pairs(line[width..].as_ptr())];
+                    add_products(simd, &mut sums, inputs.add(2 * pair), weights);
                 }
             }
-            let input_scales = &input.scales[index..][..ROWS];
-            for row in 0..ROWS {
-                let scale = simd.splat(input_scales[row]);
-                for half in 0..2 {
-                    totals[row][half] = simd.mul_add(simd.to_floats(sums[row][half]), scale, totals[row][half]);
-                }
-            }
+            let scales = &panel.scales[group * panel.scales_stride..];
+            add_scaled(simd, &mut totals, &sums, input_scales, [simd.load(scales), simd.load(&scales[S::LANES..])]);
         }
-        for half in 0..2 {
-            let scale = simd.load(&scales[panel * width + half * S::LANES..]);
-            for row in 0..ROWS {
-                totals[row][half] = simd.mul(totals[row][half], scale);
+        totals
+    }
+
+    #[inline(always)]
+    fn byte_tile<S: Simd, const ROWS: usize>(
+        &self,
+        simd: S,
+        (input, first_row): (&FixedInput, usize),
+        weights: &Packed,
+        panel: usize,
+        Prefetch { from: mut ahead, step }: Prefetch,
+    ) -> Tile<S, ROWS> {
+        let (width, panel) = (2 * S::LANES, weights.panel(panel));
+        assert!(weights.width == width && weights.layout.bits == 8);
+        let mut totals = [[simd.splat(0.0); 2]; ROWS];
+        for (group, bytes) in panel.chunks_exact(weights.group_len()).enumerate() {
+            let first = group * weights.layout.group_size;
+            let (inputs, input_scales) = input.tile::<ROWS>(self.input.rows(), first_row, first);
+            let (grids, lines) = bytes.split_at(4 * width);
+            for _ in 0..2 {
+                simd.prefetch(ahead);
+                ahead = ahead.wrapping_add(step);
             }
+            let grids = Grids::read(simd, grids);
+            let mut sums = [[simd.zero_ints(); 2]; ROWS];
+            for (pair, line) in lines.chunks_exact(2 * width).enumerate() {
+                simd.prefetch(ahead);
+                ahead = ahead.wrapping_add(step);
+                // SAFETY: a group ends within its chunk.
+                unsafe { add_products(simd, &mut sums, inputs.add(2 * pair), grids.widen(simd, line)) };
+            }
+            add_scaled(simd, &mut totals, &sums, input_scales, grids.scales);
         }
         totals
     }
@@ -245,5 +239,39 @@ impl Product<'_> {
             |k| unsafe { [simd.read(weights.add(k * width)), simd.read(weights.add(k * width + S::LANES))] },
         );
         sums
+    }
+}
+
+/// Adds to each row's sums its pair of inputs times `weights`.
+///
+/// # Safety
+/// For each row a pair must be readable at `inputs`, `CHUNK` values after that of the row before.
+#[inline(always)]
+unsafe fn add_products<S: Simd, const ROWS: usize>(
+    simd: S,
+    sums: &mut [[S::Ints; 2]; ROWS],
+    inputs: *const i16,
+    [low, high]: [S::Ints; 2],
+) {
+    for row in 0..ROWS {
+        // SAFETY: the caller vouches for the pointer.
+        let input = unsafe { simd.splat_pair(inputs.add(row * CHUNK)) };
+        sums[row] = [simd.dot_pairs(sums[row][0], input, low), simd.dot_pairs(sums[row][1], input, high)];
+    }
+}
+
+#[inline(always)]
+fn add_scaled<S: Simd, const ROWS: usize>(
+    simd: S,
+    totals: &mut Tile<S, ROWS>,
+    sums: &[[S::Ints; 2]; ROWS],
+    row_scales: &[f32],
+    output_scales: [S::Floats; 2],
+) {
+    for row in 0..ROWS {
+        for half in 0..2 {
+            let scale = simd.mul(output_scales[half], simd.splat(row_scales[row]));
+            totals[row][half] = simd.mul_add(simd.to_floats(sums[row][half]), scale, totals[row][half]);
+        }
     }
 }

@@ -8,8 +8,8 @@
 use shardfleet_backend::{Activation, HostLinear, HostMatrix, HostWeight, Precision, Result};
 
 use super::{
-    integer::{Half, IntegerPanels},
     norm::sum_of_squares,
+    packed::{Half, Packed},
     peak::Arithmetic,
     pool::{Disjoint, Pool},
     simd::{Isa, Simd, vectorised},
@@ -37,7 +37,13 @@ pub enum Panels {
     },
     /// `[panel, input, output]`.
     Float(Region<f32>),
-    Integer(IntegerPanels),
+    Packed(Packed),
+}
+
+impl Panels {
+    pub fn packed(&self) -> Option<&Packed> {
+        if let Self::Packed(packed) = self { Some(packed) } else { None }
+    }
 }
 
 pub struct Matrix {
@@ -116,7 +122,7 @@ impl Matrix {
                     Some((source, output..output + columns.iter().flatten().count()))
                 };
                 let halves: Vec<_> = columns.chunks(isa.lanes()).map(half).collect();
-                Panels::Integer(IntegerPanels::pack(isa, arena, pool, first.layout(), &halves)?)
+                Panels::Packed(Packed::new(isa, arena, pool, first.layout(), &halves)?)
             }
         };
         Ok(Self {
@@ -173,8 +179,8 @@ impl Matrix {
         let (arithmetic, bytes) = match &self.panels {
             Panels::Fixed { weights, .. } => (Arithmetic::Int16, size_of_val(&**weights)),
             Panels::Float(weights) => (Arithmetic::Float, size_of_val(&**weights)),
-            Panels::Integer(panels) if panels.bits() == 4 => (Arithmetic::Int4, panels.bytes()),
-            Panels::Integer(panels) => (Arithmetic::Int8, panels.bytes()),
+            Panels::Packed(panels) if panels.layout.bits == 4 => (Arithmetic::Int4, panels.bytes()),
+            Panels::Packed(panels) => (Arithmetic::Int16, panels.bytes()),
         };
         let (inputs, outputs) = (self.inputs, self.outputs * if self.gated { 2 } else { 1 });
         let work = Work { arithmetic, multiply_adds: rows * inputs * outputs, bytes };
@@ -198,7 +204,7 @@ impl Matrix {
                     *value += line[column];
                 }
             }
-            Panels::Integer(panels) => panels.add_row(output, out),
+            Panels::Packed(panels) => panels.add_row(output, out),
         }
     }
 }

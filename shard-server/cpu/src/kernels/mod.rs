@@ -9,15 +9,17 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
-mod integer;
 pub mod kv_pool;
 pub mod linear;
 pub mod matrix;
+mod nibbles;
 pub mod norm;
 mod output;
+mod packed;
 pub mod peak;
 pub mod pool;
 pub mod rows;
+pub mod scratch;
 pub mod simd;
 pub mod softmax;
 mod stretch;

@@ -18,16 +18,17 @@ const STEPS: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arithmetic {
     Float,
+    /// 16-bit and 8-bit weights, by 16-bit inputs.
     Int16,
-    Int8,
+    /// 4-bit weights by 8-bit inputs.
     Int4,
 }
 
 impl Arithmetic {
-    pub const ALL: [Self; 4] = [Self::Float, Self::Int16, Self::Int8, Self::Int4];
+    pub const ALL: [Self; 3] = [Self::Float, Self::Int16, Self::Int4];
 
     pub fn name(self) -> &'static str {
-        ["f32", "int16", "int8", "int4"][self as usize]
+        ["f32", "int16", "int4"][self as usize]
     }
 }
 
@@ -35,13 +36,13 @@ impl Arithmetic {
 #[derive(Clone, Copy, Debug)]
 pub struct Peaks {
     pub bytes: f64,
-    multiply_adds: [f64; 4],
+    multiply_adds: [f64; 3],
 }
 
 impl Peaks {
     /// `bytes` is how much to read. A model that partly fits the caches is read faster than a larger one.
     pub fn measure(isa: Isa, pool: &mut Pool, bytes: usize) -> Result<Self> {
-        const PIECE: usize = 1 << 16;
+        const PIECE: usize = 1 << 18;
         let mut values: Region<f32> = Arena::default().zeros(bytes.div_ceil(4).next_multiple_of(PIECE))?;
         // Each thread writes the pages that it will read, which puts them on its own node.
         pool.run_each(&mut values.chunks_mut(PIECE).collect::<Vec<_>>(), |_, piece, _| piece.fill(1.0));
@@ -49,7 +50,7 @@ impl Peaks {
             vectorised!(isa, |simd| read(simd, &values[task * PIECE..][..PIECE]));
         });
         let multiply_adds = Arithmetic::ALL.map(|arithmetic| {
-            let in_a_lane = [1, 2, 32, 32][arithmetic as usize];
+            let in_a_lane = [1, 2, 32][arithmetic as usize];
             best_rate(pool, 16 * pool.threads(), STEPS * CHAINS * isa.lanes() * in_a_lane, |_| {
                 vectorised!(isa, |simd| multiply(simd, arithmetic));
             })
@@ -65,7 +66,7 @@ impl Peaks {
 /// Units a second in the best of many rounds, where each task does `units`.
 fn best_rate(pool: &mut Pool, tasks: usize, units: usize, job: impl Fn(usize) + Sync) -> f64 {
     let (first, mut best) = (Instant::now(), f64::MAX);
-    while first.elapsed().as_millis() < 150 {
+    while first.elapsed().as_millis() < 250 {
         let started = Instant::now();
         pool.run(tasks, |task, _| job(task));
         best = best.min(started.elapsed().as_secs_f64());
@@ -75,10 +76,15 @@ fn best_rate(pool: &mut Pool, tasks: usize, units: usize, job: impl Fn(usize) + 
 
 #[inline(always)]
 fn read<S: Simd>(simd: S, values: &[f32]) {
-    let mut sum = simd.splat(0.0);
-    for line in values.chunks_exact(16) {
-        simd.prefetch_far(line.as_ptr().wrapping_add(1024).cast());
-        sum = simd.add(sum, simd.load(line));
+    // Several streams keep more requests on their way than one does.
+    const STREAMS: usize = 4;
+    let (mut sum, len) = (simd.splat(0.0), values.len() / STREAMS);
+    for start in (0..len).step_by(16) {
+        for stream in 0..STREAMS {
+            let line = &values[stream * len + start..];
+            simd.prefetch(line.as_ptr().wrapping_add(256).cast());
+            sum = simd.max(sum, simd.load(line));
+        }
     }
     black_box(sum);
 }
@@ -102,7 +108,6 @@ fn multiply<S: Simd>(simd: S, arithmetic: Arithmetic) {
     match arithmetic {
         Arithmetic::Float => repeat!(float, |sum| simd.mul_add(sum, float, float)),
         Arithmetic::Int16 => repeat!(codes[0], |sum| simd.dot_pairs(sum, sum, codes[0])),
-        Arithmetic::Int8 => repeat!(codes[0], |sum| simd.dot_bytes::<8>(&codes, &[sum; 8])),
-        Arithmetic::Int4 => repeat!(codes[0], |sum| simd.dot_bytes::<4>(&codes, &[sum; 8])),
+        Arithmetic::Int4 => repeat!(codes[0], |sum| simd.dot_nibbles(&codes, &[sum; 8])),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, dot_bytes_by_pairs, exp2_in_parts, intrinsics, reads, stores};
+use super::{Simd, exp2_in_parts, intrinsics, reads, stores};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -44,19 +44,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn dot_bytes<const BITS: usize>(self, codes: &[__m256i; 8], inputs: &[__m256i; 8]) -> __m256i {
+    fn dot_nibbles(self, codes: &[__m256i; 8], inputs: &[__m256i; 8]) -> __m256i {
         // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
         unsafe {
-            let ones = _mm256_set1_epi16(1);
-            dot_bytes_by_pairs!(
-                codes,
-                inputs,
-                ones,
-                _mm256_maddubs_epi16,
-                _mm256_madd_epi16,
-                _mm256_add_epi16,
-                _mm256_add_epi32
-            )
+            // Sixteen such products fit an `i16`, so they are widened only once.
+            let mut sum = _mm256_maddubs_epi16(codes[0], inputs[0]);
+            for quad in 1..8 {
+                sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes[quad], inputs[quad]));
+            }
+            _mm256_madd_epi16(sum, _mm256_set1_epi16(1))
         }
     }
 
@@ -64,6 +60,7 @@ impl Simd for Avx2 {
         fn read(from: *const f32) -> __m256 = _mm256_loadu_ps(from);
         fn read_f16(from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
         fn read_pairs(from: *const i16) -> __m256i = _mm256_loadu_si256(from.cast());
+        fn read_bytes(from: *const u8) -> __m256i = _mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()));
         fn splat_pair(from: *const i16) -> __m256i = _mm256_set1_epi32(from.cast::<i32>().read_unaligned());
     }
 
@@ -93,7 +90,8 @@ impl Simd for Avx2 {
         fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
         fn round(x: __m256) -> __m256 = _mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(x);
         fn abs(x: __m256) -> __m256 = _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
-        fn swap_neighbours(x: __m256) -> __m256 = _mm256_permute_ps::<0b10_11_00_01>(x);
+        fn sub_pairs(a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi16(a, b);
+        fn double_low(x: __m256i) -> __m256i = _mm256_or_si256(x, _mm256_slli_epi32::<16>(x));
         fn mask(x: __m256i, bits: u32) -> __m256i = _mm256_and_si256(x, _mm256_set1_epi32(bits as i32));
         fn shift_nibble(x: __m256i) -> __m256i = _mm256_srli_epi32::<4>(x);
         fn reinterpret(x: __m256i) -> __m256 = _mm256_castsi256_ps(x);

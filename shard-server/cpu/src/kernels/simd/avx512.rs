@@ -2,7 +2,7 @@
 
 use std::arch::{asm, x86_64::*};
 
-use super::{Simd, dot_bytes_by_pairs, exp2_of_fraction, intrinsics, reads, stores};
+use super::{Simd, exp2_of_fraction, intrinsics, reads, stores};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
@@ -84,7 +84,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn dot_bytes<const BITS: usize>(self, codes: &[__m512i; 8], inputs: &[__m512i; 8]) -> __m512i {
+    fn dot_nibbles(self, codes: &[__m512i; 8], inputs: &[__m512i; 8]) -> __m512i {
         // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
         unsafe {
             if VNNI {
@@ -94,16 +94,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
                 }
                 return sum;
             }
-            let ones = _mm512_set1_epi16(1);
-            dot_bytes_by_pairs!(
-                codes,
-                inputs,
-                ones,
-                _mm512_maddubs_epi16,
-                _mm512_madd_epi16,
-                _mm512_add_epi16,
-                _mm512_add_epi32
-            )
+            // Sixteen such products fit an `i16`, so they are widened only once.
+            let mut sum = _mm512_maddubs_epi16(codes[0], inputs[0]);
+            for quad in 1..8 {
+                sum = _mm512_add_epi16(sum, _mm512_maddubs_epi16(codes[quad], inputs[quad]));
+            }
+            _mm512_madd_epi16(sum, _mm512_set1_epi16(1))
         }
     }
 
@@ -111,6 +107,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn read(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
         fn read_f16(from: *const u16) -> __m512 = vcvtph2ps(from);
         fn read_pairs(from: *const i16) -> __m512i = _mm512_loadu_si512(from.cast());
+        fn read_bytes(from: *const u8) -> __m512i = _mm512_cvtepu8_epi16(_mm256_loadu_si256(from.cast()));
         fn splat_pair(from: *const i16) -> __m512i = _mm512_set1_epi32(from.cast::<i32>().read_unaligned());
     }
 
@@ -132,7 +129,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         fn round(x: __m512) -> __m512 = _mm512_roundscale_ps::<NEAREST>(x);
         fn abs(x: __m512) -> __m512 = _mm512_abs_ps(x);
-        fn swap_neighbours(x: __m512) -> __m512 = _mm512_permute_ps::<0b10_11_00_01>(x);
+        fn sub_pairs(a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi16(a, b);
+        fn double_low(x: __m512i) -> __m512i = _mm512_or_si512(x, _mm512_slli_epi32::<16>(x));
         fn mask(x: __m512i, bits: u32) -> __m512i = _mm512_and_si512(x, _mm512_set1_epi32(bits as i32));
         fn shift_nibble(x: __m512i) -> __m512i = _mm512_srli_epi32::<4>(x);
         fn reinterpret(x: __m512i) -> __m512 = _mm512_castsi512_ps(x);

@@ -37,6 +37,11 @@ pub trait Simd: Copy {
     /// # Safety
     /// `2 * LANES` values must be readable.
     unsafe fn read_pairs(self, from: *const i16) -> Self::Ints;
+    /// Widens unsigned bytes to pairs.
+    ///
+    /// # Safety
+    /// `2 * LANES` values must be readable.
+    unsafe fn read_bytes(self, from: *const u8) -> Self::Ints;
     /// # Safety
     /// Two values must be readable.
     unsafe fn splat_pair(self, from: *const i16) -> Self::Ints;
@@ -59,8 +64,6 @@ pub trait Simd: Copy {
     /// Gives `b` where either is NaN.
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn abs(self, x: Self::Floats) -> Self::Floats;
-    /// Exchanges each even lane with the next.
-    fn swap_neighbours(self, x: Self::Floats) -> Self::Floats;
     fn round(self, x: Self::Floats) -> Self::Floats;
     /// Two to the power `x`, to about one part in five million, and exactly zero from -127 down.
     fn exp2(self, x: Self::Floats) -> Self::Floats;
@@ -70,9 +73,11 @@ pub trait Simd: Copy {
     fn zero_ints(self) -> Self::Ints;
     /// Adds to each lane the dot product of its pair in `a` and its pair in `b`, wrapping.
     fn dot_pairs(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
-    /// For each lane, the dot product of its 32 unsigned `codes` of `BITS` bits and its 32 signed `inputs`. No input may
-    /// be -128, and with 8 bits no even input and the next may sum to more than 128 either way.
-    fn dot_bytes<const BITS: usize>(self, codes: &[Self::Ints; 8], inputs: &[Self::Ints; 8]) -> Self::Ints;
+    fn sub_pairs(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Makes each lane's low `i16` its high one too. The high one must be zero.
+    fn double_low(self, x: Self::Ints) -> Self::Ints;
+    /// For each lane, the dot product of its 32 `codes`, which are bytes below 16, and its 32 signed `inputs`.
+    fn dot_nibbles(self, codes: &[Self::Ints; 8], inputs: &[Self::Ints; 8]) -> Self::Ints;
     fn mask(self, x: Self::Ints, bits: u32) -> Self::Ints;
     /// Shifts each lane down by four bits.
     fn shift_nibble(self, x: Self::Ints) -> Self::Ints;
@@ -261,27 +266,3 @@ macro_rules! stores {
 }
 #[cfg(target_arch = "x86_64")]
 use stores;
-
-/// Defines `dot_bytes` for a set without VNNI, from its multiplies of bytes and of words and its two adds.
-///
-/// Sixteen products of 4-bit codes fit an `i16`, so they are widened only once.
-#[cfg(target_arch = "x86_64")]
-macro_rules! dot_bytes_by_pairs {
-    ($codes:ident, $inputs:ident, $ones:expr, $bytes:ident, $words:ident, $add_words:ident, $add:ident) => {{
-        let mut sum = $bytes($codes[0], $inputs[0]);
-        if BITS == 4 {
-            for quad in 1..8 {
-                sum = $add_words(sum, $bytes($codes[quad], $inputs[quad]));
-            }
-            $words(sum, $ones)
-        } else {
-            sum = $words(sum, $ones);
-            for quad in 1..8 {
-                sum = $add(sum, $words($bytes($codes[quad], $inputs[quad]), $ones));
-            }
-            sum
-        }
-    }};
-}
-#[cfg(target_arch = "x86_64")]
-use dot_bytes_by_pairs;

@@ -9,6 +9,7 @@ use super::{Simd, exp2_in_parts};
 const LANES: usize = 8;
 type Floats = [f32; LANES];
 type Ints = [i32; LANES];
+type Pairs = [i16; 2 * LANES];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -16,6 +17,12 @@ pub struct Portable;
 #[inline(always)]
 fn zip(a: Floats, b: Floats, operation: impl Fn(f32, f32) -> f32) -> Floats {
     from_fn(|lane| operation(a[lane], b[lane]))
+}
+
+#[inline(always)]
+fn joined(pairs: Pairs) -> Ints {
+    // SAFETY: both types are plain integers, and of one size.
+    unsafe { std::mem::transmute::<Pairs, Ints>(pairs) }
 }
 
 /// Rounds by pushing the fraction off the end of the mantissa; baseline x86-64 has no instruction for it.
@@ -56,6 +63,12 @@ impl Simd for Portable {
     unsafe fn read_pairs(self, from: *const i16) -> Ints {
         // SAFETY: the caller vouches for the pointer.
         unsafe { from.cast::<Ints>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn read_bytes(self, from: *const u8) -> Ints {
+        // SAFETY: the caller vouches for the pointer.
+        joined(unsafe { from.cast::<[u8; 2 * LANES]>().read() }.map(i16::from))
     }
 
     #[inline(always)]
@@ -142,8 +155,15 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn swap_neighbours(self, x: Floats) -> Floats {
-        from_fn(|lane| x[lane ^ 1])
+    fn sub_pairs(self, a: Ints, b: Ints) -> Ints {
+        // SAFETY: both types are plain integers, and of one size.
+        let [a, b] = unsafe { std::mem::transmute::<[Ints; 2], [Pairs; 2]>([a, b]) };
+        joined(from_fn(|index| a[index].wrapping_sub(b[index])))
+    }
+
+    #[inline(always)]
+    fn double_low(self, x: Ints) -> Ints {
+        x.map(|x| x | x << 16)
     }
 
     #[inline(always)]
@@ -164,18 +184,18 @@ impl Simd for Portable {
     #[inline(always)]
     fn dot_pairs(self, sum: Ints, a: Ints, b: Ints) -> Ints {
         // SAFETY: both types are plain integers, and of one size.
-        let [a, b] = unsafe { std::mem::transmute::<[Ints; 2], [[i16; 2 * LANES]; 2]>([a, b]) };
+        let [a, b] = unsafe { std::mem::transmute::<[Ints; 2], [Pairs; 2]>([a, b]) };
         let products: [i32; 2 * LANES] = from_fn(|index| i32::from(a[index]) * i32::from(b[index]));
         from_fn(|lane| sum[lane].wrapping_add(products[2 * lane].wrapping_add(products[2 * lane + 1])))
     }
 
     #[inline(always)]
-    fn dot_bytes<const BITS: usize>(self, codes: &[Ints; 8], inputs: &[Ints; 8]) -> Ints {
+    fn dot_nibbles(self, codes: &[Ints; 8], inputs: &[Ints; 8]) -> Ints {
         let mut sum = self.zero_ints();
         for (codes, inputs) in codes.iter().zip(inputs) {
             // SAFETY: both types are plain integers, and of one size.
-            let [codes, inputs] = unsafe { std::mem::transmute::<[Ints; 2], [[i16; 2 * LANES]; 2]>([*codes, *inputs]) };
-            let pairs: [i16; 2 * LANES] = from_fn(|index| {
+            let [codes, inputs] = unsafe { std::mem::transmute::<[Ints; 2], [Pairs; 2]>([*codes, *inputs]) };
+            let pairs: Pairs = from_fn(|index| {
                 let (code, input) = (codes[index], inputs[index]);
                 ((code & 0xff) * (input << 8 >> 8)).wrapping_add((code >> 8 & 0xff) * (input >> 8))
             });

@@ -1,17 +1,13 @@
 use shardfleet_backend::{Activation, Grid, HostLinear, HostWeight, Layout, Quantized};
 
 use super::*;
-use crate::kernels::{
-    integer::RUN,
-    linear::{RoundedInput, linear},
-    matrix::Matrix,
-};
+use crate::kernels::{linear::linear, matrix::Matrix, packed::RUN, scratch::Scratch};
 
 fn product(threads: usize, input: &[Vec<f32>], matrix: &Matrix) -> Rows {
-    let mut rounded = RoundedInput::default();
-    rounded.reserve(&mut Arena::default(), matrix, input.len(), input[0].len()).unwrap();
+    let mut scratch = Scratch::default();
+    scratch.reserve((&mut Arena::default(), threads), matrix, input.len(), input[0].len()).unwrap();
     let mut out = buffer(&vec![vec![f32::NAN; matrix.outputs()]; input.len()]);
-    linear(&mut Pool::new(threads).unwrap(), &mut rounded, &buffer(input), matrix, &mut out);
+    linear(&mut Pool::new(threads).unwrap(), &mut scratch, &buffer(input), matrix, &mut out);
     rows_of(&out)
 }
 
@@ -174,12 +170,11 @@ impl Quantized for Codes {
     }
 }
 
-/// `input` in packed order, rounded as the kernel promises to.
+/// `input` in packed order, and for 4-bit weights rounded as the kernel promises to.
 fn plain_rounding(layout: &Layout, input: &[f32]) -> Vec<f32> {
     let mut packed: Vec<_> = (0..layout.columns()).map(|it| layout.input(it).map_or(0.0, |it| input[it])).collect();
-    for run in packed.chunks_mut(RUN) {
-        let sums = run.chunks(2).map(|pair| if layout.bits == 8 { pair[0] + pair[1] } else { 0.0 });
-        let largest = run.iter().copied().chain(sums).fold(1e-30f32, |largest, x| largest.max(x.abs()));
+    for run in packed.chunks_mut(RUN).filter(|_| layout.bits == 4) {
+        let largest = run.iter().fold(1e-30f32, |largest, x| largest.max(x.abs()));
         run.iter_mut().for_each(|x| *x = (*x * (127.0 / largest)).round_ties_even() * largest / 127.0);
     }
     packed
@@ -199,7 +194,8 @@ fn integer_products_match_the_twin_and_no_row_depends_on_the_others() {
         (65, 17, scattered, 64),
     ];
     for ((rows, outputs, groups, group_size), bits) in cases.iter().flat_map(|case| [(case, 4), (case, 8)]) {
-        let layout = Layout::new(bits, groups);
+        // The twin leaves out the rounding to 16 bits, as it does for dense weights.
+        let (layout, tolerance) = (Layout::new(bits, groups), if bits == 4 { 2e-6 } else { 3e-4 });
         assert!(layout.group_size == *group_size || layout.order.is_some());
         let mut input = random(&mut rng, *rows, groups.len());
         for (index, row) in input.iter_mut().enumerate().skip(1).take(6) {
@@ -219,9 +215,9 @@ fn integer_products_match_the_twin_and_no_row_depends_on_the_others() {
             for (row, input) in input.iter().enumerate() {
                 let rounded = plain_rounding(&layout, input);
                 let sums: Vec<f64> = weights.iter().map(|weights| dot(&rounded, weights)).collect();
-                assert_close(&plain_out[row], &sums[..16 + outputs], 2e-6);
+                assert_close(&plain_out[row], &sums[..16 + outputs], tolerance);
                 let silu = |index: usize| sums[index] / (1.0 + (-sums[index]).exp()) * sums[outputs + index];
-                assert_close(&gated_out[row], &(16..16 + outputs).map(silu).collect::<Vec<_>>(), 2e-5);
+                assert_close(&gated_out[row], &(16..16 + outputs).map(silu).collect::<Vec<_>>(), 10.0 * tolerance);
             }
             assert_eq!(product(1, &input[rows - 1..], &stacked)[0], plain_out[rows - 1]);
             assert_eq!(product(1, &input[rows / 2..], &gated), gated_out[rows / 2..]);
