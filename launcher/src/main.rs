@@ -12,6 +12,7 @@ mod machine;
 mod model;
 mod options;
 mod plan;
+mod profile;
 mod quantize;
 mod router;
 mod selftest;
@@ -46,6 +47,8 @@ enum Command {
     Doctor(doctor::DoctorArgs),
     /// Check each GPU kernel against the CPU, then time it
     Selftest(selftest::Args),
+    /// Time a prompt and some decoding steps on the CPU, by operation
+    Profile(profile::ProfileArgs),
     /// Chat with a running server
     Chat(chat::ChatArgs),
     /// Put a server under load, and report throughput and latency
@@ -69,9 +72,13 @@ impl Command {
             Self::Router(_) => Some(Role::Router),
             Self::Shard(args) => Some(Role::Shard(args.rank)),
             Self::Tokenizer(_) => Some(Role::Tokenizer),
-            Self::Plan(_) | Self::Doctor(_) | Self::Selftest(_) | Self::Chat(_) | Self::Bench(_) | Self::FirstGpu => {
-                None
-            }
+            Self::Plan(_)
+            | Self::Profile(_)
+            | Self::Doctor(_)
+            | Self::Selftest(_)
+            | Self::Chat(_)
+            | Self::Bench(_)
+            | Self::FirstGpu => None,
         }
     }
 
@@ -92,6 +99,7 @@ impl Command {
             Self::Plan(args) => plan::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,
             Self::Selftest(args) => selftest::run(args),
+            Self::Profile(args) => profile::run(args).await,
             Self::FirstGpu => machine::find::print_first_gpu(),
             Self::Chat(args) => chat::run(args).await,
             Self::Bench(args) => shardfleet_loadtest::run(args).await,

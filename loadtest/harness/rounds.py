@@ -8,13 +8,17 @@ import argparse
 import json
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
-from .servers import Command, running
+from .servers import Command, Server, running
 from .setup import note, run
 
 WORKLOADS = ("single", "prefill", "batch", "shared", "stall")
+OBSERVATIONS = ("start", "memory")
+LONG_CONTEXT = 8192
+LONG = ("--requests", "1", "--input-tokens", "8000", "--output-tokens", "64")
 # Servers compile kernels and touch their memory at the first large batch.
 WARM_UP = ("--requests", "16", "--concurrency", "16", "--input-tokens", "32", "--output-tokens", "8")
 
@@ -26,9 +30,13 @@ class Figures:
     unit: str
     higher_is_better: bool
     rounds: dict[str, list[float]] = field(default_factory=dict)
+    limit: float | None = None
 
     def medians(self) -> dict[str, float]:
         return {server: statistics.median(values) for server, values in self.rounds.items()}
+
+    def share_of_limit(self, server: str) -> float | None:
+        return self.medians()[server] / self.limit if self.limit and server in self.rounds else None
 
     def ratio(self, subject: str) -> float | None:
         """How many times better `subject` is than the best other server."""
@@ -51,6 +59,31 @@ def names_from(known: Sequence[str]) -> Callable[[str], list[str]]:
     return parse
 
 
+def take_turn(binary: str, server: Server, workloads: list[str]) -> Iterator[tuple[str, float | None, Figures]]:
+    """Yields each figure's name, its value, and an empty record of its kind."""
+
+    def bench(*flags: str) -> list[dict[str, Any]]:
+        output = run([binary, "bench", "--url", server.url, "--json", *flags], "a workload failed")
+        return list(json.loads(output)["workloads"])
+
+    if "start" in workloads:
+        yield "start", server.seconds_to_first_token(), Figures("s to the first token", higher_is_better=False)
+    if workloads != ["start"]:
+        bench(*WARM_UP)
+    if standard := [name for name in workloads if name in WORKLOADS]:
+        for report in bench("--workload", ",".join(standard)):
+            figure = report["figure"]
+            yield report["name"], figure["value"], Figures(figure["unit"], figure["higher_is_better"])
+    if "long" in workloads:
+        (report,) = bench(*LONG)
+        waited = report["time_to_first_token_ms"]["max"] / 1000
+        after = (report["output_tokens"] - 1) / (report["seconds"] - waited) if report["worst_gap_ms"] else None
+        yield "long prefill", report["input_tokens"] / waited, Figures("prompt tokens/s", higher_is_better=True)
+        yield "long decoding", after, Figures("tokens/s after the first", higher_is_better=True)
+    if "memory" in workloads:
+        yield "memory", server.peak_mebibytes(), Figures("MiB at the peak", higher_is_better=False)
+
+
 def measure(binary: str, servers: dict[str, Command], workloads: list[str], rounds: int) -> dict[str, Figures]:
     results: dict[str, Figures] = {}
     names = list(servers)
@@ -58,16 +91,11 @@ def measure(binary: str, servers: dict[str, Command], workloads: list[str], roun
         first = index % len(names)  # No server always has the same place in the order.
         for name in names[first:] + names[:first]:
             with running(servers[name]) as server:
-                bench, failure = [binary, "bench", "--url", server.url, "--json"], f"{name} failed a workload"
-                run([*bench, *WARM_UP], failure)
-                reports = json.loads(run([*bench, "--workload", ",".join(workloads)], failure))["workloads"]
-            for report in reports:
-                figure = report["figure"]
-                if figure["value"] is None:
-                    sys.exit(f"{name} sent its whole {report['name']} reply at once, so it cannot be timed")
-                figures = results.setdefault(report["name"], Figures(figure["unit"], figure["higher_is_better"]))
-                figures.rounds.setdefault(name, []).append(figure["value"])
-                note(f"round {index + 1}, {name}, {report['name']}: {figure['value']:.1f} {figure['unit']}")
+                for workload, value, empty in take_turn(binary, server, workloads):
+                    if value is None:
+                        sys.exit(f"{name} sent its whole {workload} reply at once, so it cannot be timed")
+                    results.setdefault(workload, empty).rounds.setdefault(name, []).append(value)
+                    note(f"round {index + 1}, {name}, {workload}: {value:.2f} {empty.unit}")
     return results
 
 
@@ -77,18 +105,27 @@ def print_table(rows: list[list[str]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def summary(results: dict[str, Figures], subject: str) -> dict[str, dict[str, Any]]:
+    return {
+        workload: {
+            **asdict(figures),
+            "medians": figures.medians(),
+            "ratio": figures.ratio(subject),
+            "share_of_limit": figures.share_of_limit(subject),
+        }
+        for workload, figures in results.items()
+    }
+
+
 def print_results(results: dict[str, Figures], subject: str, ratio_title: str, as_json: bool) -> None:
     if as_json:
-        summary = {
-            workload: {**asdict(figures), "medians": figures.medians(), "ratio": figures.ratio(subject)}
-            for workload, figures in results.items()
-        }
-        print(json.dumps(summary, indent=2))
+        print(json.dumps(summary(results, subject), indent=2))
         return
     servers = list(next(iter(results.values())).rounds)
-    rows = [["workload", "figure", *servers, ratio_title]]
+    rows = [["workload", "figure", *servers, ratio_title, "of the limit"]]
     for workload, figures in results.items():
         medians, ratio = figures.medians(), figures.ratio(subject)
-        cells = [f"{medians[server]:.1f}" for server in servers]
+        cells = [f"{medians[server]:.{1 if medians[server] >= 10 else 2}f}" for server in servers]
         rows.append([workload, figures.unit, *cells, "-" if ratio is None else f"{ratio:.2f}x"])
-    print_table(rows)
+        rows[-1].append("-" if (share := figures.share_of_limit(subject)) is None else f"{share:.0%}")
+    print_table(rows if any(figures.limit for figures in results.values()) else [row[:-1] for row in rows])

@@ -2,7 +2,9 @@
 
 import contextlib
 import http.client
+import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .setup import PEERS
@@ -26,6 +28,8 @@ Command = Callable[[int], list[str]]
 class Server:
     port: int
     log: Path
+    pid: int = 0
+    started: float = field(default_factory=time.monotonic)
 
     @property
     def url(self) -> str:
@@ -39,6 +43,29 @@ class Server:
             except (OSError, http.client.HTTPException):
                 return False
 
+    def seconds_to_first_token(self) -> float:
+        """Counted from the start of the process, so this must be its first request."""
+        body = json.dumps({"prompt": "Hello", "max_tokens": 1, "temperature": 0, "stream": True})
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
+            connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            if response.status != 200 or not any(line.startswith(b"data:") for line in response):
+                sys.exit(f"{self.last_lines()}\nthe first request got status {response.status} and no token")
+        return time.monotonic() - self.started
+
+    def peak_mebibytes(self) -> float:
+        """The sum of each process's peak resident memory. Pages that processes share count once for each."""
+        statuses = {}
+        for path in Path("/proc").glob("[0-9]*/status"):
+            with contextlib.suppress(OSError):
+                statuses[int(path.parent.name)] = dict(re.findall(r"(\w+):\s+(\d+)", path.read_text()))
+
+        def kibibytes(pid: int) -> int:
+            children = [child for child, status in statuses.items() if int(status["PPid"]) == pid]
+            return int(statuses[pid].get("VmHWM", 0)) + sum(map(kibibytes, children))
+
+        return kibibytes(self.pid) / 1024
+
     def last_lines(self) -> str:
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-20:])
 
@@ -47,11 +74,13 @@ def shardfleet(binary: str, model: str, *flags: str) -> Command:
     return lambda port: [binary, "serve", "--model-id", model, "--hostname", "127.0.0.1", "--port", str(port), *flags]
 
 
-def llama_cpp(python: str, model: Path) -> Command:
-    return lambda port: [python, str(PEERS / "llama_server.py"), str(model / "model.gguf"), str(port)]
+def llama_cpp(python: str, model: Path, context: int | None) -> Command:
+    """With a `context`, it has one slot of that many tokens."""
+    slots = ["1", str(context)] if context else ["16", "2304"]
+    return lambda port: [python, str(PEERS / "llama_server.py"), str(model / "model.gguf"), str(port), *slots]
 
 
-def openvino(python: str, model: Path) -> Command:
+def openvino(python: str, model: Path, _context: int | None) -> Command:
     script = str(PEERS / "openvino_server.py")
     return lambda port: [python, script, str(model / "model.gguf"), str(port), str(model / "tokenizer.json")]
 
@@ -67,12 +96,13 @@ def running(command: Command) -> Iterator[Server]:
         server = Server(free_port(), Path(log.name))
         line = command(server.port)
         process = subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        server.pid = process.pid
         try:
             deadline = time.monotonic() + START_SECONDS
             while not server.healthy():
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"{server.last_lines()}\n{' '.join(line)} did not start")
-                time.sleep(0.05)
+                time.sleep(0.01)
             yield server
         finally:
             process.terminate()

@@ -63,12 +63,12 @@ def peer_python() -> str:
     return python
 
 
-def converted_model(python: str, model: str) -> Path:
-    """A folder with the model as a 16-bit model.gguf, and its tokenizer.json."""
+def converted_model(python: str, model: str, kind: str) -> Path:
+    """A folder with the model as a model.gguf of this kind, and its tokenizer.json."""
     local = Path(model).is_dir()
-    folder = CACHE / "gguf" / ("local" if local else urllib.parse.quote(model, safe=""))
+    folder = CACHE / "gguf" / ("local" if local else urllib.parse.quote(model, safe="")) / kind
     if local or not (folder / "model.gguf").exists():  # A folder's files may have changed.
         note(f"converting {model} into {folder}")
         folder.mkdir(parents=True, exist_ok=True)
-        run([python, str(PEERS / "to_gguf.py"), model, "F16", str(folder)], f"{model} could not be converted")
+        run([python, str(PEERS / "to_gguf.py"), model, kind, str(folder)], f"{model} could not be converted")
     return folder

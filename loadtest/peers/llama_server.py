@@ -1,4 +1,7 @@
-"""llama.cpp's server on loopback, with the settings that were fastest. Usage: llama_server.py GGUF PORT"""
+"""llama.cpp's server on loopback, with the settings that were fastest.
+
+Usage: llama_server.py GGUF PORT SLOTS SLOT_TOKENS
+"""
 
 import os
 import signal
@@ -6,8 +9,7 @@ import sys
 
 import xllamacpp
 
-SLOTS = 16
-SLOT_TOKENS = 2304
+SLOTS, SLOT_TOKENS = map(int, sys.argv[3:5])
 
 params = xllamacpp.CommonParams()
 params.model.path = sys.argv[1]

@@ -7,6 +7,7 @@ mod constraints;
 mod decoder;
 mod device;
 mod loader;
+pub mod profile;
 mod rendezvous;
 pub mod runner;
 mod service;

@@ -85,6 +85,10 @@ fn require(holds: bool, rule: &str) -> Result<(), Failure> {
 }
 
 impl<B: Backend> Runner<B> {
+    pub fn backend(&mut self) -> &mut B {
+        &mut self.model.backend
+    }
+
     pub fn open_sequences(&self) -> usize {
         self.sequences.len()
     }

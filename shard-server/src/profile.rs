@@ -1,0 +1,144 @@
+//! Runs a prompt and some decoding steps on the CPU, and says where their time went.
+
+use serde::Serialize;
+use shardfleet_backend::BLOCK_SIZE;
+use shardfleet_cpu::{Arithmetic, Cpu, Entry, Operation};
+use shardfleet_proto::shard::{Open, Step, Work};
+
+use crate::{
+    Assignment, Failure, Isa,
+    runner::{Loaded, Runner, limits},
+};
+
+/// Sequences of one length, which decode together.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub sequences: usize,
+    pub input_tokens: usize,
+    pub decoding_steps: usize,
+}
+
+impl Load {
+    /// The tokens of a sequence at the end. Its prompt gives it one too.
+    pub fn total_tokens(self) -> usize {
+        self.input_tokens + 1 + self.decoding_steps
+    }
+
+    pub fn pool_tokens(self) -> usize {
+        self.sequences * self.total_tokens().next_multiple_of(BLOCK_SIZE)
+    }
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    pub kernels: &'static str,
+    pub threads: usize,
+    pub peak_bytes_a_second: f64,
+    pub peak_multiply_adds_a_second: Vec<(&'static str, f64)>,
+    /// One prompt, then one decoding step.
+    pub phases: [Timing; 2],
+}
+
+/// A phase, or one kind of operation in it.
+#[derive(Serialize)]
+pub struct Timing {
+    pub name: String,
+    pub seconds: f64,
+    /// What its products and attention would take at the peak rates.
+    pub least_seconds: f64,
+    pub bytes: f64,
+    pub multiply_adds: f64,
+    /// The slowest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub operations: Vec<Timing>,
+}
+
+impl Timing {
+    /// The mean over `repeats`.
+    fn of_phase(name: String, entries: &[Entry], repeats: usize) -> Self {
+        let total = |name, entries: &[Entry]| {
+            let mean = |value: fn(&Entry) -> f64| entries.iter().map(value).sum::<f64>() / repeats as f64;
+            Self {
+                name,
+                seconds: mean(|entry| entry.time.as_secs_f64()),
+                least_seconds: mean(|entry| entry.least_time.as_secs_f64()),
+                bytes: mean(|entry| entry.bytes as f64),
+                multiply_adds: mean(|entry| entry.multiply_adds as f64),
+                operations: Vec::new(),
+            }
+        };
+        let mut operations: Vec<_> = entries.chunks(1).map(|one| total(name_of(one[0].operation), one)).collect();
+        operations.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        Self { operations, ..total(name, entries) }
+    }
+}
+
+fn name_of(operation: Operation) -> String {
+    match operation {
+        Operation::Product { inputs, outputs } => format!("product {inputs} -> {outputs}"),
+        Operation::Embed => "embedding".into(),
+        Operation::Norm => "norm".into(),
+        Operation::RotateAndStore => "rotate and store".into(),
+        Operation::Attend => "attention".into(),
+        Operation::Sample => "sampling".into(),
+    }
+}
+
+/// `assignment` is a whole model, with budgets that hold `load`.
+pub fn run(
+    assignment: &Assignment,
+    isa: Isa,
+    threads: usize,
+    weights_bytes: usize,
+    load: Load,
+) -> Result<Report, Failure> {
+    // No cache is this large, so reading more would show nothing new.
+    const MOST_BYTES: usize = 2 << 30;
+    let mut cpu = Cpu::new(isa, threads, 0, limits(assignment)?)?;
+    let peaks = cpu.measure_peaks(weights_bytes.min(MOST_BYTES))?;
+    let mut runner = Loaded::new(cpu, assignment)?.with_pool(assignment, load.pool_tokens() / BLOCK_SIZE)?;
+
+    runner.backend().start_profile(peaks);
+    for sequence in 0..load.sequences {
+        compute_prompt(&mut runner, assignment, load, sequence)?;
+    }
+    let name = format!("a prompt of {} tokens", load.input_tokens);
+    let prompt = Timing::of_phase(name, &runner.backend().end_profile(), load.sequences);
+
+    runner.backend().start_profile(peaks);
+    for start in (load.input_tokens as u32..).take(load.decoding_steps) {
+        let work = |sequence| Work { sequence, start, count: 1, sample: true, ..Work::default() };
+        runner.run(&Step { work: (0..load.sequences as u64).map(work).collect(), ..Step::default() })?;
+    }
+    let name = format!("a decoding step at batch size {}", load.sequences);
+    let decoding = Timing::of_phase(name, &runner.backend().end_profile(), load.decoding_steps);
+    Ok(Report {
+        kernels: isa.name(),
+        threads,
+        peak_bytes_a_second: peaks.bytes,
+        peak_multiply_adds_a_second: Arithmetic::ALL.map(|it| (it.name(), peaks.multiply_adds(it))).into(),
+        phases: [prompt, decoding],
+    })
+}
+
+fn compute_prompt(
+    runner: &mut Runner<Cpu>,
+    assignment: &Assignment,
+    load: Load,
+    sequence: usize,
+) -> Result<(), Failure> {
+    let (length, chunk) = (load.input_tokens, assignment.budgets.max_batch_prefill_tokens);
+    let blocks = load.total_tokens().div_ceil(BLOCK_SIZE);
+    for start in (0..length).step_by(chunk) {
+        let count = chunk.min(length - start);
+        let (sample, count) = (start + count == length, count as u32);
+        let mut work = Work { sequence: sequence as u64, start: start as u32, count, sample, ..Work::default() };
+        if start == 0 {
+            let tokens = (0..length).map(|_| rand::random_range(0..assignment.config.vocab_size as u32)).collect();
+            work.open = Some(Open { tokens, prompt_length: length as u32, ..Open::default() });
+            work.new_blocks = ((sequence * blocks) as u32..).take(blocks).collect();
+        }
+        runner.run(&Step { work: vec![work], ..Step::default() })?;
+    }
+    Ok(())
+}
