@@ -16,6 +16,7 @@ mod model;
 mod models;
 mod options;
 mod plan;
+mod profile;
 mod quantize;
 mod router;
 mod selftest;
@@ -50,6 +51,8 @@ enum Command {
     Doctor(doctor::DoctorArgs),
     /// Check each GPU kernel against the CPU, then time it
     Selftest(selftest::Args),
+    /// Time a prompt and some decoding steps on the CPU, by operation
+    Profile(profile::ProfileArgs),
     /// Chat with a running server
     Chat(chat::ChatArgs),
     /// List, launch and stop the models of a running server
@@ -80,6 +83,10 @@ impl Command {
             | Self::Selftest(_)
             | Self::Chat(_)
             | Self::Models(_)
+            | Self::Profile(_)
+            | Self::Doctor(_)
+            | Self::Selftest(_)
+            | Self::Chat(_)
             | Self::Bench(_)
             | Self::FirstGpu => None,
         }
@@ -102,6 +109,7 @@ impl Command {
             Self::Plan(args) => plan::run(args).await,
             Self::Doctor(args) => doctor::run(args).await,
             Self::Selftest(args) => selftest::run(args),
+            Self::Profile(args) => profile::run(args).await,
             Self::FirstGpu => machine::find::print_first_gpu(),
             Self::Chat(args) => chat::run(args).await,
             Self::Models(args) => models::run(args).await,

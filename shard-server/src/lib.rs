@@ -8,6 +8,7 @@ mod decoder;
 mod device;
 mod drafts;
 mod loader;
+pub mod profile;
 mod rendezvous;
 pub mod runner;
 mod service;
