@@ -134,6 +134,15 @@ def test_the_address_of_a_model_s_page_stands_for_its_id(services, model, tmp_pa
     assert set(hub.downloads()) == {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 
 
+def test_a_model_without_a_usable_tokenizer_costs_no_download_of_weights(services, model, tmp_path):
+    (model / "tokenizer.json").rename(model / "tokenizer.model")
+    with Hub(model) as hub:
+        for _ in range(2):
+            assert "no tokenizer.json" in services.serve(MODEL_ID, env=hub.environment(tmp_path / "cache")).refusal()
+    assert "model.safetensors" not in hub.downloads()
+    assert "AutoTokenizer" in services.serve(model).refusal()
+
+
 def test_a_cache_may_be_linked_and_unwritable(services, model, tmp_path):
     cache = tmp_path / "cache"
     with Hub(model) as hub:

@@ -34,7 +34,7 @@ pub struct ModelArgs {
     /// The download cache [default: HF_HUB_CACHE, or under HF_HOME]
     #[arg(long, env = "WEIGHTS_CACHE_OVERRIDE", aliases = ["weights-cache-override", "download-dir"], value_name = "FOLDER")]
     huggingface_hub_cache: Option<PathBuf>,
-    /// A Jinja chat template to use in place of the model's: its file, or its text
+    /// A Jinja chat template for routers and tokenizers to use in place of the model's: its file, or its text
     #[arg(long, env = "SHARDFLEET_CHAT_TEMPLATE", value_name = "FILE")]
     chat_template: Option<String>,
 }

@@ -65,7 +65,9 @@ def test_every_kernel_compiles_without_spills(spills, target):
     assert {name: spilt for name, spilt in spills[target].items() if spilt} == {}
 
 
-@pytest.mark.parametrize("target", [(75, "f16"), (80, "f16"), (90, "bf16"), (100, "bf16")], ids="sm_{0[0]}-{0[1]}".format)
+@pytest.mark.parametrize(
+    "target", [(75, "f16"), (80, "f16"), (90, "bf16"), (100, "bf16")], ids="sm_{0[0]}-{0[1]}".format
+)
 def test_each_format_of_weights_compiles_without_spills(target):
     found = compile_kernels((KERNELS / "quantized.cu").read_text(), *target)
     formats = [f"int{bits}_{group}" for bits in (4, 8) for group in (32, 64, 128)]

@@ -100,7 +100,8 @@ FAMILIES = {
     "glm4": family("Glm4", head_dim=32, attention_bias=False),
     "phi-3": family("Phi3", hidden_size=288, num_attention_heads=3, num_key_value_heads=3, sliding_window=33),
     "phi-3-long": family(
-        "Phi3", original_max_position_embeddings=32, partial_rotary_factor=0.75, rope_scaling=longrope(12, "longrope")
+        "Phi3", num_attention_heads=3, num_key_value_heads=1, partial_rotary_factor=0.75,
+        original_max_position_embeddings=32, rope_scaling=longrope(24, "longrope"),
     ),
     "phi-3-short": family(
         "Phi3", "--max-total-tokens", "128", original_max_position_embeddings=128, rope_scaling=longrope(16, "su")

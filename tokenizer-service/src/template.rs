@@ -1,7 +1,5 @@
 //! Chat templates, chosen and rendered as transformers' `apply_chat_template` does.
 
-use std::borrow::Cow;
-
 use minijinja::{AutoEscape, Environment, ErrorKind, Value, syntax::SyntaxConfig, value::Serde};
 use serde_json::json;
 
@@ -85,12 +83,10 @@ impl Templates {
         if !has(name) {
             return Err(refusal("this model's only template is for conversations with tools"));
         }
-        let mut messages = Cow::from(&chat.messages);
-        if chat.messages.iter().any(|message| reasoning(message).is_some()) {
-            messages.to_mut().iter_mut().for_each(share_reasoning);
-        }
+        let mut messages = chat.messages.clone();
+        messages.iter_mut().for_each(normalise);
         if chat.continue_final_message {
-            final_text(messages.to_mut())
+            final_text(&mut messages)
                 .ok_or_else(|| refusal("the last message has no text to continue"))?
                 .push_str(END_MARK);
         }
@@ -130,16 +126,15 @@ fn check(chat: &Chat) -> Result<(), Error> {
     }
 }
 
-fn reasoning(message: &serde_json::Value) -> Option<&serde_json::Value> {
-    ["reasoning_content", "thinking", "reasoning"].iter().map(|key| &message[key]).find(|value| !value.is_null())
-}
-
-/// Clients and templates have several names for a message's reasoning, and transformers fills in the two usual ones.
-fn share_reasoning(message: &mut serde_json::Value) {
-    let Some((text, fields)) = reasoning(message).cloned().zip(message.as_object_mut()) else { return };
-    let thinking = fields.shift_remove("thinking").unwrap_or_else(|| text.clone());
+/// As transformers does: drops null fields, and fills in the two names by which templates read a message's reasoning.
+fn normalise(message: &mut serde_json::Value) {
+    let Some(fields) = message.as_object_mut() else { return };
+    fields.retain(|_, value| !value.is_null());
+    let reasoning = ["reasoning_content", "thinking", "reasoning"].iter().find_map(|&key| fields.get(key));
+    let Some(reasoning) = reasoning.cloned() else { return };
+    let thinking = fields.shift_remove("thinking").unwrap_or_else(|| reasoning.clone());
     fields.shift_insert(0, "thinking".into(), thinking);
-    fields.insert("reasoning_content".into(), text);
+    fields.insert("reasoning_content".into(), reasoning);
 }
 
 fn final_text(messages: &mut [serde_json::Value]) -> Option<&mut String> {

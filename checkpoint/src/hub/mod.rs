@@ -15,6 +15,7 @@ use std::{
 use crate::{
     Error,
     config::quantization::SIDE_FILES,
+    json,
     weights::{
         convert_pickles,
         index::{INDEX_FILE, Index, SINGLE_FILE, stays_inside},
@@ -248,6 +249,19 @@ impl Job<'_> {
         Ok(commit)
     }
 
+    /// A `tokenizer.model` of any other kind cannot be served, which is worth knowing before the weights are fetched.
+    fn expect_tiktoken(&self, dir: &Path) -> Result<(), Failure> {
+        let config = json::read(&dir.join("tokenizer_config.json"))?.unwrap_or_default();
+        if config.get("tokenizer_class").is_some_and(|class| class == "ChatGLM4Tokenizer") {
+            return Ok(());
+        }
+        Err(Failure::Lasting(format!(
+            "it has a tokenizer.model and no tokenizer.json. Fetch it with `hf download {} --local-dir FOLDER`, and \
+             serve that folder to be told how to convert it",
+            self.model
+        )))
+    }
+
     async fn download(&self, client: &Client<'_>, commit: &str) -> Result<(), Failure> {
         let repository = &self.repository;
         if repository.holding(commit, self.files) == Holding::Everything {
@@ -274,6 +288,9 @@ impl Job<'_> {
         }
         for names in self.files.required() {
             require(names).await?;
+        }
+        if self.files != Files::Config && !repository.has(commit, "tokenizer.json") {
+            self.expect_tiktoken(&repository.snapshot(commit))?;
         }
         if self.files != Files::All {
             return Ok(());

@@ -19,6 +19,8 @@ use super::{Dense, Loader, Module};
 const AWQ_PLACES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 /// Inputs are unpacked in runs of this many, which is whole words at either width.
 const RUN: usize = 8;
+/// Lines of GPTQ's codes that are transposed together, within the first cache.
+const BLOCK_LINES: usize = 32;
 
 /// A rectangle of a quantised matrix.
 pub struct Packed {
@@ -99,9 +101,14 @@ impl Packed {
         let (out, row_words) = (out.as_chunks_mut::<N>().0, inputs.len() / N);
         let wanted = inputs.start / N..width.div_ceil(N).min(inputs.end / N);
         if self.packing.method == Method::Gptq {
-            for (place, line) in wanted.enumerate() {
-                for (row, word) in out.chunks_exact_mut(row_words).zip(&words[line * height..][outputs.clone()]) {
-                    row[place] = split(*word);
+            // Each line is a cache miss, and a loop that does nothing else has many of them under way at once.
+            let mut lines = Vec::with_capacity(wanted.len() * outputs.len());
+            wanted.for_each(|line| lines.extend_from_slice(&words[line * height..][outputs.clone()]));
+            for (first, block) in (0..).step_by(BLOCK_LINES).zip(lines.chunks(BLOCK_LINES * outputs.len())) {
+                for (output, row) in out.chunks_exact_mut(row_words).enumerate() {
+                    for (codes, line) in row[first..].iter_mut().zip(block.chunks_exact(outputs.len())) {
+                        *codes = split(line[output]);
+                    }
                 }
             }
         } else {
@@ -115,14 +122,19 @@ impl Packed {
 
     fn unpack_awq(&self, outputs: Range<usize>, inputs: Range<usize>, out: &mut [u8]) {
         let ([height, width, _], words) = (self.whole, self.codes.words());
-        let (out, row_runs, line_words) = (out.as_chunks_mut::<RUN>().0, inputs.len() / RUN, height.div_ceil(8));
-        for (place, first) in inputs.step_by(RUN).enumerate() {
-            for column in outputs.start / 8..outputs.end.div_ceil(8) {
-                let word = |offset: usize| words[(first + offset).min(width - 1) * line_words + column];
-                let block: [u32; RUN] = std::array::from_fn(|offset| u32::from_le_bytes(word(offset)));
-                for output in outputs.start.max(8 * column)..outputs.end.min(8 * column + 8) {
-                    let shift = 4 * AWQ_PLACES[output % 8];
-                    out[(output - outputs.start) * row_runs + place] = block.map(|word| (word >> shift) as u8 & 0xf);
+        let (line_words, lines) = (height.div_ceil(8), inputs.start..inputs.end.min(width));
+        // Two words are the sixteen outputs that back ends ask for, so each line is fetched once.
+        let (mut low, mut high) = (vec![0; lines.len()], vec![0; lines.len()]);
+        for first in (outputs.start / 8..outputs.end.div_ceil(8)).step_by(2) {
+            let second = (first + 1).min(line_words - 1);
+            let lines = words[lines.start * line_words..].chunks_exact(line_words);
+            for ((low, high), line) in low.iter_mut().zip(&mut high).zip(lines) {
+                (*low, *high) = (u32::from_le_bytes(line[first]), u32::from_le_bytes(line[second]));
+            }
+            for output in outputs.start.max(8 * first)..outputs.end.min(8 * first + 16) {
+                let (column, shift) = (if output / 8 == first { &low } else { &high }, 4 * AWQ_PLACES[output % 8]);
+                for (code, word) in out[(output - outputs.start) * inputs.len()..].iter_mut().zip(column) {
+                    *code = (word >> shift & 0xf) as u8;
                 }
             }
         }
