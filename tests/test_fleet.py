@@ -100,6 +100,15 @@ def test_a_stream_outlives_the_router_that_it_was_forwarded_to(fleet, expected, 
     assert (drives(client), client.replica()["restarts"], len(other.find("took a replica"))) == ([True], 0, 1)
 
 
+def test_a_router_that_cannot_attach_lets_another_try(fleet):
+    token = ("--cluster-token", "made-up-for-this-test")
+    fleet.shard(*token)
+    mistaken = fleet.router()
+    mistaken.event("took a replica")
+    assert len(fleet.router(*token).ready().complete("Hi", 2).ids) == 2
+    assert "--cluster-token" in mistaken.log
+
+
 def test_serving_goes_on_without_redis_and_the_state_is_rebuilt(fleet):
     routers = fleet.owner_and_other()
     clients, keys = [router.ready() for router in routers], sorted(fleet.redis.command("KEYS", "*"))

@@ -136,6 +136,17 @@ def test_stopping_drains_first(host, tiny):
     assert shard not in host.living_shards()
 
 
+def test_a_launch_can_be_cancelled(host, unhurried):
+    client = host.ready()
+    waiting = client.send("/v1/models", {"model_name": "slow", "model_path": str(unhurried)}, ADMIN)
+    shard = host.event("started a shard", model="slow")["pid"]
+    os.kill(shard, signal.SIGSTOP)
+    assert "starting" in client.get("/v1/models/slow").json(503)["detail"]
+    assert [read_reply(call).status for call in (delete(client, "slow"), waiting)] == [200, 499]
+    assert states(client) == {"own": "ready"}
+    wait_until(lambda: shard not in host.living_shards(), "the shard to go")
+
+
 def test_the_command_line_launches_lists_and_stops(host, tiny):
     def models(*words):
         return run("models", *words, "--url", host.ready().url, env={"SHARDFLEET_ADMIN_KEY": "admin-secret"})

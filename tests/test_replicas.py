@@ -43,15 +43,23 @@ def test_replicas_get_their_own_cores_and_raise_the_limit_on_requests(pair):
     assert [each["devices"] for each in client.replicas()] == [["cpu"], ["cpu"]]
 
 
+def test_the_server_is_ready_when_its_first_replica_is(services, unhurried):
+    process = services.serve(unhurried, "--replicas", 2, "--step-timeout", 1000)
+    os.kill(process.event("started a shard", replica=0)["pid"], signal.SIGSTOP)
+    client = process.ready()
+    assert len(client.complete("Hi", 2).ids) == 2
+    assert [each["steps"] > 0 for each in client.replicas()] == [False, True]
+
+
 def test_too_few_cores_is_a_warning(services, tiny):
     process = services.serve(tiny, "--replicas", 2, "--threads", os.cpu_count())
     process.ready()
     assert "lower --replicas" in process.log
 
 
-def test_a_plan_is_for_one_replica_s_share(tiny):
+def test_a_plan_is_for_one_replica_s_share(unhurried):
     def plan(*flags):
-        return run("plan", tiny, "--json", *flags)
+        return run("plan", unhurried, "--json", *flags)
 
     assert json.loads(plan("--memory", "4GiB", "--replicas", 4).stdout)["hardware"]["memory_bytes"] == 1 << 30
     gpus = ("--gpu-memory", "24GiB", "--gpu-count", 2, "--replicas", 3)

@@ -90,6 +90,11 @@ pub struct ModelMaker {
 }
 
 impl ModelMaker {
+    /// For a launched model, which a tokenizer service cannot know.
+    pub fn in_process(&self) -> Self {
+        Self { tokenizer_url: None, ..self.clone() }
+    }
+
     pub async fn describe(
         &self,
         key: ModelKey,

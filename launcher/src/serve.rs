@@ -10,7 +10,7 @@ use crate::{
     hosting::{
         Host, Hosting, LaunchArgs,
         resources::Resources,
-        settings::{GivenSettings, read_config},
+        settings::{GivenSettings, Settings, read_config},
     },
     logging::LogArgs,
     signals::Signals,
@@ -18,10 +18,11 @@ use crate::{
 
 #[derive(Args)]
 pub struct ServeArgs {
-    #[command(flatten)]
-    pub launch: LaunchArgs,
+    // First, since the fields after it take their values out of the matches.
     #[command(flatten)]
     given: GivenSettings,
+    #[command(flatten)]
+    pub launch: LaunchArgs,
     /// A TOML file with a [[models]] table for each model; it may also stand in place of MODEL
     #[arg(long, env = "SHARDFLEET_CONFIG", help_heading = "Several models", value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -48,7 +49,13 @@ pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
     let listed = config.map(|path| read_config(&path, &defaults)).transpose()?.unwrap_or_default();
 
     let signals = Signals::listen()?;
-    let front = Front::bind(&front_args, &launch.model).await?;
+    // The models of other machines take the defaults, and not the settings of this one's own.
+    let of_fleet =
+        front_args.fleet.is_on().then(|| LaunchArgs::from_settings(Settings::new(), &defaults)).transpose()?;
+    let front = Front::bind(&front_args, &of_fleet.as_ref().unwrap_or(&launch).model).await?;
+    if !has_own_model && listed.is_empty() {
+        tracing::info!("no model was named: /health fails until one is launched, restored or found");
+    }
     let host = Host {
         router: front.router.clone(),
         models: front.models.clone(),

@@ -144,6 +144,11 @@ impl Model {
         self.changes.send_replace(());
     }
 
+    /// Whether it has been stopped, or has failed for good.
+    pub fn is_over(&self) -> bool {
+        self.stopping.get().or(self.closed.get()).is_some()
+    }
+
     /// Whether nothing runs for this router's clients, or on replicas that no other router could take over.
     pub fn is_idle(&self) -> bool {
         self.open.load(Relaxed) == 0 && self.replicas().iter().all(|replica| !replica.pinned || replica.is_idle())

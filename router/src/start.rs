@@ -37,9 +37,9 @@ impl Router {
         let limits = options.limits;
         let model = self.model(model)?;
         let fan = draft.fan(prompts.len(), &limits)?;
+        let group = model.accepting()?;
         // Taken before encoding and compiling, so that it bounds their queues too.
         let slot = self.take_slot(&model, prompts.len() * fan.generated)?;
-        let group = model.accepting()?;
         let Encoded { ids, characters, reading } = encode(&model, draft.names.prompt, prompts).await?;
 
         let constraint = match &reading {

@@ -34,6 +34,7 @@ pub struct Instance {
 
 impl Instance {
     /// Fetches the model once, and starts all its replicas. Cancelling it kills those that have started.
+    /// `title` is the `model_name` of a launch request.
     pub async fn start(host: &Host, name: &str, title: Option<String>, args: &LaunchArgs) -> Result<Self> {
         args.replica.gpu.explain_unneeded();
         let (source, machine, kernels) = (args.model.source()?, Machine::find(&args.replica)?, model::kernels()?);
@@ -54,7 +55,8 @@ impl Instance {
         let groups = places.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
 
         // The tokenizer loads while the shards do.
-        let spec = match host.models.describe(key, &args.model, (checkpoint, config)).await {
+        let maker = if title.is_some() { host.models.in_process() } else { host.models.clone() };
+        let spec = match maker.describe(key, &args.model, (checkpoint, config)).await {
             Ok(spec) => spec,
             Err(error) => {
                 for group in groups {

@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 
 use crate::{
     Router,
-    model::{ModelKey, ModelSpec},
+    model::{Model, ModelKey, ModelSpec},
     replica::Replica,
 };
 
@@ -57,7 +57,9 @@ impl Catalog {
             }
         }
         for key in wanted {
-            let is_known = models.iter().any(|model| model.key == *key) || self.loading.contains_key(key);
+            // The fleet's replicas go on serving a model whose copy on this machine has ended.
+            let stands_for = |model: &Arc<Model>| model.key == *key && (!model.is_over() || router.is_draining());
+            let is_known = models.iter().any(stands_for) || self.loading.contains_key(key);
             if !is_known && self.failed.get(key).is_none_or(|(when, _)| when.elapsed() >= RETRY) {
                 let (load, changes) = ((self.resolve)(key.clone()), router.0.changes.clone());
                 self.loading.insert(key.clone(), tokio::spawn(load.inspect(move |_| changes.send_replace(()))));

@@ -34,6 +34,9 @@ use crate::{
     replica::{Driver, Replica},
 };
 
+/// After this many leases without reaching its shards, a router lets another try: the fault may be its own.
+const LEASES_TO_ATTACH: u32 = 5;
+
 /// How a router joins a fleet.
 pub struct ClusterOptions {
     pub store: Arc<Store>,
@@ -70,6 +73,8 @@ struct Found {
     /// Present while this router holds its lease.
     held: Option<Held>,
     unowned_since: Instant,
+    /// Whether this router was the last to let go of it, and so lets the others ask first.
+    gave_up: bool,
 }
 
 struct Held {
@@ -77,6 +82,7 @@ struct Held {
     epoch: u64,
     shards: Vec<Address>,
     draining_since: Option<Instant>,
+    last_ready: Instant,
 }
 
 struct Member {
@@ -167,7 +173,8 @@ impl Member {
         for (id, listing) in snapshot.groups.iter().filter(|(id, _)| !snapshot.leases.contains_key(*id)) {
             let Some(found) = self.found.get(id) else { continue };
             let is_free = matches!(found.replica.driver(), Driver::Nobody) && !listing.draining;
-            let is_due = wishes.keep.len() + wishes.claim.len() < share
+            let is_due = (wishes.keep.len() + wishes.claim.len() < share
+                && !(found.gave_up && snapshot.routers.len() > 1))
                 || found.unowned_since.elapsed() > self.store.lease + self.store.heartbeat();
             if is_free && is_due && models.iter().any(|model| model.key == listing.model) {
                 wishes.claim.push(id.clone());
@@ -196,7 +203,13 @@ impl Member {
                 let engine =
                     Arc::new(Engine::spawn(&listing.model.name, id, spec, true, self.router.0.changes.clone()));
                 found.replica.set_driver(Driver::Engine(engine.clone()));
-                found.held = Some(Held { engine, epoch, shards: listing.shards.clone(), draining_since: None });
+                found.held = Some(Held {
+                    engine,
+                    epoch,
+                    shards: listing.shards.clone(),
+                    draining_since: None,
+                    last_ready: Instant::now(),
+                });
             }
         }
     }
@@ -223,7 +236,7 @@ impl Member {
             let (listing, report) = (self.snapshot.groups.get(&id), reported.remove(&id));
             let mut found = self.found.remove(&id);
             if let Some(found) = &mut found {
-                found.review(listing, is_complete, self.store.heartbeat() * 2);
+                found.review(listing, is_complete, self.snapshot.routers.len() > 1, &self.store);
             }
             if found.as_ref().is_none_or(|found| found.held.is_none()) {
                 let remembered = found.as_ref().filter(|_| !is_complete).map(|found| &found.replica.key);
@@ -234,9 +247,13 @@ impl Member {
                     replica: Replica::new(id.clone(), key, false, Driver::Nobody),
                     held: None,
                     unowned_since: Instant::now(),
+                    gave_up: false,
                 });
-                if report.is_some() {
+                if report.is_some() || self.snapshot.leases.contains_key(&id) {
                     found.unowned_since = Instant::now();
+                }
+                if self.snapshot.leases.get(&id).is_some_and(|lease| lease.router != self.router.0.id) {
+                    found.gave_up = false;
                 }
                 found.replica.set_driver(report.map_or(Driver::Nobody, |(peer, ..)| Driver::Peer(peer)));
             }
@@ -293,10 +310,15 @@ impl Member {
 }
 
 impl Found {
-    /// Lets go of a replica that has left, changed or finished draining. Other routers get `notice` of a drain.
-    fn review(&mut self, listing: Option<&Listing>, is_complete: bool, notice: Duration) {
+    /// Lets go of a replica that has left, changed, finished draining or stayed out of reach.
+    fn review(&mut self, listing: Option<&Listing>, is_complete: bool, has_rivals: bool, store: &Store) {
         let Some(held) = &mut self.held else { return };
         let state = held.engine.state();
+        if state.is_ready() {
+            held.last_ready = Instant::now();
+        }
+        // Time for every router to hear of a drain.
+        let notice = store.heartbeat() * 2;
         held.draining_since = match listing {
             Some(listing) => listing.draining.then(|| held.draining_since.unwrap_or_else(Instant::now)),
             None => held.draining_since,
@@ -309,6 +331,9 @@ impl Found {
                 "it has registered anew".into()
             }
             (None, state) if is_complete && !state.is_ready() => "its shards have gone".into(),
+            _ if has_rivals && is_complete && held.last_ready.elapsed() > store.lease * LEASES_TO_ATTACH => {
+                "its shards are not serving this router".into()
+            }
             _ => return,
         };
         self.let_go(&reason);
@@ -319,7 +344,7 @@ impl Found {
             info!(replica = self.replica.id, epoch = held.epoch, reason, "let go of a replica");
             self.replica.set_driver(Driver::Nobody);
             held.engine.stop(reason.to_owned());
-            self.unowned_since = Instant::now();
+            (self.unowned_since, self.gave_up) = (Instant::now(), true);
         }
     }
 }

@@ -209,8 +209,12 @@ impl Board {
         self.changes.send_replace(());
     }
 
-    fn note_failure(&self, cause: String) {
-        *lock(&self.last_failure) = Some((cause, unix_seconds()));
+    /// A supervisor that has just spoken of the same failure knows more.
+    fn note_loss(&self, cause: String) {
+        let (mut last, now) = (lock(&self.last_failure), unix_seconds());
+        if last.as_ref().is_none_or(|(_, time)| time + 1 < now) {
+            *last = Some((cause, now));
+        }
     }
 
     fn stats(&self) -> MutexGuard<'_, Stats> {
@@ -271,7 +275,7 @@ impl Engine {
     }
 
     pub fn note_failure(&self, cause: String) {
-        self.board.note_failure(cause);
+        *lock(&self.board.last_failure) = Some((cause, unix_seconds()));
     }
 
     pub fn submit(&self, submission: Submission) -> Ticket {

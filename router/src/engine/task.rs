@@ -59,7 +59,7 @@ impl Task {
             self.adopt(&link)?;
             let mut in_flight = VecDeque::new();
             let loss = self.pump(link, &mut in_flight).await?;
-            self.board.note_failure(loss.to_string());
+            self.board.note_loss(loss.to_string());
             // The state changes first, so that the requests that are handed back look elsewhere.
             let mut implicated = HashSet::new();
             pause = match loss {
