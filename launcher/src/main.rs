@@ -79,16 +79,12 @@ impl Command {
             Self::Shard(args) => Some(Role::Shard(args.rank)),
             Self::Tokenizer(_) => Some(Role::Tokenizer),
             Self::Plan(_)
-            | Self::Doctor(_)
-            | Self::Selftest(_)
-            | Self::Chat(_)
-            | Self::Models(_)
             | Self::Profile(_)
             | Self::Doctor(_)
             | Self::Selftest(_)
             | Self::Chat(_)
-            | Self::Bench(_)
-            | Self::FirstGpu => None,
+            | Self::Models(_)
+            | Self::Bench(_) => None,
         }
     }
 
