@@ -84,7 +84,8 @@ impl Command {
             | Self::Selftest(_)
             | Self::Chat(_)
             | Self::Models(_)
-            | Self::Bench(_) => None,
+            | Self::Bench(_)
+            | Self::FirstGpu => None,
         }
     }
 
