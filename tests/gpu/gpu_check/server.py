@@ -17,11 +17,13 @@ SMALL_BUDGETS = ("--max-batch-prefill-tokens=64", "--max-batch-size=8", "--max-b
 
 
 class Server:
-    def __init__(self, session: Session, model: Path, *flags: object, device: str = "cuda") -> None:
+    def __init__(
+        self, session: Session, model: Path, *flags: object, device: str = "cuda", own_budgets: bool = False
+    ) -> None:
         self.session = session
         self.log = Path(tempfile.mkdtemp(dir=session.scratch)) / "log"
         line = [session.binary, "serve", model, "--device", device, "--hostname=127.0.0.1", "--port=0", "--json-output"]
-        words = [str(word) for word in (*line, *flags, *(SMALL_BUDGETS if session.small else ()))]
+        words = [str(word) for word in (*line, *flags, *(SMALL_BUDGETS if session.small and not own_budgets else ()))]
         self.started = time.monotonic()
         with self.log.open("w") as log:
             self.process = subprocess.Popen(words, stdout=log, stderr=log)

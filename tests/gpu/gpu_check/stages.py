@@ -19,8 +19,8 @@ from .models import CHECKED, LLAMA_8B, SMALL, Shape
 from .server import Server
 from .session import Failed, Session, Skipped
 
-# For logprobs in bfloat16, against 32-bit arithmetic or another number of shards.
-MEAN_DIFFERENCE, WORST_DIFFERENCE = 0.04, 0.4
+# The mean and the worst difference in logprobs, against 32-bit arithmetic or another number of shards.
+BFLOAT16, FLOAT16 = (0.04, 0.4), (0.005, 0.04)
 
 # Batch size, tokens in and tokens out, as `shardfleet bench` defines them.
 STANDARD_LOADS = {"single": [1, 32, 128], "prefill": [1, 1024, 1], "batch": [16, 128, 64]}
@@ -85,19 +85,23 @@ def joined(prompts: list[list[int]], replies: list[Reply]) -> list[list[int]]:
     return [prompt + [token for token, _ in reply] for prompt, reply in zip(prompts, replies)]
 
 
+def close(session: Session, label: str, pairs: list[tuple[float, float]], limits: tuple[float, float]) -> bool:
+    differences = [abs(ours - theirs) for ours, theirs in pairs]
+    mean, worst = fmean(differences), max(differences)
+    within = mean < limits[0] and worst < limits[1]
+    verdict = "" if within else ": FAILED"
+    session.say(f"- {label}: logprobs differ by {mean:.4f} on average, {worst:.3f} at most{verdict}")
+    return within
+
+
 def agree(session: Session, label: str, replies: list[Reply], scores: list[list[float]]) -> bool:
     """`scores` are another's logprobs of each prompt and its reply."""
-    differences = [
-        abs(ours - theirs)
+    pairs = [
+        (ours, theirs)
         for reply, scored in zip(replies, scores)
         for (_, ours), theirs in zip(reply, scored[-len(reply) :])
     ]
-    mean, worst = fmean(differences), max(differences)
-    close = mean < MEAN_DIFFERENCE and worst < WORST_DIFFERENCE
-    session.say(
-        f"- {label}: logprobs differ by {mean:.4f} on average, {worst:.3f} at most{'' if close else ': FAILED'}"
-    )
-    return close
+    return close(session, label, pairs, BFLOAT16)
 
 
 def checked_server(session: Session, model: Path, *flags: object, device: str = "cuda") -> Server:
@@ -120,6 +124,34 @@ def accuracy(session: Session) -> None:
     # Side by side, since transformers takes longer to import than all the rest.
     with ThreadPoolExecutor() as pool:
         verdicts = list(itertools.chain(*pool.map(check, [SMALL] if session.small else CHECKED)))
+    if not all(verdicts):
+        raise Failed("the logprobs differ too much")
+
+
+def families(session: Session) -> None:
+    """In float16, whose finer rounding would not hide a small mistake."""
+    if session.run(session.python, "-c", "import numpy, safetensors").returncode != 0:
+        raise Skipped("it needs numpy and safetensors: `--python` names an interpreter that has them")
+    written = session.run(session.python, Path(__file__).with_name("with_families.py"), session.scratch)
+    if written.returncode != 0:
+        raise Failed(f"the checkpoints could not be written: {written.stderr[-2000:]}")
+
+    def check(name: str, record: Any) -> bool:
+        flags = ("--dtype=float16", "--max-batch-size=1", "--max-batch-total-tokens=1024", *record["flags"])
+        scored, greedy = record["scored"], record["greedy"]
+        with Server(session, record["folder"], *flags, own_budgets=True) as server:
+            pairs = list(zip(server.score(scored["ids"]), scored["logprobs"]))
+            reply = server.stream(greedy["prompt_ids"], len(greedy["ids"]))
+            # After a near-tie goes the other way, the texts differ.
+            for (token, ours), expected, theirs in zip(list(reply), greedy["ids"], greedy["logprobs"]):
+                pairs.append((ours, theirs))
+                if token != expected:
+                    break
+        return close(session, f"{name} against transformers", pairs, FLOAT16)
+
+    records = json.loads(written.stdout)
+    with ThreadPoolExecutor(8) as pool:
+        verdicts = list(pool.map(check, records, records.values()))
     if not all(verdicts):
         raise Failed("the logprobs differ too much")
 
