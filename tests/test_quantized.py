@@ -15,8 +15,9 @@ from support import digits, in_parallel, procfs
 from support.accuracy import check_recorded, check_scores
 from support.process import run
 
-# The CPU rounds the inputs of a quantised product to 8 bits. CUDA does not, and its tests of these files are tighter.
+# The CPU rounds the inputs of 4-bit weights to 8 bits. CUDA does not, and its tests of these files are tighter.
 MEAN, WORST = 0.05, 0.2
+TOLERANCES = {4: (MEAN, WORST), 8: (0.003, 0.02)}
 
 
 def mean_error(client, scored):
@@ -32,7 +33,7 @@ def with_settings(name, **changes):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_agrees_with_its_dequantised_reference(services, tmp_path, name, shards):
     client = services.serve(families.write(name, tmp_path), "--num-shard", shards).ready()
-    check_recorded(client, name, families.recorded(name), MEAN, WORST)
+    check_recorded(client, name, families.recorded(name), *TOLERANCES[FORMATS[name].bits])
 
 
 def in_order(values):
@@ -62,7 +63,7 @@ def test_the_tolerance_would_notice_a_wrong_zero_point_order_or_scale(
     client = services.serve(families.write(name, tmp_path, with_settings(name, **settings), values)).ready()
     error = mean_error(client, families.recorded(name)["scored"])
     print(f"{name}: the fault moves logprobs by {error:.4f}")
-    assert error > 2 * MEAN
+    assert error > 5 * TOLERANCES[FORMATS[name].bits][0]
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,11 @@ def test_each_checkpoint_agrees_with_transformers(host, tmp_path, name, shards):
 
 @pytest.mark.parametrize(("name", "mode", "shards"), [("llama-3", "int8", 3), ("gpt2", "int4", 1), ("glm4", "int4", 3)])
 def test_quantising_on_load_agrees_with_the_cpu(host, services, tmp_path, name, mode, shards):
-    """The CPU also rounds its products' inputs, which is most of the difference."""
+    """The CPU also rounds the inputs of 4-bit weights, which is most of the difference."""
     model, ids = families.write(name, tmp_path), families.prompt(100)
     gpu = host.serve(
         model, "--quantize", mode, "--num-shard", shards, "--max-batch-size", 1, STANDIN_GPUS="9.0,9.0,9.0"
     )
-    check_scores(name, gpu.ready().score(ids), services.serve(model, "--quantize", mode).ready().score(ids), 0.06, 0.3)
+    cpu = services.serve(model, "--quantize", mode)
+    limits = (0.06, 0.3) if mode == "int4" else (TOLERANCE.mean, TOLERANCE.worst)
+    check_scores(name, gpu.ready().score(ids), cpu.ready().score(ids), *limits)
