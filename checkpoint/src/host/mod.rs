@@ -2,9 +2,10 @@
 
 mod cgroup;
 
-use std::path::Path;
+use std::{collections::HashSet, path::Path};
 
 use cgroup::Cgroups;
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 /// What this process and its children may use.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,7 +16,7 @@ pub struct Host {
     pub memory_limit: Option<u64>,
     /// The kernel's `MemAvailable`.
     pub machine_available_bytes: u64,
-    /// The cores that the affinity mask and `cpu_quota` allow; at least one.
+    /// The physical cores that the affinity mask and `cpu_quota` allow; at least one.
     pub cores: usize,
     /// The tightest cgroup quota, in cores.
     pub cpu_quota: Option<f64>,
@@ -23,7 +24,10 @@ pub struct Host {
 
 impl Host {
     pub fn probe() -> Self {
-        Self::read(Path::new("/"), std::thread::available_parallelism().map_or(1, usize::from))
+        let (root, logical) = (Path::new("/"), std::thread::available_parallelism().map_or(1, usize::from));
+        let allowed = sched_getaffinity(None).unwrap_or_default();
+        let physical = physical_cores(root, (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)));
+        Self::read(root, physical.map_or(logical, |physical| physical.min(logical)))
     }
 
     fn read(root: &Path, allowed_cores: usize) -> Self {
@@ -45,6 +49,13 @@ impl Host {
             cpu_quota,
         }
     }
+}
+
+/// How many cores these logical processors are on, if the system says. A core's threads share its multipliers.
+fn physical_cores(root: &Path, cpus: impl Iterator<Item = usize>) -> Option<usize> {
+    let siblings = |cpu| read(&root.join(format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")));
+    let cores: HashSet<_> = cpus.map(siblings).collect();
+    (!cores.is_empty() && !cores.contains("")).then_some(cores.len())
 }
 
 /// How many processes of our cgroup the kernel has killed for lack of memory.

@@ -99,3 +99,16 @@ fn version_1_reports_the_limit_of_a_hidden_ancestor() {
     ]);
     assert_eq!(summary(&root), (GIB, Some(GIB), 16));
 }
+
+#[test]
+fn the_threads_of_one_core_count_once() {
+    let root = tempfile::tempdir().unwrap();
+    for cpu in 0..4 {
+        let folder = root.path().join(format!("sys/devices/system/cpu/cpu{cpu}/topology"));
+        std::fs::create_dir_all(&folder).unwrap();
+        std::fs::write(folder.join("thread_siblings_list"), ["0,2\n", "1,3\n"][cpu % 2]).unwrap();
+    }
+    assert_eq!(physical_cores(root.path(), 0..4), Some(2));
+    assert_eq!(physical_cores(root.path(), [0, 2].into_iter()), Some(1));
+    assert_eq!(physical_cores(root.path(), 0..5), None);
+}

@@ -82,7 +82,7 @@ impl Cpu {
             places: Vec::with_capacity(limits.step_tokens),
             lookups: Vec::with_capacity(limits.step_tokens),
             scratch: Scratch::default(),
-            attention: Attention::new(&mut arena, pool.threads(), limits.sequences)?,
+            attention: Attention::new(&mut arena, pool.threads(), limits.sequences, limits.sequence_tokens)?,
             samplers: (0..samplers).map(|_| Mutex::new(Sampler::new(isa, vocab))).collect(),
             all_logits: arena.resident_zeros(MAX_PICKS * gathered)?,
             choices: Vec::with_capacity(limits.step_tokens),

@@ -48,7 +48,8 @@ impl Readers {
         let packed = format.map(|Format { bits, group_size }| format!("int{bits}_{group_size}"));
         let thin = THIN_ROWS.iter().map(|&rows| {
             let name = format!("thin_product_{}_{rows}", packed.as_deref().unwrap_or("dense"));
-            let t = knob("K_THREADS", THIN_THREADS as usize) as u32; module.kernel(&name, t, t / 32 * rows as u32 * THIN_SUMS_A_ROW * 4)
+            let t = knob("K_THREADS", THIN_THREADS as usize) as u32;
+            module.kernel(&name, t, t / 32 * rows as u32 * THIN_SUMS_A_ROW * 4)
         });
         let embed = packed.as_ref().map_or("embed".to_owned(), |name| format!("embed_{name}"));
         let unpack = packed.as_ref().map(|name| module.kernel(&format!("unpack_{name}"), ROW_THREADS, 0));

@@ -25,8 +25,9 @@ use crate::{
 const BAND_ROWS: usize = 4 * MAX_TILE_ROWS;
 /// With fewer bands than this for each thread, some threads would idle while others finish.
 const BANDS_TO_BALANCE: usize = 4;
-/// Room for the partial results of shared stretches. A step that needs more keeps each band in one task.
-const SHARED_LEN: usize = 2 << 20;
+/// Room for the partial results of shared stretches, for each thread and position. That is enough for a few rows, and a
+/// step that needs more keeps each band in one task.
+const SHARED_LEN: usize = 12;
 
 /// The rows of one sequence in the batch.
 pub struct Queries<'a> {
@@ -58,7 +59,7 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn new(arena: &mut Arena, threads: usize, sequences: usize) -> Result<Self> {
+    pub fn new(arena: &mut Arena, threads: usize, sequences: usize, positions: usize) -> Result<Self> {
         let mut scratch = || {
             Ok(Mutex::new(Scratch {
                 queries: arena.resident_zeros(BAND_ROWS)?,
@@ -68,7 +69,11 @@ impl Attention {
             }))
         };
         let scratch = (0..threads).map(|_| scratch()).collect::<Result<_>>()?;
-        Ok(Self { scratch, starts: Vec::with_capacity(sequences), shared: arena.zeros(SHARED_LEN)? })
+        Ok(Self {
+            scratch,
+            starts: Vec::with_capacity(sequences),
+            shared: arena.resident_zeros(threads * positions * SHARED_LEN)?,
+        })
     }
 
     /// Attends for `count` sequences, whose rows lie one after another in `qkv`.
@@ -111,7 +116,7 @@ impl Attention {
         let len = partial_len(kv.layout.dim);
 
         let unbalanced = pool.threads() > 1 && end.band < BANDS_TO_BALANCE * pool.threads();
-        if !(unbalanced && stretches > 1 && end.row * shape.query_heads() * stretches * len <= SHARED_LEN) {
+        if !(unbalanced && stretches > 1 && end.row * shape.query_heads() * stretches * len <= self.shared.len()) {
             return pool.run(end.band, |task, thread| {
                 let (band, Scratch { queries, scores, partials, merged }) = (band(task), &mut *scratch(thread));
                 vectorised!(isa, |simd| {

@@ -82,7 +82,7 @@ impl Case {
         let (mut arena, mut pool) = (Arena::default(), Pool::new(threads).unwrap());
         let tokens = shape.blocks * BLOCK_SIZE;
         let mut kv = KvPool::new(&mut arena, &mut pool, shape.clone(), tokens).unwrap();
-        let mut attention = Attention::new(&mut arena, threads, 1).unwrap();
+        let mut attention = Attention::new(&mut arena, threads, 1, tokens).unwrap();
         let mut blocks: Vec<u32> = (0..shape.blocks as u32).collect();
         blocks.shuffle(&mut StdRng::seed_from_u64(chunk as u64));
         let places = |positions: Range<usize>| -> Vec<Place> {
