@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from emulation import MODELS, build_folder, nvrtc_folder, uuid
+from emulation import MODELS, SMALL_BUDGETS, build_folder, nvrtc_folder, uuid
 from support import free_ports, wait_until
 from support.process import run
 
@@ -68,7 +68,8 @@ def test_replicas_share_a_gpu_only_through_fractions(host, model, flags, expecte
 
 def test_a_launch_gets_the_gpus_that_other_models_leave(host, model):
     client, admin = host.serve(model, "--gpus", 1, "--admin-key", "key").ready(), {"Authorization": "Bearer key"}
-    body = {"model_name": "second", "model_path": str(model)}
+    budgets = {flag.removeprefix("--"): value for flag, value in SMALL_BUDGETS.items()}
+    body = {"model_name": "second", "model_path": str(model), **budgets}
     assert "too few GPUs" in client.post("/v1/models", {**body, "gpu_idx": 1}, admin).json(503)["detail"]
     client.post("/v1/models", {**body, "n_gpu": 2}, admin).json()
     first, second = client.get("/v1/models/second").json()["accelerators"]
