@@ -101,7 +101,6 @@ fn start_cuda(
 ) -> Result<(Loaded<Cuda>, Group), Failure> {
     let mut assignment = options.assignment.clone();
     let (config, rank, size) = (&options.assignment.config, assignment.rank, assignment.size);
-    shardfleet_cuda::check_head_size(config.head_dim)?;
     let backend = Cuda::new(cuda, precision(assignment.dtype), rank, limits(&assignment)?)?;
     if backend.precision() == Precision::F16 {
         assignment.dtype = DType::F16;

@@ -39,9 +39,8 @@ pub fn wanted_device(device: Device, choice: &GpuChoice) -> Result<Device> {
 
 /// Whether the CUDA back end has kernels for this model.
 pub fn check_model(config: &ModelConfig) -> Result<()> {
-    let sizes = shardfleet_cuda::HEAD_SIZES;
-    ensure!(sizes.contains(&config.head_dim), "GPUs run head sizes {sizes:?}, and this model's is {}", config.head_dim);
-    Ok(())
+    let rope = &config.rope;
+    shardfleet_cuda::check_heads(config.head_dim, rope.columns, rope.interleaved).map_err(anyhow::Error::msg)
 }
 
 impl Machine {

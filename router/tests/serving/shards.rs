@@ -77,6 +77,7 @@ impl Shards {
             block_size: 4,
             num_blocks: 256,
             max_sequences: 4,
+            max_draft_tokens: 0,
             max_batch_prefill_tokens: 32,
             max_input_tokens: 199,
             max_total_tokens: 200,

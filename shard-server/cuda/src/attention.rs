@@ -20,18 +20,22 @@ use crate::{
 };
 
 /// The head sizes that attention.cu has kernels for.
-pub const HEAD_SIZES: [usize; 4] = [32, 64, 96, 128];
+const HEAD_SIZES: [usize; 4] = [32, 64, 96, 128];
 
 /// More keys than any sequence has, and few enough to add to a position.
 const EVERY_KEY: usize = 1 << 30;
 
-pub fn check_head_size(head_dim: usize) -> Result<()> {
-    if HEAD_SIZES.contains(&head_dim) {
-        return Ok(());
+/// Whether the kernels suit heads of this size, of which so many columns are rotated.
+pub fn check_heads(head_dim: usize, rotated: usize, interleaved: bool) -> std::result::Result<(), String> {
+    // A thread has eight columns, and its partners must be all its own or all one other thread's.
+    let step = if interleaved { 8 } else { 16 };
+    if !HEAD_SIZES.contains(&head_dim) {
+        Err(format!("GPUs run head sizes {HEAD_SIZES:?}, and this model's is {head_dim}"))
+    } else if !rotated.is_multiple_of(step) {
+        Err(format!("GPUs rotate a multiple of {step} columns of a head, and this model rotates {rotated}"))
+    } else {
+        Ok(())
     }
-    Err(Error::Device(format!(
-        "this model's head size is {head_dim}, and the CUDA kernels have only {HEAD_SIZES:?}: use --device cpu"
-    )))
 }
 
 /// Each layer's `[block, kv_head, keys then values, BLOCK_SIZE, head_dim]`. Nothing reads what it has not written.
@@ -107,14 +111,8 @@ impl Attention {
         split_kv: bool,
     ) -> Result<Self> {
         let (head_dim, heads, groups) = (shape.head_dim, shape.query_heads(), head_groups(&shape.groups));
-        check_head_size(head_dim)?;
         let pairs = shape.rotation.inverse_frequencies.len();
-        if !pairs.is_multiple_of(if shape.rotation.interleaved { 4 } else { 8 }) {
-            return Err(Error::Device(format!(
-                "this model rotates {} columns of a head, and the CUDA kernels need a multiple of 16: use --device cpu",
-                2 * pairs
-            )));
-        }
+        check_heads(head_dim, 2 * pairs, shape.rotation.interleaved).map_err(Error::Device)?;
         let multiprocessors = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let tiler = Tiler::new(&groups, multiprocessors, split_kv, shape.causal);
         let room = tiler.room(limits.sequences, limits.step_tokens);

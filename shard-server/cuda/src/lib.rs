@@ -24,7 +24,7 @@ mod step;
 mod tiling;
 mod upload;
 
-pub use attention::{HEAD_SIZES, check_head_size};
+pub use attention::check_heads;
 pub use backend::Cuda;
 pub use ffi::nccl::invitation;
 use shardfleet_backend::{Error, Precision, Result};
