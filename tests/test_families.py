@@ -87,3 +87,5 @@ def test_what_is_not_implemented_is_refused_with_what_is(services, tmp_path, nam
 def test_a_lora_adapter_is_refused_by_name(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     assert "LoRA adapters are not supported" in run("plan", tmp_path).stderr
+    families.write("llama-3", tmp_path)
+    assert "LoRA adapters are not supported" in run("plan", tmp_path).stderr

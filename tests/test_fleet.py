@@ -212,3 +212,18 @@ def test_a_password_tls_and_a_prefix(services, tiny, tmp_path):
     assert len(router.ready().complete("Hi", 2).ids) == 2
     assert (state(stranger)["redis"], state(stranger)["models"]) == ("up", [])
     assert "made-up-secret" not in router.log + shard.log
+
+
+def test_a_mistake_in_the_redis_url_is_named_even_if_redis_starts_later(services):
+    redis = services.enter_context(Redis("--requirepass", "made-up-secret"))
+
+    def router(password, database):
+        url = f"redis://:{password}@127.0.0.1:{redis.port}/{database}"
+        return services.start("router", "--port", 0, "--redis-url", url)
+
+    assert "no such database" in router("made-up-secret", 99).refusal()
+    redis.kill()
+    early = router("wrong-secret", 0)
+    early.listening()
+    redis.start()
+    early.wait_for_log(lambda: "refused the password" in early.log, "the mistake")

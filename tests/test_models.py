@@ -115,6 +115,7 @@ def test_a_failed_launch_reports_frees_everything_and_disturbs_nobody(host, tiny
 
     assert launch(client, broken, "broken", "?wait_ready=false").json() == {"model_uid": "broken"}
     wait_until(lambda: client.get("/v1/models/broken/progress").json()["stage"] == "failed", "the failure")
+    assert "model.layers.2" in client.get("/v1/models/broken").text
     assert "failed while loading" in client.get("/v1/models/broken").json(503)["detail"]
     assert read_reply(delete(client, "broken")).json() is None
 

@@ -32,6 +32,9 @@ pub struct LogArgs {
     /// Log one JSON object a line
     #[arg(long, global = true, env = "JSON_OUTPUT", value_parser = BoolishValueParser::new())]
     pub json_output: bool,
+    /// Which of its model's replicas a child of `serve` belongs to
+    #[arg(long, global = true, hide = true)]
+    log_replica: Option<usize>,
 }
 
 fn level(text: &str) -> Result<LevelFilter, &'static str> {
@@ -82,7 +85,7 @@ pub fn start(args: &LogArgs, role: Role) {
     let filter = Targets::new().with_default(libraries).with_target("shardfleet", args.log_level);
     let lines = tracing_subscriber::fmt::layer().log_internal_errors(false).with_writer(std::io::stderr);
     tracing_subscriber::registry()
-        .with(lines.event_format(Format { role, json: args.json_output }))
+        .with(lines.event_format(Format { role, json: args.json_output, replica: args.log_replica }))
         .with(filter)
         .init();
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
@@ -91,6 +94,7 @@ pub fn start(args: &LogArgs, role: Role) {
 struct Format {
     role: Role,
     json: bool,
+    replica: Option<usize>,
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Format {
@@ -98,6 +102,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         let (mut fields, mut timestamp) = (Fields::default(), String::new());
         event.record(&mut fields);
         let Fields(mut fields) = fields;
+        fields.extend(self.replica.map(|replica| ("replica".to_owned(), replica.into())));
         SystemTime.format_time(&mut Writer::new(&mut timestamp))?;
         let (level, target) = (event.metadata().level(), event.metadata().target());
         let role = match fields.get("rank").and_then(Value::as_u64) {

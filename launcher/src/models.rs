@@ -68,7 +68,7 @@ pub async fn run(args: ModelsArgs) -> Result<()> {
             table(fleet.into_inner().models)
         }
         Action::Launch { model, model_uid, replicas, set, no_wait } => {
-            let is_folder = model.starts_with(['/', '.']);
+            let is_folder = model.starts_with(['/', '.']) || std::path::Path::new(&model).is_dir();
             let last_part = model.trim_end_matches('/').rsplit('/').next().filter(|_| is_folder);
             let request = LaunchModelRequest {
                 model_name: last_part.unwrap_or(&model).to_owned(),

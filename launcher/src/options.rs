@@ -62,7 +62,7 @@ impl ModelArgs {
 #[derive(Args)]
 pub struct NameArgs {
     /// The name that clients use [default: the model id as typed]
-    #[arg(long, env = "SHARDFLEET_SERVED_MODEL_NAME", value_name = "NAME")]
+    #[arg(long, env = "SHARDFLEET_SERVED_MODEL_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new(), value_name = "NAME")]
     pub served_model_name: Option<String>,
 }
 
@@ -119,7 +119,7 @@ pub struct ReplicaArgs {
     /// The most requests that run at once
     #[arg(long, env = "MAX_BATCH_SIZE", visible_alias = "max-num-seqs", value_name = "N")]
     max_batch_size: Option<usize>,
-    /// Guess up to this many tokens a step from the prompt and the output so far; the output stays the same
+    /// Guess up to this many tokens a step, at most 16, from the prompt and the output so far; the output stays the same
     #[arg(long, env = "SPECULATE", default_value = "0", value_name = "N", value_parser = value_parser!(u8).range(..=MAX_DRAFT as i64))]
     pub speculate: u8,
     /// How long a loaded shard waits for its peers

@@ -41,6 +41,7 @@ pub async fn run(mut args: ProfileArgs) -> Result<()> {
         "profile times the CPU: for a GPU's kernels, run `shardfleet selftest`"
     );
     ensure!(args.replica.wishes().num_shard.is_none_or(|count| count == 1), "profile runs one shard: drop --num-shard");
+    ensure!(args.replica.speculate == 0, "profile times plain steps: drop --speculate");
     args.replica.device = Device::Cpu;
     let (isa, source, machine) = (model::kernels()?, args.model.source()?, Machine::find(&args.replica)?);
     let Model { checkpoint, config, plan, .. } =
@@ -55,7 +56,7 @@ pub async fn run(mut args: ProfileArgs) -> Result<()> {
     ] {
         ensure!(
             needed <= budget,
-            "this load needs a {flag} of {needed}, and it is {budget}: raise it, or ask for less"
+            "this load needs a {flag} of {needed}, and it is {budget}: lower --input-tokens or --batch-size, or raise it"
         );
     }
     let assignment = Assignment { dir: checkpoint.dir, config, dtype: plan.dtype, rank: 0, size: 1, budgets };

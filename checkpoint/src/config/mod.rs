@@ -67,6 +67,12 @@ impl ModelConfig {
         let path = dir.join("config.json");
         let object = json::read(&path)?.ok_or_else(|| Error::file(&path, missing_config(dir)))?;
         let mut config = Self::read(Settings { path: &path, object: &object }, dir)?;
+        // transformers would apply it, so serving the weights beside it would be another model.
+        let path = dir.join("adapter_config.json");
+        if path.exists() {
+            let reason = "LoRA adapters are not supported: merge it into the model, or move it away to serve the base";
+            return Err(Error::Unsupported { path, reason: reason.into() });
+        }
 
         let path = dir.join("generation_config.json");
         if let Some(object) = json::read(&path)? {

@@ -48,7 +48,8 @@ impl Instance {
         tracing::info!("{}", places[0].plan);
         warn_of_crowding(machine, &places);
         let start = |(replica, Place { plan, ranks, .. }): (usize, Place)| {
-            let arguments = shard_arguments(&model, &plan, &args.replica, &host.log);
+            let mut arguments = shard_arguments(&model, &plan, &args.replica, &host.log);
+            arguments.extend((args.replicas > 1).then(|| format!("--log-replica={replica}").into()));
             let step_timeout = host.models.step_timeout;
             Supervisor::start(GroupSpec { model: name.to_owned(), replica, ranks, arguments, step_timeout })
         };
@@ -101,7 +102,9 @@ impl Instance {
 
 /// What clients may read of a failure. The full report holds log lines.
 pub fn headline(report: &Error) -> String {
-    format!("{report:#}").lines().next().unwrap_or_default().to_owned()
+    let text = format!("{report:#}");
+    let cause = text.lines().skip(1).take(1).filter(|line| line.starts_with("likely cause"));
+    text.lines().take(1).chain(cause).collect::<Vec<_>>().join("; ")
 }
 
 fn warn_of_crowding(machine: &Machine, places: &[Place]) {
@@ -109,8 +112,13 @@ fn warn_of_crowding(machine: &Machine, places: &[Place]) {
     if let Machine::Cpu { hardware: Hardware::Cpu { cores, .. }, .. } = *machine
         && threads > cores
     {
-        let flags = if places.len() > 1 { "--replicas, --num-shard" } else { "--num-shard" };
-        tracing::warn!("{threads} threads share {cores} cores, which is slower: lower {flags} or --threads");
+        let counts = [
+            ("--replicas", places.len()),
+            ("--num-shard", places[0].plan.num_shard),
+            ("--threads", places[0].plan.threads),
+        ];
+        let flags: Vec<_> = counts.into_iter().filter(|&(_, count)| count > 1).map(|(flag, _)| flag).collect();
+        tracing::warn!("{threads} threads share {cores} cores, which is slower: lower {}", flags.join(" or "));
     }
 }
 

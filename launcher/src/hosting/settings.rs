@@ -67,7 +67,9 @@ pub fn respell(given: Settings, other_keys: &[&str]) -> Result<Settings> {
             let shown = command.get_arguments().filter(|arg| !arg.is_hide_set()).filter_map(key_of);
             let known = shown.chain(other_keys.iter().map(|key| (*key).to_owned()));
             let nearest = known.min_by_key(|known| strsim::damerau_levenshtein(known, &key)).unwrap_or_default();
-            bail!("{key:?} is not a setting of a model; the nearest is `{nearest}`");
+            bail!(
+                "{key:?} is not a setting of a model; the nearest is `{nearest}`. The server's own settings are flags"
+            );
         };
         if !value.is_null() {
             ensure!(settings.insert(main.clone(), value).is_none(), "`{main}` is given twice, in two spellings");

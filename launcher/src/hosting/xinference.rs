@@ -64,7 +64,7 @@ pub fn translate(mut request: Settings) -> Result<Wish> {
         None if matches!((Source { model_id: model_name.clone(), revision }).is_folder(), Ok(false)) => {
             model_name.clone()
         }
-        None => bail!("`model_name` is not a hub id, or `revision` no revision: for a folder, give `model_path` too"),
+        None => bail!("`model_name` is not a hub id with a valid `revision`: for a folder, give `model_path` too"),
     };
     settings.insert("model_id".into(), model_id.into());
     let served = string("served_model_name", settings.remove("served_model_name"))?;

@@ -5,7 +5,7 @@ mod options;
 pub mod placement;
 pub mod shared_memory;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 pub use options::{GpuArgs, GpuChoice};
 use shardfleet_checkpoint::{
     DType, ModelConfig,

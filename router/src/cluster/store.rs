@@ -1,10 +1,7 @@
 //! The connection to Redis. Every call has a deadline, and a failure is an answer like any other.
 
 use std::{
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -25,8 +22,8 @@ pub struct Store {
     /// How long a record or a lease outlives its last heartbeat.
     pub(super) lease: Duration,
     connection: Mutex<Option<MultiplexedConnection>>,
-    /// Whether the outage has been logged.
-    is_down: AtomicBool,
+    /// What has been logged of the present outage.
+    outage: Mutex<Option<String>>,
 }
 
 impl Store {
@@ -37,17 +34,11 @@ impl Store {
         let form = "--redis-url is not valid: give redis://[USER:PASSWORD@]HOST:PORT[/DB], or rediss:// for TLS";
         let client = Client::open(url.trim()).map_err(|_| form)?;
         let prefix = format!("{prefix}:v{FORMAT}:");
-        let store = Self { client, prefix, lease, connection: Mutex::default(), is_down: AtomicBool::new(false) };
+        let store = Self { client, prefix, lease, connection: Mutex::default(), outage: Mutex::default() };
         let greeting = async { redis::cmd("PING").query_async::<()>(&mut store.connect().await?).await };
-        match greeting.await {
-            Err(error) if error.kind() == ErrorKind::AuthenticationFailed || error.code() == Some("NOAUTH") => {
-                return Err("Redis refused the password: give it as --redis-url redis://:PASSWORD@HOST:PORT".into());
-            }
-            Err(error) if error.to_string().contains("invalid peer certificate") => {
-                return Err(format!("cannot trust the server at --redis-url ({error}): set SSL_CERT_FILE to its CA"));
-            }
-            Err(error) => store.lose(&error),
-            Ok(()) => {}
+        if let Err(error) = greeting.await {
+            mistake(&error).map_or(Ok(()), Err)?;
+            store.lose(&error);
         }
         Ok(Arc::new(store))
     }
@@ -72,7 +63,7 @@ impl Store {
     pub(crate) async fn call_if_connected<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> Option<T> {
         let mut connection = lock(&self.connection).clone()?;
         let answer = script.invoke_async(&mut connection).await.inspect_err(|error| self.lose(error)).ok()?;
-        if self.is_down.swap(false, Relaxed) {
+        if lock(&self.outage).take().is_some() {
             tracing::info!("Redis is back");
         }
         Some(answer)
@@ -87,8 +78,22 @@ impl Store {
 
     fn lose(&self, error: &RedisError) {
         *lock(&self.connection) = None;
-        if !self.is_down.swap(true, Relaxed) {
-            tracing::warn!(%error, "Redis does not answer: serving goes on, but nothing joins or changes hands");
+        let problem = mistake(error).unwrap_or_else(|| "Redis does not answer".into());
+        if lock(&self.outage).replace(problem.clone()).as_ref() != Some(&problem) {
+            tracing::warn!(%error, "{problem}: serving goes on, but nothing joins or changes hands");
         }
+    }
+}
+
+/// What is wrong with --redis-url, if waiting would not cure `error`.
+fn mistake(error: &RedisError) -> Option<String> {
+    let text = error.to_string();
+    if error.kind() == ErrorKind::AuthenticationFailed || error.code() == Some("NOAUTH") {
+        Some("Redis refused the password: give it as --redis-url redis://:PASSWORD@HOST:PORT".into())
+    } else if text.contains("invalid peer certificate") {
+        Some(format!("cannot trust the server at --redis-url ({text}): set SSL_CERT_FILE to its CA"))
+    } else {
+        text.contains("DB index is out of range")
+            .then(|| "Redis has no such database: lower the /DB of --redis-url".into())
     }
 }
