@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from emulation import MODELS, SMALL_BUDGETS, build_folder, nvrtc_folder, uuid
+from reference.random_llama import TINY
 from support import free_ports, wait_until
 from support.process import run
 
@@ -129,17 +130,19 @@ def test_a_missing_library_is_named_with_its_fix(host, model, tmp_path):
     host.serve(model, **variables).ready()
 
 
-def test_auto_says_what_it_chose_and_why(host, model, tiny):
+def test_auto_says_what_it_chose_and_why(host, model, tmp_path):
+    odd = dataclasses.replace(TINY, head_dim=48).write(tmp_path)
+
     def choice(folder, **variables):
         server = host.serve(folder, "--device", "auto", **variables)
         server.ready()
         return next(event for event in server.events if event["message"].startswith("running on"))
 
     assert f"cuda, with 1 of 3 usable GPUs: Stand-in sm_90 ({uuid(0)})" in choice(model)["message"]
-    for event, why in [(choice(model, STANDIN_GPUS="6.1"), "capability 6.1"), (choice(tiny), "head sizes")]:
+    for event, why in [(choice(model, STANDIN_GPUS="6.1"), "capability 6.1"), (choice(odd), "head sizes")]:
         assert event["level"] == "WARN"
         assert re.match(f"running on the cpu, since .*{why}", event["message"])
-    assert "head sizes" in host.serve(tiny).refusal()
+    assert "head sizes" in host.serve(odd).refusal()
 
 
 def test_the_fewest_gpus_that_fit_are_used(host, model):

@@ -140,5 +140,5 @@ fn a_prompt_has_short_steps_beside_a_stream_and_the_whole_budget_alone() {
     simulation.turn();
     simulation.submit(Request { prompt: vec![2; 600], max_tokens: 1, ..Request::default() });
     let trace = simulation.check();
-    assert!(trace.contains("r1 0..60 ") && trace.contains("r1 60..120 ") && trace.contains("r1 120..420 "), "{trace}");
+    assert!(trace.contains("r1 0..60 ") && trace.contains("r1 60..120\nr1 120..420\n"), "{trace}");
 }
