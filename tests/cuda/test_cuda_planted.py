@@ -12,7 +12,7 @@ PROMPT = list(range(10, 160)) * 2
 # The file to build, the file to change, the change, and what the stand-in says, where it is not just a wrong answer.
 KERNEL_FAULTS = {
     "overrun": (
-        "layers.cu", "layers.cu", "load_eight(p.weight + own)", "load_eight(p.weight + own + 8)",
+        "layers.cu", "layers.cu", "load_eight(p.weight + ", "load_eight(p.weight + 8 + ",
         "out of bounds in kernel add_norm",
     ),
     "missing-barrier": (

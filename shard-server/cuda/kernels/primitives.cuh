@@ -107,11 +107,7 @@ template <class T> DEVICE T atomic_exchange(T* target, T value) { return atomicE
 
 DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-#ifdef EARLY_TRIGGER
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
-#else
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
 #endif
 }
 

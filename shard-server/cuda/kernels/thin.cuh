@@ -121,4 +121,4 @@ template <class Chunk, int EIGHTS> DEVICE void thin_product(const ThinParams& p)
 }
 
 #define THIN_KERNEL(format, Chunk, rows, resident) \
-    KERNEL_EARLY(thin_product_##format##_##rows, THIN_THREADS, ((resident) * 256 + THIN_THREADS - 1) / THIN_THREADS, ThinParams) { thin_product<Chunk, rows / 8>(p); }
+    KERNEL_EARLY(thin_product_##format##_##rows, THIN_THREADS, resident, ThinParams) { thin_product<Chunk, rows / 8>(p); }

@@ -102,7 +102,7 @@ impl Cuda {
             libraries::open(Kind::Nccl)?;
         }
         let module = Module::load(&context, &compiler::cubin(gpu.capability, precision, None)?)?;
-        if options.overlap && crate::products::knob("K_EARLY", 1) == 1 {
+        if options.overlap {
             context.start_kernels_early()?;
         }
         let mut uploader = Uploader::new(&context, &module)?;

@@ -52,13 +52,7 @@ pub fn cubin(Capability { major, minor }: Capability, precision: Precision, form
     if let Some(Format { bits, group_size }) = format {
         options.extend([format!("-DONLY_BITS={bits}"), format!("-DONLY_GROUP={group_size}")]);
     }
-    options.extend(env::var("K_DEFINES").unwrap_or_default().split_whitespace().map(String::from));
     let (mut sources, first) = (SOURCES.to_vec(), if format.is_some() { "quantized.cu" } else { "all.cu" });
-    if let Ok(dir) = env::var("K_DIR") {
-        for s in &mut sources {
-            s.1 = fs::read_to_string(format!("{dir}/{}", s.0)).unwrap().leak();
-        }
-    }
     sources.sort_by_key(|source| source.0 != first);
     let key = checksum((&sources, &options, library.version.to_string()));
     let path = cache_folder().map(|folder| folder.join(format!("sm_{major}{minor}-{key:016x}.cubin")));

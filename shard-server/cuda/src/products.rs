@@ -32,10 +32,6 @@ const SLAB_BYTES: usize = 128 << 20;
 /// What a thin product asks the L2 cache for while it waits for its input.
 const REQUESTED_BYTES: usize = 16 << 20;
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// The kernels that read one format of weights.
 struct Readers {
     thin: Vec<Kernel<ThinParams>>,
@@ -48,8 +44,7 @@ impl Readers {
         let packed = format.map(|Format { bits, group_size }| format!("int{bits}_{group_size}"));
         let thin = THIN_ROWS.iter().map(|&rows| {
             let name = format!("thin_product_{}_{rows}", packed.as_deref().unwrap_or("dense"));
-            let t = knob("K_THREADS", THIN_THREADS as usize) as u32;
-            module.kernel(&name, t, t / 32 * rows as u32 * THIN_SUMS_A_ROW * 4)
+            module.kernel(&name, THIN_THREADS, THIN_THREADS / 32 * rows as u32 * THIN_SUMS_A_ROW * 4)
         });
         let embed = packed.as_ref().map_or("embed".to_owned(), |name| format!("embed_{name}"));
         let unpack = packed.as_ref().map(|name| module.kernel(&format!("unpack_{name}"), ROW_THREADS, 0));
@@ -124,11 +119,7 @@ impl Products {
 
     pub fn multiply(&self, rows: usize, input: &Buffer, matrix: &Matrix, out: &Buffer) -> Result<()> {
         let input = self.in_order(rows, input, matrix)?;
-        let most_thin = if matrix.format.is_some() {
-            knob("K_PACKED", MOST_THIN_PACKED_ROWS)
-        } else {
-            knob("K_DENSE", MOST_THIN_DENSE_ROWS)
-        };
+        let most_thin = if matrix.format.is_some() { MOST_THIN_PACKED_ROWS } else { MOST_THIN_DENSE_ROWS };
         if rows <= most_thin {
             return self.thin(rows, input, matrix, out);
         }
@@ -183,7 +174,7 @@ impl Products {
             outputs: outputs as u32,
             first_up: first_up as u32,
             activation: code(activation),
-            requested_bytes: knob("K_REQUEST", REQUESTED_BYTES / 512) as u32,
+            requested_bytes: (REQUESTED_BYTES / 512) as u32,
         };
         let kind = THIN_ROWS.iter().position(|&most| rows <= most).unwrap_or(THIN_ROWS.len() - 1);
         self.readers[&matrix.format].thin[kind].launch([blocks, rows.div_ceil(THIN_ROWS[kind])], params)
@@ -235,7 +226,7 @@ impl Products {
 
 /// Even shares of the outputs, in whole tiles of cuBLAS's, that each fit a slab or nearly.
 fn slab_outputs(matrix: &Matrix) -> usize {
-    let slabs = (matrix.outputs * matrix.input_stride * size_of::<Half>()).div_ceil(knob("K_SLAB", SLAB_BYTES));
+    let slabs = (matrix.outputs * matrix.input_stride * size_of::<Half>()).div_ceil(SLAB_BYTES);
     matrix.outputs.div_ceil(slabs).next_multiple_of(256).min(matrix.outputs)
 }
 
