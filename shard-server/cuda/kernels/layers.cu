@@ -26,7 +26,7 @@ KERNEL(add_positions, ROW_THREADS, PositionParams) {
 
 // residual += delta; out = norm(residual). Grid: (row). Shared memory: a float for each warp.
 //
-// A thread keeps its first eight columns in registers, and reads any more back from cache, so a row may be of any width.
+// A thread keeps its first eight columns in registers, and reads any more back from cache.
 KERNEL(add_norm, NORM_THREADS, NormParams) {
     float* residual = p.residual + u64(blockIdx.x) * p.stride;
     const u32 own = 8 * threadIdx.x;
@@ -39,7 +39,9 @@ KERNEL(add_norm, NORM_THREADS, NormParams) {
             visit(column, x);
         }
     };
-    const auto mean_of = [&](float sum) { return block_reduce<NORM_THREADS>(sum, Sum{}, shared_memory<float>()) / p.width; };
+    const auto mean_of = [&](float sum) {
+        return block_reduce<NORM_THREADS>(sum, Sum{}, shared_memory<float>()) / p.width;
+    };
 
     if (own < p.stride) first = load_eight(residual + own);
     float sum = 0, squares = 0;
@@ -139,7 +141,8 @@ KERNEL(pool_rows, WARP, PoolParams) {
         for (u32 row = start + 1; row < end; ++row) {
             const Eight next = load(row);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) x.at[i] = p.pooling == POOL_MAX ? fmaxf(x.at[i], next.at[i]) : x.at[i] + next.at[i];
+            for (int i = 0; i < 8; ++i)
+                x.at[i] = p.pooling == POOL_MAX ? fmaxf(x.at[i], next.at[i]) : x.at[i] + next.at[i];
         }
     }
 #pragma unroll

@@ -194,7 +194,6 @@ struct ThinParams {
     u32 outputs;
     u32 first_up;  // The first output that is gated, or 0 if there is no gate.
     u32 activation;
-    u32 requested_bytes;  // Of each panel, ahead of the input.
 };
 
 struct UnpackParams {

@@ -40,10 +40,12 @@ struct alignas(8) Float2 {
 
 #define DEVICE __device__ __forceinline__
 
-// Opens a kernel that is launched with exactly `threads` threads and reads its arguments from `p`, with few enough
-// registers that `blocks` blocks fit on one multiprocessor. It may start before the kernel ahead of it has ended, so
-// every thread must call `follow_previous_kernel` before it touches anything that a step changes.
-#define KERNEL_EARLY(name, threads, blocks, Params) \
+// Opens a kernel that is launched with exactly `threads` threads and reads its arguments from `p`.
+#define KERNEL(name, threads, Params) \
+    extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ Params p)
+
+// The same, with few enough registers that `blocks` blocks fit on one multiprocessor.
+#define KERNEL_RESIDENT(name, threads, blocks, Params) \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Params p)
 
 // Lets a reader of the compiled module tell which type it was built for.
@@ -105,22 +107,12 @@ template <class T> DEVICE T atomic_min(T* target, T value) { return atomicMin(ta
 template <class T> DEVICE T atomic_or(T* target, T value) { return atomicOr(target, value); }
 template <class T> DEVICE T atomic_exchange(T* target, T value) { return atomicExch(target, value); }
 
-DEVICE void follow_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 DEVICE Vec16 load16_once(const void* address) {
     Vec16 value;
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(value.words[0]), "=r"(value.words[1]), "=r"(value.words[2]), "=r"(value.words[3])
                  : "l"(__cvta_generic_to_global(address)));
     return value;
-}
-
-DEVICE void request_line(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
 // One instruction, where the compiler would make two for two constants.
@@ -202,18 +194,6 @@ template <int PENDING> DEVICE void cp_async_wait() { __trap(); }
 }  // namespace instruction
 #endif
 
-// Waits until the kernel before this one in the stream has ended, and lets the one after it start. Before compute
-// capability 9.0 kernels do not overlap, and it does nothing.
-using instruction::follow_previous_kernel;
-
-// A kernel with nothing to do early.
-#define KERNEL_RESIDENT(name, threads, blocks, Params)                                       \
-    DEVICE void name##_body(const Params& p);                                                \
-    KERNEL_EARLY(name, threads, blocks, Params) { follow_previous_kernel(), name##_body(p); } \
-    DEVICE void name##_body(const Params& p)
-
-#define KERNEL(name, threads, Params) KERNEL_RESIDENT(name, threads, 1024 / threads > 8 ? 8 : 1024 / threads, Params)
-
 // Numbers. The accurate `logf`, `log1pf`, `expf`, `sincosf`, `fmaxf`, `min` and the like are built into the compiler.
 
 using instruction::count_ones;
@@ -246,8 +226,6 @@ DEVICE void store16(void* address, Vec16 value) { *static_cast<Vec16*>(address) 
 
 // For constant data that this multiprocessor will not read again.
 using instruction::load16_once;
-// Starts bringing an address into the L2 cache.
-using instruction::request_line;
 
 // The block's shared memory, whose size the launch gives. Kernels declare no static shared memory.
 template <class T> DEVICE T* shared_memory() { return reinterpret_cast<T*>(instruction::shared_memory()); }

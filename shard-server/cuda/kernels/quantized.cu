@@ -17,7 +17,8 @@ constexpr u32 PAIR_OF_SIXTEENS = HALF_IS_BF16 ? 0x41804180 : 0x4c004c00;
 
 // Inputs 2i and 2i + 1 of `word`, less `zero`.
 DEVICE u32 difference(u32 word, int i, u32 zero) {
-    return fma_pair(mask_and_set(word >> 4 * i, 0x000f000f, NIBBLE_BASE), PAIR_OF_ONES, zero * 0x10001 + (NIBBLE_BASE | 0x80008000));
+    return fma_pair(mask_and_set(word >> 4 * i, 0x000f000f, NIBBLE_BASE), PAIR_OF_ONES,
+                    zero * 0x10001 + (NIBBLE_BASE | 0x80008000));
 }
 
 // A lane holds 32 bytes of codes at a time: a stored chunk of 4 bits, or half of one of 8.
@@ -35,16 +36,13 @@ template <int BITS, int GROUP> struct PackedChunk {
     Vec16 codes[PLANES][PAIRS];
     Grids grids;
 
-    static DEVICE Stretch panel(const Weights& weights, u32 first_output) {
-        const u32 bytes = weights.columns / CHUNK_COLUMNS * sizeof(Stored);
-        return {weights.bytes + u64(first_output / PANEL_OUTPUTS) * bytes, bytes};
-    }
-
     DEVICE void load(const Weights& weights, u32 first_output, u32 chunk, int lane) {
-        const Stored& stored = reinterpret_cast<const Stored*>(panel(weights, first_output).start)[chunk / PLANES];
+        const u64 before = u64(first_output / PANEL_OUTPUTS) * (weights.columns / CHUNK_COLUMNS);
+        const Stored& stored = reinterpret_cast<const Stored*>(weights.bytes)[before + chunk / PLANES];
         const u32 part = chunk % PLANES;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) codes[i / PAIRS][i % PAIRS] = load16_once(&stored.codes[i / PAIRS][part + i % PAIRS][lane]);
+        for (int i = 0; i < 2; ++i)
+            codes[i / PAIRS][i % PAIRS] = load16_once(&stored.codes[i / PAIRS][part + i % PAIRS][lane]);
         grids = stored.grids[lane / 4][part * COLUMNS / GROUP / GROUPS];
     }
 
@@ -77,14 +75,16 @@ template <int BITS, int GROUP> struct PackedChunk {
 // Writes some panels out as 16-bit rows, for cuBLAS. Grid: (panel, any).
 template <class Chunk> DEVICE void unpack(const UnpackParams& p) {
     constexpr int WARPS = ROW_THREADS / WARP, SLICES = Chunk::COLUMNS / 32;
-    for (u32 index = blockIdx.y * WARPS + warp_index(); index < p.weights.columns / Chunk::COLUMNS; index += gridDim.y * WARPS) {
+    for (u32 index = blockIdx.y * WARPS + warp_index(); index < p.weights.columns / Chunk::COLUMNS;
+         index += gridDim.y * WARPS) {
         Chunk chunk;
         chunk.load(p.weights, p.first_output + blockIdx.x * PANEL_OUTPUTS, index, lane_index());
 #pragma unroll
         for (int i = 0; i < 2 * SLICES; ++i) {
             const u64 output = blockIdx.x * PANEL_OUTPUTS + i / SLICES * 8 + lane_index() / 4;
             const u32 column = index * Chunk::COLUMNS + i % SLICES * 32 + lane_index() % 4 * 8;
-            if (column < p.stride) store_eight(p.out + output * p.stride + column, chunk.weights(i % SLICES, i / SLICES));
+            if (column < p.stride)
+                store_eight(p.out + output * p.stride + column, chunk.weights(i % SLICES, i / SLICES));
         }
     }
 }
@@ -105,12 +105,12 @@ template <class Chunk> DEVICE void embed_packed(const EmbedParams& p) {
     }
 }
 
-#define FORMAT(bits, group)                                                                                   \
-    using Int##bits##By##group = PackedChunk<bits, group>;                                                    \
-    THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 8, 2)                                              \
-    THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 16, bits == 8 || group == 128 ? 2 : 1)                             \
-    THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 32, 1)                                             \
-    KERNEL(unpack_int##bits##_##group, ROW_THREADS, UnpackParams) { unpack<Int##bits##By##group>(p); }        \
+#define FORMAT(bits, group)                                                                            \
+    using Int##bits##By##group = PackedChunk<bits, group>;                                             \
+    THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 8, 2)                                       \
+    THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 16, bits == 8 || group == 128 ? 2 : 1)      \
+    THIN_KERNEL(int##bits##_##group, Int##bits##By##group, 32, 1)                                      \
+    KERNEL(unpack_int##bits##_##group, ROW_THREADS, UnpackParams) { unpack<Int##bits##By##group>(p); } \
     KERNEL(embed_int##bits##_##group, ROW_THREADS, EmbedParams) { embed_packed<Int##bits##By##group>(p); }
 
 #ifdef ONLY_BITS

@@ -30,5 +30,6 @@ KERNEL(reorder_columns, ROW_THREADS, ReorderParams) {
     const u32 column = blockIdx.y * ROW_THREADS + threadIdx.x;
     if (column >= p.out_stride) return;
     const u32 source = p.order[column];
-    p.out[u64(blockIdx.x) * p.out_stride + column] = source == NONE ? half_t{} : p.input[u64(blockIdx.x) * p.input_stride + source];
+    p.out[u64(blockIdx.x) * p.out_stride + column] =
+        source == NONE ? half_t{} : p.input[u64(blockIdx.x) * p.input_stride + source];
 }

@@ -102,9 +102,6 @@ impl Cuda {
             libraries::open(Kind::Nccl)?;
         }
         let module = Module::load(&context, &compiler::cubin(gpu.capability, precision, None)?)?;
-        if options.overlap {
-            context.start_kernels_early()?;
-        }
         let mut uploader = Uploader::new(&context, &module)?;
         let max_picks = max_picks(&limits);
         let widest_part = padded(limits.vocab.iter().map(Range::len).max().unwrap_or(0));

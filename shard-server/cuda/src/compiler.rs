@@ -25,10 +25,10 @@ macro_rules! sources {
 }
 
 const SOURCES: &[(&str, &str)] = &sources![
+    "activations.cu",
     "all.cu",
     "attention.cu",
     "block.cuh",
-    "dense.cu",
     "eight.cuh",
     "layers.cu",
     "params.cuh",

@@ -46,7 +46,7 @@ pub struct Options {
     pub pool_given: bool,
     /// Whether decoding steps replay CUDA graphs.
     pub graphs: bool,
-    /// Whether a step is queued while the one before it runs, and a kernel may start while the one before it ends.
+    /// Whether a step is queued while the one before it runs.
     pub overlap: bool,
     /// Whether a long context is divided among blocks when decoding.
     pub split_kv: bool,

@@ -1,5 +1,5 @@
-//! Matrix products. A few rows go to a kernel of our own, which reads weights as they are stored and finishes the
-//! result. More go to cuBLAS, for which quantised weights are first unpacked, a slab at a time.
+//! Matrix products. With quantised weights, a few rows go to a kernel of our own, which reads them as they are stored
+//! and finishes the result. All else goes to cuBLAS, for which quantised weights are first unpacked, a slab at a time.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -24,35 +24,52 @@ use crate::{
 
 /// The rows that a block of each thin kernel takes.
 const THIN_ROWS: [usize; 3] = [8, 16, 32];
-/// The most rows for which the thin kernels beat cuBLAS on an H100.
-const MOST_THIN_DENSE_ROWS: usize = 16;
-const MOST_THIN_PACKED_ROWS: usize = 96;
+/// Unpacking moves nine times the bytes of 4-bit weights, so it should pay only after a few passes of a thin kernel.
+const MOST_THIN_ROWS: usize = 96;
 /// Large enough that each slab's product fills a GPU.
 const SLAB_BYTES: usize = 128 << 20;
-/// What a thin product asks the L2 cache for while it waits for its input.
-const REQUESTED_BYTES: usize = 16 << 20;
 
-/// The kernels that read one format of weights.
+/// The kernels that read one format of quantised weights.
 struct Readers {
     thin: Vec<Kernel<ThinParams>>,
     embed: Kernel<EmbedParams>,
-    unpack: Option<Kernel<UnpackParams>>,
+    unpack: Kernel<UnpackParams>,
 }
 
 impl Readers {
-    fn find(module: &Module, format: Option<Format>) -> Result<Self> {
-        let packed = format.map(|Format { bits, group_size }| format!("int{bits}_{group_size}"));
+    fn find(module: &Module, Format { bits, group_size }: Format) -> Result<Self> {
+        let format = format!("int{bits}_{group_size}");
         let thin = THIN_ROWS.iter().map(|&rows| {
-            let name = format!("thin_product_{}_{rows}", packed.as_deref().unwrap_or("dense"));
-            module.kernel(&name, THIN_THREADS, THIN_THREADS / 32 * rows as u32 * THIN_SUMS_A_ROW * 4)
+            let shared_bytes = THIN_THREADS / 32 * rows as u32 * THIN_SUMS_A_ROW * 4;
+            module.kernel(&format!("thin_product_{format}_{rows}"), THIN_THREADS, shared_bytes)
         });
-        let embed = packed.as_ref().map_or("embed".to_owned(), |name| format!("embed_{name}"));
-        let unpack = packed.as_ref().map(|name| module.kernel(&format!("unpack_{name}"), ROW_THREADS, 0));
         Ok(Self {
             thin: thin.collect::<Result<_>>()?,
-            embed: module.kernel(&embed, ROW_THREADS, 0)?,
-            unpack: unpack.transpose()?,
+            embed: module.kernel(&format!("embed_{format}"), ROW_THREADS, 0)?,
+            unpack: module.kernel(&format!("unpack_{format}"), ROW_THREADS, 0)?,
         })
+    }
+
+    fn thin(&self, rows: usize, input: Ptr<Half>, matrix: &Matrix, out: &Buffer) -> Result<()> {
+        let (first_up, activation) = match matrix.then {
+            Then::Activate(activation) => (0, activation),
+            Then::Gate => (matrix.outputs / 2, Activation::Identity),
+        };
+        let outputs = (matrix.outputs - first_up).min(out.stride);
+        let blocks = outputs.div_ceil(if first_up > 0 { PANEL } else { 2 * PANEL });
+        let params = ThinParams {
+            weights: matrix.weights(),
+            bias: matrix.bias.ptr(),
+            input,
+            out: out.target(rows, 0),
+            rows: rows as u32,
+            input_stride: matrix.input_stride as u32,
+            outputs: outputs as u32,
+            first_up: first_up as u32,
+            activation: code(activation),
+        };
+        let kind = THIN_ROWS.iter().position(|&most| rows <= most).unwrap_or(THIN_ROWS.len() - 1);
+        self.thin[kind].launch([blocks, rows.div_ceil(THIN_ROWS[kind])], params)
     }
 }
 
@@ -61,7 +78,8 @@ pub struct Products {
     target: (Capability, Precision),
     step_tokens: usize,
     cublas: Cublas,
-    readers: HashMap<Option<Format>, Readers>,
+    readers: HashMap<Format, Readers>,
+    embed: Kernel<EmbedParams>,
     bias_and_activate: Kernel<ActivateParams>,
     silu_multiply: Kernel<GateParams>,
     reorder_columns: Kernel<ReorderParams>,
@@ -80,7 +98,8 @@ impl Products {
     ) -> Result<Self> {
         Ok(Self {
             cublas: Cublas::new(context, target.1)?,
-            readers: HashMap::from([(None, Readers::find(module, None)?)]),
+            readers: HashMap::new(),
+            embed: module.kernel("embed", ROW_THREADS, 0)?,
             bias_and_activate: module.kernel("bias_and_activate", ROW_THREADS, 0)?,
             silu_multiply: module.kernel("silu_multiply", ROW_THREADS, 0)?,
             reorder_columns: module.kernel("reorder_columns", ROW_THREADS, 0)?,
@@ -103,10 +122,10 @@ impl Products {
         }
         if let Some(format) = matrix.format {
             self.slab.make_room(slab_outputs(matrix) * matrix.input_stride)?;
-            if !self.readers.contains_key(&matrix.format) {
+            if !self.readers.contains_key(&format) {
                 let (capability, precision) = self.target;
                 let module = Module::load(&self.context, &compiler::cubin(capability, precision, Some(format))?)?;
-                self.readers.insert(matrix.format, Readers::find(&module, matrix.format)?);
+                self.readers.insert(format, Readers::find(&module, format)?);
             }
         }
         Ok(())
@@ -114,14 +133,13 @@ impl Products {
 
     pub fn embed(&self, table: &Matrix) -> &Kernel<EmbedParams> {
         assert!(table.order.is_none());
-        &self.readers[&table.format].embed
+        table.format.map_or(&self.embed, |format| &self.readers[&format].embed)
     }
 
     pub fn multiply(&self, rows: usize, input: &Buffer, matrix: &Matrix, out: &Buffer) -> Result<()> {
         let input = self.in_order(rows, input, matrix)?;
-        let most_thin = if matrix.format.is_some() { MOST_THIN_PACKED_ROWS } else { MOST_THIN_DENSE_ROWS };
-        if rows <= most_thin {
-            return self.thin(rows, input, matrix, out);
+        if let Some(format) = matrix.format.filter(|_| rows <= MOST_THIN_ROWS) {
+            return self.readers[&format].thin(rows, input, matrix, out);
         }
         let Then::Activate(activation) = matrix.then else {
             let gate_up = self.gate_up(rows, matrix);
@@ -157,29 +175,6 @@ impl Products {
         Ok(params.out)
     }
 
-    fn thin(&self, rows: usize, input: Ptr<Half>, matrix: &Matrix, out: &Buffer) -> Result<()> {
-        let (first_up, activation) = match matrix.then {
-            Then::Activate(activation) => (0, activation),
-            Then::Gate => (matrix.outputs / 2, Activation::Identity),
-        };
-        let outputs = (matrix.outputs - first_up).min(out.stride);
-        let blocks = outputs.div_ceil(if first_up > 0 { PANEL } else { 2 * PANEL });
-        let params = ThinParams {
-            weights: matrix.weights(),
-            bias: matrix.bias.ptr(),
-            input,
-            out: out.target(rows, 0),
-            rows: rows as u32,
-            input_stride: matrix.input_stride as u32,
-            outputs: outputs as u32,
-            first_up: first_up as u32,
-            activation: code(activation),
-            requested_bytes: (REQUESTED_BYTES / 512) as u32,
-        };
-        let kind = THIN_ROWS.iter().position(|&most| rows <= most).unwrap_or(THIN_ROWS.len() - 1);
-        self.readers[&matrix.format].thin[kind].launch([blocks, rows.div_ceil(THIN_ROWS[kind])], params)
-    }
-
     /// Has cuBLAS write the first `outputs` sums, those from any one output on at `target(that output)`.
     fn wide(
         &self,
@@ -190,7 +185,7 @@ impl Products {
         target: impl Fn(usize) -> Target,
     ) -> Result<()> {
         let inputs = matrix.input_stride;
-        let Some(unpack) = &self.readers[&matrix.format].unpack else {
+        let Some(unpack) = matrix.format.map(|format| &self.readers[&format].unpack) else {
             let weight = matrix.dense();
             return self.cublas.multiply(Product { input, weight, out: target(0), rows, inputs, outputs });
         };

@@ -164,17 +164,3 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
         return CUresult(run_grid(launch, words.data()));
     });
 }
-
-// A kernel that may start early runs in its turn all the same.
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** listed, void** extra) {
-    for (unsigned index = 0; index < config->numAttrs; index++) {
-        if (config->attrs[index].id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
-            return fault(CUDA_ERROR_INVALID_VALUE, "the stand-in has no launch attribute %d", config->attrs[index].id);
-        }
-        if (function->device->capability < 90) {
-            return fault(CUDA_ERROR_NOT_SUPPORTED, "a kernel cannot start early on sm_%d", function->device->capability);
-        }
-    }
-    return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
-                          config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream, listed, extra);
-}

@@ -16,12 +16,13 @@
 #define blockDim standin::running.block_size
 #define gridDim standin::running.grid_size
 
-#define KERNEL_EARLY(name, threads, blocks, Params)                                             \
+#define KERNEL(name, threads, Params)                                                           \
     static void name(const Params p);                                                           \
     static const bool name##_is_registered = standin::register_kernel(                          \
         {#name, HALF_IS_BF16, threads, sizeof(Params), [](const void* p) { name(*(Params*)p); }, \
          [](void* p) { __builtin_clear_padding((Params*)p); }});                                \
     static void name(const Params p)
+#define KERNEL_RESIDENT(name, threads, blocks, Params) KERNEL(name, threads, Params)
 
 // As in CUDA, a signed and an unsigned operand compare as unsigned.
 template <class A, class B, class T = decltype(A() + B())> T min(A a, B b) { return T(b) < T(a) ? b : a; }
@@ -67,9 +68,6 @@ inline u32 fma_pair(u32 a, u32 b, u32 c) {
 
 inline u32 mask_and_set(u32 value, u32 mask, u32 set) { return (value & mask) | set; }
 inline Vec16 load16_once(const void* address) { return *static_cast<const Vec16*>(address); }
-inline void request_line(const void* address) { (void)*static_cast<const volatile u8*>(address); }
-// Kernels run one after another here.
-inline void follow_previous_kernel() {}
 
 inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float rsqrt(float x) { return rsqrtf(x); }

@@ -19,7 +19,7 @@ pub use cudarc::driver::sys::CUdevice_attribute as Attribute;
 use cudarc::driver::sys::{self, CUresult};
 use shardfleet_backend::{Error, Result};
 
-use crate::libraries::{self, Version, check};
+use crate::libraries::{self, check};
 
 pub struct Context {
     device: sys::CUdevice,
@@ -28,8 +28,6 @@ pub struct Context {
     /// Device memory that this process holds in arrays.
     pub(super) allocated: AtomicUsize,
     stuck: AtomicBool,
-    /// Whether a kernel may start while the one before it ends.
-    early_starts: AtomicBool,
 }
 
 // SAFETY: the handles are opaque to us, and the driver allows their use from any thread that has bound the context.
@@ -52,15 +50,7 @@ impl Context {
             // The null stream cannot be captured, and a blocking one would order itself with it.
             check(sys::cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32), &doing)?;
         }
-        let (allocated, stuck, early_starts) = Default::default();
-        Ok(Arc::new(Self { device, raw, stream, allocated, stuck, early_starts }))
-    }
-
-    /// Lets each kernel start while the one before it ends, where the GPU can and the driver's graphs can record it.
-    pub fn start_kernels_early(&self) -> Result<()> {
-        let able = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9;
-        self.early_starts.store(able && libraries::driver()? >= Version { major: 12, minor: 3 }, Relaxed);
-        Ok(())
+        Ok(Arc::new(Self { device, raw, stream, allocated: AtomicUsize::new(0), stuck: AtomicBool::new(false) }))
     }
 
     /// Lets the calling thread use this context too.
@@ -227,25 +217,12 @@ impl<P> Kernel<P> {
             return Ok(());
         }
         let mut arguments = [(&raw mut params).cast::<c_void>()];
-        let mut early = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        let (threads, shared, stream) = (self.threads, self.shared_bytes, self.context.stream);
+        // SAFETY: the kernel has one argument, laid out as `P`, and the driver copies it before returning.
+        let result = unsafe {
+            let arguments = arguments.as_mut_ptr();
+            sys::cuLaunchKernel(self.raw, x as u32, y as u32, 1, threads, 1, 1, shared, stream, arguments, null_mut())
         };
-        let config = sys::CUlaunchConfig {
-            gridDimX: x as u32,
-            gridDimY: y as u32,
-            gridDimZ: 1,
-            blockDimX: self.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: self.shared_bytes,
-            hStream: self.context.stream,
-            attrs: &mut early,
-            numAttrs: self.context.early_starts.load(Relaxed).into(),
-        };
-        // SAFETY: the kernel has one argument, laid out as `P`, and the driver copies it and `config` before returning.
-        let result = unsafe { sys::cuLaunchKernelEx(&config, self.raw, arguments.as_mut_ptr(), null_mut()) };
         check(result, &self.doing)
     }
 }

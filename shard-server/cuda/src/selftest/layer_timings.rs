@@ -1,5 +1,4 @@
-//! Times whole layers of an 8B model, as a decoding step runs them. Kernels overlap there, so their own times do not
-//! add up to this.
+//! Times whole layers of an 8B model, as a decoding step runs them.
 
 use shardfleet_backend::{
     Activation, BLOCK_SIZE, Backend, Graph, Holds, HostLinear, HostMatrix, HostWeight, Result, SamplingRules, Slot,

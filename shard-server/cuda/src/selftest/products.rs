@@ -139,18 +139,15 @@ pub fn packed(setup: Setup, bits: usize, group_size: usize, scattered: bool) -> 
     against_floats(setup, weights.each_ref().map(|weight| HostWeight::Quantized(weight)), floats, !scattered)
 }
 
-/// Each activation, after a thin product and after cuBLAS.
+/// Each activation, after cuBLAS.
 pub fn activations(device: &mut impl Device) -> Result<Vec<Vec<f32>>> {
     let (weight, mut found) = (Weight::new(0, 37, 24, 0.25), Vec::new());
     for activation in [Activation::Gelu, Activation::Relu, Activation::Tanh] {
         let matrix = Backend::matrix(device, &[weight.whole().into()], activation)?;
-        for rows in [3, 70] {
-            let (input, mut out) =
-                (device.filled(1, rows, 24, Holds::Operands)?, device.buffer(rows, 37, Holds::Sums)?);
-            device.begin_rows(&vec![0; rows])?;
-            device.linear(&input, &matrix, &mut out)?;
-            found.extend(device.read(&out, rows)?);
-        }
+        let (input, mut out) = (device.filled(1, 3, 24, Holds::Operands)?, device.buffer(3, 37, Holds::Sums)?);
+        device.begin_rows(&[0; 3])?;
+        device.linear(&input, &matrix, &mut out)?;
+        found.extend(device.read(&out, 3)?);
     }
     Ok(found)
 }
