@@ -168,11 +168,11 @@ def test_an_idle_server_uses_no_cpu(services, tiny, shards):
     process = services.serve(tiny, "--num-shard", shards)
     process.ready().complete("Hello", 20)
 
-    def ticks_in(seconds):
+    def cpu_in(seconds):
         pids = [process.pid, *process.shard_pids()]
-        before = sum(map(procfs.cpu_ticks, pids))
+        before = sum(map(procfs.cpu_seconds, pids))
         time.sleep(seconds)
-        return sum(map(procfs.cpu_ticks, pids)) - before
+        return sum(map(procfs.cpu_seconds, pids)) - before
 
-    wait_until(lambda: ticks_in(0.2) == 0, "threads to stop spinning", timeout=10)
-    assert ticks_in(2) <= 1
+    wait_until(lambda: cpu_in(0.2) < 0.002, "threads to stop spinning", timeout=10)
+    assert cpu_in(2) <= 0.01

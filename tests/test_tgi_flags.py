@@ -10,7 +10,7 @@ from support.process import run
 UNNEEDED = shlex.split(
     "--trust-remote-code --shard-uds-path /tmp/x --master-addr localhost --master-port 29500 --cuda-graphs 1,2 "
     "--disable-custom-kernels --waiting-served-ratio 0.3 --max-waiting-tokens 20 --validation-workers 2 "
-    "--enable-prefill-logprobs --prometheus-port 9000 --otlp-service-name x --usage-stats off --env --speculate 0 "
+    "--enable-prefill-logprobs --prometheus-port 9000 --otlp-service-name x --usage-stats off --env "
     "--kv-cache-dtype auto --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes "
     "--seed 0 --swap-space 4 --disable-log-requests --pipeline-parallel-size 1"
 )

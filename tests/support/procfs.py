@@ -1,5 +1,6 @@
 """What Linux knows about a process."""
 
+import time
 from pathlib import Path
 
 
@@ -17,10 +18,9 @@ def birth(pid: int) -> int | None:
     return int(fields[19]) if fields and fields[0] not in "ZX" else None
 
 
-def cpu_ticks(pid: int) -> int:
-    fields = stat(pid)
-    assert fields, f"process {pid} is gone"
-    return int(fields[11]) + int(fields[12])
+def cpu_seconds(pid: int) -> float:
+    """From the clock that `clock_getcpuclockid` names. /proc counts ticks, and any work at all may add one."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def memory(pid: int, *names: str) -> int:

@@ -33,13 +33,20 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// Fetches the model once, and starts all its replicas. Cancelling it kills those that have started.
-    /// `title` is the `model_name` of a launch request.
-    pub async fn start(host: &Host, name: &str, title: Option<String>, args: &LaunchArgs) -> Result<Self> {
+    /// Fetches the model once, and starts all its replicas. Gives none if `stop` comes first, by when any that had
+    /// started are gone. `title` is the `model_name` of a launch request.
+    pub async fn start(
+        host: &Host,
+        name: &str,
+        title: Option<String>,
+        args: &LaunchArgs,
+        stop: &CancellationToken,
+    ) -> Result<Option<Self>> {
         args.replica.gpu.explain_unneeded();
         let (source, machine, kernels) = (args.model.source()?, Machine::find(&args.replica)?, model::kernels()?);
         host.resources.check(&machine, args)?;
-        let model = model::prepare(&source, args.model.hub(), &args.replica, machine).await?;
+        let prepared = stop.run_until_cancelled(model::prepare(&source, args.model.hub(), &args.replica, machine));
+        let Some(model) = prepared.await.transpose()? else { return Ok(None) };
         let Model { checkpoint, config, machine, .. } = &model;
         let key = fleet::model_key(name.to_owned(), &source, checkpoint)?;
         let dtype = config.weight_dtype(&checkpoint.dir, args.replica.dtype)?;
@@ -57,13 +64,13 @@ impl Instance {
 
         // The tokenizer loads while the shards do.
         let maker = if title.is_some() { host.models.in_process() } else { host.models.clone() };
-        let spec = match maker.describe(key, &args.model, (checkpoint, config)).await {
-            Ok(spec) => spec,
-            Err(error) => {
+        let spec = match stop.run_until_cancelled(maker.describe(key, &args.model, (checkpoint, config))).await {
+            Some(Ok(spec)) => spec,
+            failed_or_stopped => {
                 for group in groups {
                     group.stop().await;
                 }
-                return Err(error);
+                return failed_or_stopped.transpose().map(|_| None);
             }
         };
         let handle = host.router.add_model(ModelSpec { title, request_limit: args.request_limits, ..spec });
@@ -77,7 +84,7 @@ impl Instance {
                 report.map(|report| (replica, report))
             });
         }
-        Ok(Self { handle, supervisors, kill, _reservation: reservation })
+        Ok(Some(Self { handle, supervisors, kill, _reservation: reservation }))
     }
 
     /// Waits until the last replica has failed for good, and gives its report. Safe to cancel.

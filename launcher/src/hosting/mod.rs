@@ -225,14 +225,14 @@ impl Life {
     async fn run(mut self, title: Option<String>, args: Result<LaunchArgs>, after: Option<Entry>) {
         let start = async {
             if let Some(mut earlier) = after {
-                _ = earlier.stage.wait_for(|stage| *stage != Stage::Downloading).await;
+                _ = self.stop.run_until_cancelled(earlier.stage.wait_for(|stage| *stage != Stage::Downloading)).await;
             }
-            Instance::start(&self.shared.host, &self.name, title, &args?).await
+            Instance::start(&self.shared.host, &self.name, title, &args?, &self.stop).await
         };
-        let outcome = match self.stop.run_until_cancelled(start).await {
-            None => Ok(()),
-            Some(Err(error)) => Err(error),
-            Some(Ok(mut instance)) => {
+        let outcome = match start.await {
+            Ok(None) => Ok(()),
+            Err(error) => Err(error),
+            Ok(Some(mut instance)) => {
                 self.handle = Some(instance.handle.clone());
                 let outcome = self.serve(&mut instance).await;
                 match &outcome {
