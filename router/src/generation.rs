@@ -141,7 +141,8 @@ impl Generation {
     ) -> Self {
         let unfinished = choices.len();
         let choices = choices.into_iter().enumerate().map(|(index, (flight, text))| {
-            let choice = Choice { flight: Some(flight), failure: None, text };
+            // Boxed, since `unfold` moves its state in and out for each chunk.
+            let choice = Box::new(Choice { flight: Some(flight), failure: None, text });
             let chunks = stream::unfold(choice, |mut choice| async { Some((choice.next().await?, choice)) });
             chunks.map(move |chunk| Ok(Chunk { index, prompt: index / fan.generated, ..chunk? })).boxed()
         });

@@ -83,6 +83,8 @@ impl Connection {
         }));
         let mut builder = Builder::new(TokioExecutor::new());
         builder.http1().timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE);
+        // A token's event is so small that copying it costs less than a vectored write.
+        builder.http1().writev(false);
         builder.http2().timer(TokioTimer::new()).keep_alive_interval(KEEP_ALIVE);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
         tokio::select! {

@@ -113,7 +113,9 @@ where
 {
     let mut ticks = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let body = futures_util::stream::unfold(Stream { generation, write, ticks, quiet: true }, |mut stream| async {
+    // Boxed, since `unfold` moves its state in and out for each event.
+    let stream = Box::new(Stream { generation, write, ticks, quiet: true });
+    let body = futures_util::stream::unfold(stream, |mut stream| async {
         Some((Ok::<_, Infallible>(stream.next().await?), stream))
     });
     let headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];

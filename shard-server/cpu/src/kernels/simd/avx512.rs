@@ -87,13 +87,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     fn dot_nibbles(self, codes: &[__m512i; 8], inputs: &[__m512i; 8]) -> __m512i {
         // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
         unsafe {
-            if VNNI {
-                let mut sum = _mm512_setzero_si512();
-                for quad in 0..8 {
-                    sum = _mm512_dpbusd_epi32(sum, codes[quad], inputs[quad]);
-                }
-                return sum;
-            }
             // Sixteen such products fit an `i16`, so they are widened only once.
             let mut sum = _mm512_maddubs_epi16(codes[0], inputs[0]);
             for quad in 1..8 {
