@@ -136,9 +136,20 @@ def test_a_replica_that_cannot_come_back_leaves_the_other_serving(services, tiny
     with client.stream("Hi", ENDLESS) as stream:
         index = busy_replica(client)
         survivor = process.shard_pids(1 - index)
-        for restart in range(8):
+        # A token that reaches the router just after the first death starts the count of eight again.
+        for restart in range(9):
             os.kill(process.event("started a shard", index=restart, replica=index)["pid"], signal.SIGKILL)
-        process.event("going on without a replica")
+            process.wait_for_log(
+                lambda starts=restart + 1: (
+                    len(process.find("started a shard", replica=index)) > starts
+                    or process.find("going on without a replica")
+                ),
+                "a restart, or the end of them",
+            )
+            if process.find("going on without a replica"):
+                break
+        assert process.find("going on without a replica")
+        assert restart >= 7
         assert stream.error is None
     assert client.replicas()[index]["state"] == "failed"
     assert (len(client.complete("Hi", 2).ids), process.living_shards()) == (2, survivor)
