@@ -25,6 +25,7 @@ def test_quantising_on_load_agrees_with_the_cpu(host, services, tmp_path, name, 
     gpu = host.serve(
         model, "--quantize", mode, "--num-shard", shards, "--max-batch-size", 1, STANDIN_GPUS="9.0,9.0,9.0"
     )
-    cpu = services.serve(model, "--quantize", mode)
+    # In 32 bits, the CPU rounds the same weights as a GPU does, and does not rotate them first.
+    cpu = services.serve(model, "--quantize", mode, "--dtype", "float32")
     limits = (0.06, 0.3) if mode == "int4" else (TOLERANCE.mean, TOLERANCE.worst)
     check_scores(name, gpu.ready().score(ids), cpu.ready().score(ids), *limits)

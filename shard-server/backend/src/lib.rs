@@ -16,7 +16,7 @@ use std::ops::Range;
 pub use batch::{Batch, Pick, Slot, Span};
 pub use collective::Collective;
 pub use quantize::Rounded;
-pub use quantized::{GROUP_SIZES, Grid, Layout, PADDING, Quantized};
+pub use quantized::{GROUP_SIZES, Grid, Layout, PADDING, Quantized, ROTATED_GROUP};
 pub use sampling::{
     Choice, Logprobs, MAX_ALTERNATIVES, Masks, SamplingRules, gumbel, random_bits, random_key, random_key_from,
 };
@@ -155,6 +155,8 @@ pub trait Backend: Sized {
     type Buffer;
     /// The paged keys and values of every layer.
     type KvPool;
+    /// Whether it multiplies by [rotated](Layout::rotated) weights. They cannot serve as a table.
+    const TAKES_ROTATED: bool = false;
 
     /// Loads matrices that share an input as one, their outputs side by side. They are all dense, or all quantised
     /// with equal layouts; and all but the last have a multiple of 16 outputs.

@@ -6,7 +6,7 @@
 
 use std::{array::from_fn, ops::Range};
 
-use crate::{Grid, HostMatrix, Layout, Precision, Quantized};
+use crate::{Grid, HostMatrix, Layout, Precision, Quantized, ROTATED_GROUP};
 
 const LANES: usize = 8;
 type Lanes = [f32; LANES];
@@ -40,6 +40,12 @@ impl<'a> Rounded<'a> {
         }
     }
 
+    /// In 8 bits, and [rotated](Layout::rotated).
+    pub fn rotated(matrix: HostMatrix<'a>) -> Self {
+        const _: () = assert!(Rounded::group_size(8) == ROTATED_GROUP);
+        Self { layout: Layout::rotated(matrix.columns.clone()), ..Self::new(matrix, 8) }
+    }
+
     /// How many columns share a scale and a zero point.
     pub const fn group_size(bits: usize) -> usize {
         match bits {
@@ -59,6 +65,12 @@ impl<'a> Rounded<'a> {
         let packed = codes.chunks_exact_mut(layout.columns()).zip(grids.chunks_exact_mut(layout.groups()));
         for (output, (codes, grids)) in outputs.zip(packed) {
             self.groups.read_row(output, &mut values);
+            if layout.rotated {
+                values.as_chunks_mut().0.iter_mut().for_each(rotate);
+                round_row::<64, 255>(&values, codes, grids);
+                values[self.groups.columns.len()..].fill(0.0);
+                continue;
+            }
             match layout.bits {
                 4 => round_row::<32, 15>(&values, &mut row_codes, &mut row_grids),
                 _ => round_row::<64, 255>(&values, &mut row_codes, &mut row_grids),
@@ -99,6 +111,24 @@ impl Quantized for Rounded<'_> {
         }
         self.round(outputs, codes, grids);
     }
+}
+
+/// The Walsh-Hadamard transform, scaled so that an input's unscaled one gives the same dot product as before.
+#[inline(always)]
+fn rotate(group: &mut [f32; ROTATED_GROUP]) {
+    // The transform of an 8 by 8 square is that of its columns and then that of its rows.
+    #[inline(always)]
+    fn columns(mut rows: [Lanes; LANES]) -> [Lanes; LANES] {
+        for distance in [1, 2, 4] {
+            for low in (0..LANES).filter(|low| low & distance == 0) {
+                let (a, b) = (rows[low], rows[low + distance]);
+                (rows[low], rows[low + distance]) = (from_fn(|i| a[i] + b[i]), from_fn(|i| a[i] - b[i]));
+            }
+        }
+        from_fn(|row| from_fn(|column| rows[column][row] * 0.125))
+    }
+    let square = from_fn(|row| std::hint::black_box(&*group).as_chunks().0[row]);
+    group.copy_from_slice(columns(columns(square)).as_flattened());
 }
 
 /// Rounds groups of `SIZE` values to codes from zero to `TOP`.

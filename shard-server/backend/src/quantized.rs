@@ -8,6 +8,8 @@ pub const PADDING: u32 = u32::MAX;
 /// The group sizes that kernels have, largest first.
 pub const GROUP_SIZES: [usize; 3] = [128, 64, 32];
 
+pub const ROTATED_GROUP: usize = 64;
+
 /// Where the inputs of a quantised weight lie once packed: in groups of one size, each with one scale for an output.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
@@ -21,6 +23,9 @@ pub struct Layout {
     pub source_groups: Vec<u32>,
     /// For each packed column, its input or [`PADDING`]. Absent where columns are the inputs in order, then padding.
     pub order: Option<Vec<u32>>,
+    /// Whether each group of packed inputs goes through an unscaled Walsh-Hadamard transform before it meets the codes.
+    /// Only groups of [`ROTATED_GROUP`] 8-bit codes do, and their padding has codes like any other column.
+    pub rotated: bool,
 }
 
 impl Layout {
@@ -45,7 +50,18 @@ impl Layout {
         }
         let inputs = group_of_input.len();
         let in_order = order.iter().copied().take(inputs).eq(0..inputs as u32);
-        Self { bits, inputs, group_size, source_groups, order: (!in_order).then_some(order) }
+        Self { bits, inputs, group_size, source_groups, order: (!in_order).then_some(order), rotated: false }
+    }
+
+    /// The rotated layout of some columns of a source. A group that they cut stays whole.
+    pub fn rotated(columns: Range<usize>) -> Self {
+        let (inputs, before) = (columns.len(), columns.start % ROTATED_GROUP);
+        let groups = columns.start / ROTATED_GROUP..columns.end.div_ceil(ROTATED_GROUP);
+        let input =
+            |column: usize| column.checked_sub(before).filter(|&it| it < inputs).map_or(PADDING, |it| it as u32);
+        let order = (before > 0).then(|| (0..groups.len() * ROTATED_GROUP).map(input).collect());
+        let source_groups = groups.map(|group| group as u32).collect();
+        Self { bits: 8, inputs, group_size: ROTATED_GROUP, source_groups, order, rotated: true }
     }
 
     pub fn groups(&self) -> usize {
@@ -95,7 +111,7 @@ pub trait Quantized: Sync {
     fn layout(&self) -> &Layout;
     fn outputs(&self) -> usize;
     /// Writes `[outputs, packed columns]` unsigned codes, a byte each, and `[outputs, packed groups]` grids.
-    /// Padding has its group's zero point as its code. Sixteen outputs at a time suit every source.
+    /// Unless it is rotated, padding has its group's zero point as its code. Sixteen outputs at a time suit every source.
     fn read(&self, outputs: Range<usize>, codes: &mut [u8], grids: &mut [Grid]);
 }
 

@@ -60,7 +60,8 @@ fn products(isa: Isa, bits: usize) -> Result<()> {
         let (stored_as, load_as) = (Precision::Bf16, Precision::Bf16);
         let dense =
             HostMatrix { bytes: &bytes, stored_as, load_as, stride: inputs, rows: 0..outputs, columns: 0..inputs };
-        let rounded = (bits < 16).then(|| Rounded::new(dense.clone(), bits));
+        let rounded = (bits < 16)
+            .then(|| if bits == 8 { Rounded::rotated(dense.clone()) } else { Rounded::new(dense.clone(), bits) });
         let weight = rounded.as_ref().map_or(HostWeight::Dense(dense), |rounded| HostWeight::Quantized(rounded));
         let host = [HostLinear { weight, bias: None }];
         let load = || cpu.matrix(&host, Activation::Identity).map(drop);

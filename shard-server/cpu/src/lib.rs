@@ -157,6 +157,7 @@ impl Backend for Cpu {
     type Vector = Region<f32>;
     type Buffer = Buffer;
     type KvPool = KvPool;
+    const TAKES_ROTATED: bool = true;
 
     fn matrix(&mut self, parts: &[HostLinear<'_>], activation: Activation) -> Result<Matrix> {
         let matrix = Matrix::stacked(self.isa, &mut self.arena, &mut self.pool, parts, activation)?;

@@ -8,7 +8,7 @@ use shardfleet_checkpoint::{Mlp, ModelConfig, Quantize, Slice};
 use super::names::{Names, Stored};
 use crate::{
     Assignment, Failure,
-    loader::{Loader, Module, Part, gated_matrix, matrix},
+    loader::{Loader, Module, Part, gated_matrix, matrix, table},
 };
 
 pub struct Weights<B: Backend> {
@@ -56,8 +56,7 @@ impl<B: Backend> Weights<B> {
                 names.embedding
             )));
         }
-        let mut vocabulary =
-            |part| matrix(backend, vec![part], config.quantize().map(|_| Quantize::Int8), Activation::Identity);
+        let mut vocabulary = |part| table(backend, part, config.quantize().map(|_| Quantize::Int8));
         let weights = Self {
             embedding: vocabulary(embedding)?,
             output_layer: (!tied).then(|| vocabulary(reader.table(names.output_layer)?)).transpose()?,

@@ -167,7 +167,12 @@ pub fn matrix<B: Backend>(
         let reason = format!("{}: a quantised shard of it needs a multiple of {SEAM} outputs", part.name);
         parts = vec![Part::stacked(&parts).ok_or_else(|| Failure::other(reason))?];
     }
-    with_linears(&parts, quantize, |linears| backend.matrix(linears, activation))
+    with_linears(&parts, quantize, B::TAKES_ROTATED, |linears| backend.matrix(linears, activation))
+}
+
+/// Loads a matrix that has a row for each token. An output layer would lose most from rounded inputs, and gain least.
+pub fn table<B: Backend>(backend: &mut B, part: Part, quantize: Option<Quantize>) -> Result<B::Matrix, Failure> {
+    with_linears(&[part], quantize, false, |linears| backend.matrix(linears, Activation::Identity))
 }
 
 /// Loads a gate and the matrix that it gates.
@@ -176,12 +181,13 @@ pub fn gated_matrix<B: Backend>(
     gate_and_up: &[Part],
     quantize: Option<Quantize>,
 ) -> Result<B::Matrix, Failure> {
-    with_linears(gate_and_up, quantize, |linears| backend.gated_matrix(&linears[0], &linears[1]))
+    with_linears(gate_and_up, quantize, B::TAKES_ROTATED, |linears| backend.gated_matrix(&linears[0], &linears[1]))
 }
 
 fn with_linears<T>(
     parts: &[Part],
     quantize: Option<Quantize>,
+    may_rotate: bool,
     load: impl FnOnce(&[HostLinear<'_>]) -> shardfleet_backend::Result<T>,
 ) -> Result<T, Failure> {
     if let Some(other) = parts.iter().find(|part| part.layout() != parts[0].layout()) {
@@ -191,8 +197,12 @@ fn with_linears<T>(
             parts[0].name, other.name
         )));
     }
-    let rounded: Vec<Option<Rounded<'_>>> =
-        parts.iter().map(|part| Some(Rounded::new(part.dense()?.view(), quantize?.bits()))).collect();
+    let rounded = parts.iter().map(|part| match (part.dense()?.view(), quantize?) {
+        // Whoever runs a model in 32 bits does not want its inputs in 8.
+        (dense, Quantize::Int8) if may_rotate && dense.load_as != Precision::F32 => Some(Rounded::rotated(dense)),
+        (dense, quantize) => Some(Rounded::new(dense, quantize.bits())),
+    });
+    let rounded: Vec<_> = rounded.collect();
     let linears = parts.iter().zip(&rounded).map(|(part, rounded)| HostLinear {
         weight: match (&part.weight, rounded) {
             (_, Some(rounded)) => HostWeight::Quantized(rounded),

@@ -165,7 +165,8 @@ def formats(session: Session) -> None:
             replies = [*generate(server, prompts), list(server.stream(prompts[1], 48, **REPEATING))]
             if server.replica()["drafts_accepted"] == 0:
                 raise Failed("no draft of a repeating text was accepted")
-        with checked_server(session, model, "--quantize", bits, device="cpu") as cpu:
+        # In 32 bits, the CPU rounds the same weights as a GPU does.
+        with checked_server(session, model, "--quantize", bits, "--dtype=float32", device="cpu") as cpu:
             scores = list(map(cpu.score, joined([*prompts, prompts[1]], replies)))
         verdicts.append(agree(session, f"{shape.name} in {bits} against the CPU", replies, scores))
     if not all(verdicts):

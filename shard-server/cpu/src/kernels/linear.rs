@@ -1,7 +1,8 @@
-//! Matrix products, and the kernels for all but 4-bit weights.
+//! Matrix products, and the kernels for all but 4-bit and rotated weights.
 //!
 //! With 16-bit and 8-bit weights, the sum over a group of `i16` inputs is an exact integer, and groups add in order.
-//! Rounding the inputs of 8-bit weights to 8 bits would cost more accuracy than the weights do.
+//! Unless they are rotated, rounding the inputs of 8-bit weights to 8 bits would cost
+//! more accuracy than the weights do.
 
 use std::{ops::Range, sync::Mutex};
 
@@ -11,6 +12,7 @@ use super::{
     output::Output,
     packed::{Grids, Packed},
     pool::Pool,
+    rotated::{self, InputGroup},
     scratch::{FixedInput, Scratch},
     simd::{Simd, vectorised},
     tile::{Tile, accumulate, share, with_rows},
@@ -40,6 +42,11 @@ pub fn linear(pool: &mut Pool, scratch: &mut Scratch, input: &Buffer, matrix: &M
         Panels::Packed(weights) if weights.layout.bits == 4 => {
             return nibbles::multiply(pool, scratch.runs.as_mut().expect(RESERVED), input, (matrix, weights), &out);
         }
+        Panels::Packed(weights) if weights.layout.rotated => {
+            let groups = scratch.groups.as_mut().expect(RESERVED);
+            rotated::round_input((matrix.isa, pool), weights, input, groups);
+            Operands::Rotated { input: groups, weights }
+        }
         Panels::Packed(weights) => {
             let fixed = scratch.fixed.as_mut().expect(RESERVED);
             fixed.fill(matrix.isa, pool, input, Some(weights));
@@ -53,7 +60,8 @@ pub fn linear(pool: &mut Pool, scratch: &mut Scratch, input: &Buffer, matrix: &M
         Panels::Float(weights) => Operands::Float(weights),
     };
     let tile_rows = matrix.isa.tile_rows();
-    let block_rows = (BLOCK_BYTES / (2 * input.stride())).max(MIN_BLOCK_ROWS);
+    let input_bytes = if matches!(operands, Operands::Rotated { .. }) { 1 } else { 2 };
+    let block_rows = (BLOCK_BYTES / (input_bytes * input.stride())).max(MIN_BLOCK_ROWS);
     let (tiles, blocks) = (rows.div_ceil(tile_rows), rows.div_ceil(block_rows));
     let product = Product { input, operands, matrix, tiles, out };
     pool.run(blocks * matrix.panel_count, |task, thread| {
@@ -65,6 +73,7 @@ pub fn linear(pool: &mut Pool, scratch: &mut Scratch, input: &Buffer, matrix: &M
 enum Operands<'a> {
     Fixed { input: &'a FixedInput, weights: &'a [i16], scales: &'a [f32] },
     Bytes { input: &'a FixedInput, weights: &'a Packed, widened: &'a [Mutex<Region<f32>>] },
+    Rotated { input: &'a [InputGroup], weights: &'a Packed },
     Float(&'a [f32]),
 }
 
@@ -82,6 +91,7 @@ struct Product<'a> {
 enum Panel<'a> {
     Fixed(&'a FixedInput, FixedPanel<'a>),
     Bytes(&'a FixedInput, &'a Packed),
+    Rotated(&'a [InputGroup], &'a Packed),
     Float(&'a [f32]),
 }
 
@@ -98,9 +108,21 @@ struct FixedPanel<'a> {
 
 /// Weights to ask for while a tile works: `step` bytes for each line of its panel.
 #[derive(Clone, Copy)]
-struct Prefetch {
+pub(super) struct Prefetch {
     from: *const u8,
     step: usize,
+}
+
+impl Prefetch {
+    /// For a line of two vectors.
+    #[inline(always)]
+    pub fn next_line<S: Simd>(&mut self, simd: S) {
+        simd.prefetch(self.from);
+        if S::LANES > 8 {
+            simd.prefetch(self.from.wrapping_add(64));
+        }
+        self.from = self.from.wrapping_add(self.step);
+    }
 }
 
 impl Product<'_> {
@@ -125,16 +147,20 @@ impl Product<'_> {
             Operands::Bytes { input, weights, .. } => {
                 (Panel::Bytes(input, weights), weights.panel(index).as_ptr_range(), 2 * width)
             }
+            Operands::Rotated { input, weights } => {
+                (Panel::Rotated(input, weights), weights.panel(index).as_ptr_range(), 4 * width)
+            }
             Operands::Float(weights) => (Panel::Float(weights), Range::default(), 0),
         };
         let (bytes, parts) = (stored.end.addr() - stored.start.addr(), tiles.len());
+        let lines = if let Panel::Rotated(..) = panel { bytes / line_bytes } else { depth / 2 };
         for (part, tile) in tiles.enumerate() {
             // One tile streams its own panel. Several fetch a share of the next each, so memory is never idle.
             let prefetch = match parts {
                 1 => Prefetch { from: stored.start.wrapping_add(STREAM_AHEAD_BYTES), step: line_bytes },
                 _ => Prefetch {
                     from: stored.end.wrapping_add(bytes * part / parts),
-                    step: bytes.div_ceil(depth / 2 * parts),
+                    step: bytes.div_ceil(lines * parts),
                 },
             };
             let rows = share(self.input.rows(), self.tiles, tile);
@@ -144,6 +170,10 @@ impl Product<'_> {
                     Panel::Fixed(input, panel) => self.fixed_tile::<S, ROWS>(simd, (input, rows.start), panel, prefetch),
                     Panel::Bytes(input, weights) => {
                         self.byte_tile::<S, ROWS>(simd, (input, rows.start), weights, index, prefetch)
+                    }
+                    Panel::Rotated(input, weights) => {
+                        let input = (&input[rows.start..], self.input.rows());
+                        rotated::tile::<S, ROWS>(simd, input, (weights, index), prefetch)
                     }
                     Panel::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, index),
                 };
@@ -158,18 +188,14 @@ impl Product<'_> {
         simd: S,
         (input, first_row): (&FixedInput, usize),
         panel: FixedPanel<'_>,
-        Prefetch { from: mut ahead, step }: Prefetch,
+        mut ahead: Prefetch,
     ) -> Tile<S, ROWS> {
         let (width, mut totals) = (2 * S::LANES, [[simd.splat(0.0); 2]; ROWS]);
         for (group, weights) in panel.weights.chunks(panel.group_size * width).enumerate() {
             let (inputs, input_scales) = input.tile::<ROWS>(self.input.rows(), first_row, group * panel.group_size);
             let mut sums = [[simd.zero_ints(); 2]; ROWS];
             for (pair, line) in weights.chunks_exact(2 * width).enumerate() {
-                simd.prefetch(ahead);
-                if S::LANES > 8 {
-                    simd.prefetch(ahead.wrapping_add(64));
-                }
-                ahead = ahead.wrapping_add(step);
+                ahead.next_line(simd);
                 // SAFETY: a line holds two vectors of pairs, and a group ends within its chunk.
                 unsafe {
                     let weights = [simd.read_pairs(line.as_ptr()), simd.read_pairs(line[width..].as_ptr())];
@@ -261,7 +287,7 @@ unsafe fn add_products<S: Simd, const ROWS: usize>(
 }
 
 #[inline(always)]
-fn add_scaled<S: Simd, const ROWS: usize>(
+pub(super) fn add_scaled<S: Simd, const ROWS: usize>(
     simd: S,
     totals: &mut Tile<S, ROWS>,
     sums: &[[S::Ints; 2]; ROWS],

@@ -18,6 +18,7 @@ mod output;
 mod packed;
 pub mod peak;
 pub mod pool;
+mod rotated;
 pub mod rows;
 pub mod scratch;
 pub mod simd;

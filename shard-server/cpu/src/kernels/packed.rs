@@ -15,8 +15,9 @@ pub const RUN: usize = 32;
 
 /// Panels are two vectors of outputs wide.
 pub struct Packed {
-    /// `[panel, group]`: a word of grid for each output, then the codes. In 8 bits they are `[input pair, output, 2]`. In
-    /// 4 bits they are `[run, 4, output, 4]`, with the first half of a run in the low nibbles and the rest in the high.
+    /// `[panel, group]`: a word of grid for each output, then the codes. In 8 bits they are `[input pair, output, 2]`, or
+    /// if rotated, `[four inputs, output, 4]`. In 4 bits they are `[run, 4, output, 4]`, with the first half of a run in
+    /// the low nibbles and the rest in the high.
     bytes: Region<u8>,
     pub layout: Layout,
     /// Outputs in a panel.
@@ -105,7 +106,7 @@ impl Packed {
     /// Adds the weights of one output to `out`.
     pub fn add_row(&self, output: usize, out: &mut [f32]) {
         let Self { layout, width, .. } = self;
-        assert!(layout.order.is_none(), "a table has its inputs in order");
+        assert!(layout.order.is_none() && !layout.rotated, "a table has its inputs as they are");
         let (groups, column) = (self.panel(output / width).chunks(self.group_len()), output % width);
         for (group, out) in groups.zip(out[..layout.inputs].chunks_mut(layout.group_size)) {
             let (grids, codes) = group.split_at(4 * width);
@@ -183,6 +184,9 @@ fn pack_panel<const WIDTH: usize>(layout: &Layout, codes: &[u8], grids: &[Grid],
                     (0..4).for_each(|line| {
                         lines[line * WIDTH + column] = (quad(line) | quad(line + 4) << 4).to_ne_bytes()
                     });
+                } else if layout.rotated {
+                    let lines = &mut bytes.as_chunks_mut::<4>().0[..RUN / 4 * WIDTH];
+                    (0..RUN / 4).for_each(|line| lines[line * WIDTH + column] = codes.as_chunks().0[line]);
                 } else {
                     let lines = &mut bytes.as_chunks_mut::<2>().0[..RUN / 2 * WIDTH];
                     (0..RUN / 2).for_each(|line| lines[line * WIDTH + column] = codes.as_chunks().0[line]);

@@ -20,15 +20,17 @@ pub enum Arithmetic {
     Float,
     /// 16-bit and 8-bit weights, by 16-bit inputs.
     Int16,
+    /// Rotated 8-bit weights, by 8-bit inputs.
+    Int8,
     /// 4-bit weights by 8-bit inputs.
     Int4,
 }
 
 impl Arithmetic {
-    pub const ALL: [Self; 3] = [Self::Float, Self::Int16, Self::Int4];
+    pub const ALL: [Self; 4] = [Self::Float, Self::Int16, Self::Int8, Self::Int4];
 
     pub fn name(self) -> &'static str {
-        ["f32", "int16", "int4"][self as usize]
+        ["f32", "int16", "int8", "int4"][self as usize]
     }
 }
 
@@ -36,7 +38,7 @@ impl Arithmetic {
 #[derive(Clone, Copy, Debug)]
 pub struct Peaks {
     pub bytes: f64,
-    multiply_adds: [f64; 3],
+    multiply_adds: [f64; 4],
 }
 
 impl Peaks {
@@ -50,7 +52,7 @@ impl Peaks {
             vectorised!(isa, |simd| read(simd, &values[task * PIECE..][..PIECE]));
         });
         let multiply_adds = Arithmetic::ALL.map(|arithmetic| {
-            let in_a_lane = [1, 2, 32][arithmetic as usize];
+            let in_a_lane = [1, 2, 4, 32][arithmetic as usize];
             best_rate(pool, 16 * pool.threads(), STEPS * CHAINS * isa.lanes() * in_a_lane, |_| {
                 vectorised!(isa, |simd| multiply(simd, arithmetic));
             })
@@ -108,6 +110,7 @@ fn multiply<S: Simd>(simd: S, arithmetic: Arithmetic) {
     match arithmetic {
         Arithmetic::Float => repeat!(float, |sum| simd.mul_add(sum, float, float)),
         Arithmetic::Int16 => repeat!(codes[0], |sum| simd.dot_pairs(sum, sum, codes[0])),
+        Arithmetic::Int8 => repeat!(codes[0], |sum| simd.dot_bytes(sum, codes[0], sum)),
         Arithmetic::Int4 => repeat!(codes[0], |sum| simd.dot_nibbles(&codes, &[sum; 8])),
     }
 }

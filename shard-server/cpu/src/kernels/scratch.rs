@@ -13,6 +13,7 @@ use super::{
     norm::sum_of_squares,
     packed::{Packed, RUN},
     pool::{Disjoint, Pool},
+    rotated::InputGroup,
     simd::{Isa, Simd, vectorised},
 };
 use crate::{
@@ -25,6 +26,7 @@ use crate::{
 pub struct Scratch {
     pub(super) fixed: Option<FixedInput>,
     pub(super) runs: Option<Region<InputRun>>,
+    pub(super) groups: Option<Region<InputGroup>>,
     /// For each thread, one panel of 8-bit weights, widened.
     pub(super) widened: Vec<Mutex<Region<f32>>>,
 }
@@ -46,6 +48,11 @@ impl Scratch {
             Panels::Packed(packed) if packed.layout.bits == 4 => {
                 if self.runs.as_ref().is_none_or(|runs| runs.len() < rows * columns / RUN) {
                     self.runs = Some(arena.resident_zeros(rows * room.div_ceil(RUN))?);
+                }
+            }
+            Panels::Packed(packed) if packed.layout.rotated => {
+                if self.groups.as_ref().is_none_or(|groups| groups.len() < rows * packed.layout.groups()) {
+                    self.groups = Some(arena.resident_zeros(rows * room.div_ceil(packed.layout.group_size))?);
                 }
             }
             _ => {

@@ -107,6 +107,12 @@ impl Simd for Avx2 {
         };
         fn zero_ints() -> __m256i = _mm256_setzero_si256();
         fn dot_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
+        fn dot_bytes(sum: __m256i, codes: __m256i, inputs: __m256i) -> __m256i =
+            _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(codes, inputs), _mm256_set1_epi16(1)));
+        fn swap_lanes(x: __m256, distance: usize) -> __m256 = {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            _mm256_permutevar8x32_ps(x, _mm256_xor_si256(lanes, _mm256_set1_epi32(distance as i32)))
+        };
         fn to_floats(x: __m256i) -> __m256 = _mm256_cvtepi32_ps(x);
     }
 }

@@ -85,6 +85,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     #[inline(always)]
     fn dot_nibbles(self, codes: &[__m512i; 8], inputs: &[__m512i; 8]) -> __m512i {
+        if VNNI {
+            let mut sum = self.zero_ints();
+            for quad in 0..8 {
+                sum = self.dot_bytes(sum, codes[quad], inputs[quad]);
+            }
+            return sum;
+        }
         // SAFETY: `self` proves that the processor has the instructions, and they touch no memory.
         unsafe {
             // Sixteen such products fit an `i16`, so they are widened only once.
@@ -132,6 +139,15 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn zero_ints() -> __m512i = _mm512_setzero_si512();
         fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i =
             if VNNI { vpdpwssd(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) };
+        fn dot_bytes(sum: __m512i, codes: __m512i, inputs: __m512i) -> __m512i = if VNNI {
+            _mm512_dpbusd_epi32(sum, codes, inputs)
+        } else {
+            _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(codes, inputs), _mm512_set1_epi16(1)))
+        };
+        fn swap_lanes(x: __m512, distance: usize) -> __m512 = {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            _mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(distance as i32)), x)
+        };
         fn to_floats(x: __m512i) -> __m512 = _mm512_cvtepi32_ps(x);
     }
 }

@@ -67,12 +67,17 @@ pub trait Simd: Copy {
     fn round(self, x: Self::Floats) -> Self::Floats;
     /// Two to the power `x`, to about one part in five million, and exactly zero from -127 down.
     fn exp2(self, x: Self::Floats) -> Self::Floats;
+    /// Exchanges the lanes whose indices differ in the one bit of `distance`.
+    fn swap_lanes(self, x: Self::Floats, distance: usize) -> Self::Floats;
     fn sum(self, x: Self::Floats) -> f32;
     fn largest(self, x: Self::Floats) -> f32;
 
     fn zero_ints(self) -> Self::Ints;
     /// Adds to each lane the dot product of its pair in `a` and its pair in `b`, wrapping.
     fn dot_pairs(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Adds to each lane the dot product of its four unsigned `codes` and its four signed `inputs`. The first two
+    /// products must add up to an `i16`, and so must the last two.
+    fn dot_bytes(self, sum: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
     fn sub_pairs(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     /// Makes each lane's low `i16` its high one too. The high one must be zero.
     fn double_low(self, x: Self::Ints) -> Self::Ints;

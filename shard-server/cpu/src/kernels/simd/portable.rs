@@ -190,18 +190,28 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn dot_bytes(self, sum: Ints, codes: Ints, inputs: Ints) -> Ints {
+        // SAFETY: both types are plain integers, and of one size.
+        let [codes, inputs] = unsafe { std::mem::transmute::<[Ints; 2], [Pairs; 2]>([codes, inputs]) };
+        let pairs: Pairs = from_fn(|index| {
+            let (code, input) = (codes[index], inputs[index]);
+            ((code & 0xff) * (input << 8 >> 8)).wrapping_add((code >> 8 & 0xff) * (input >> 8))
+        });
+        from_fn(|lane| sum[lane].wrapping_add(i32::from(pairs[2 * lane]) + i32::from(pairs[2 * lane + 1])))
+    }
+
+    #[inline(always)]
     fn dot_nibbles(self, codes: &[Ints; 8], inputs: &[Ints; 8]) -> Ints {
         let mut sum = self.zero_ints();
-        for (codes, inputs) in codes.iter().zip(inputs) {
-            // SAFETY: both types are plain integers, and of one size.
-            let [codes, inputs] = unsafe { std::mem::transmute::<[Ints; 2], [Pairs; 2]>([*codes, *inputs]) };
-            let pairs: Pairs = from_fn(|index| {
-                let (code, input) = (codes[index], inputs[index]);
-                ((code & 0xff) * (input << 8 >> 8)).wrapping_add((code >> 8 & 0xff) * (input >> 8))
-            });
-            sum = from_fn(|lane| sum[lane].wrapping_add(i32::from(pairs[2 * lane]) + i32::from(pairs[2 * lane + 1])));
+        for quad in 0..8 {
+            sum = self.dot_bytes(sum, codes[quad], inputs[quad]);
         }
         sum
+    }
+
+    #[inline(always)]
+    fn swap_lanes(self, x: Floats, distance: usize) -> Floats {
+        from_fn(|lane| x[lane ^ distance])
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-use shardfleet_backend::{Activation, Grid, HostLinear, HostWeight, Layout, Quantized};
+use shardfleet_backend::{Activation, Grid, HostLinear, HostWeight, Layout, Quantized, Rounded};
 
 use super::*;
 use crate::kernels::{linear::linear, matrix::Matrix, packed::RUN, scratch::Scratch};
@@ -227,6 +227,55 @@ fn integer_products_match_the_twin_and_no_row_depends_on_the_others() {
                 stacked.add_row(output, &mut unpacked);
                 assert_eq!(unpacked, weights[output][..unpacked.len()]);
             }
+        }
+    }
+}
+
+fn hadamard_sign(row: usize, column: usize) -> f32 {
+    if (row & column).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 }
+}
+
+#[test]
+fn rotated_products_never_saturate() {
+    let (mut rng, mut arena, mut pool) = (StdRng::seed_from_u64(7), Arena::default(), Pool::new(1).unwrap());
+    let weights = Codes::random(&mut rng, &Layout::rotated(0..64), 5);
+    // Each of these is already whole at the scale that it gets, so the product is exact.
+    let rotated: Rows = [[64, 63], [-64, -63], [127, -127], [0, 127], [-127, 0]]
+        .map(|pair: [i8; 2]| pair.map(f32::from).repeat(32))
+        .into();
+    let unrotate =
+        |row: &Vec<f32>| (0..64).map(|i| (0..64).map(|j| row[j] * hadamard_sign(i, j) / 64.0).sum()).collect();
+    let input: Rows = rotated.iter().map(unrotate).collect();
+    for isa in Isa::available() {
+        let matrix = Matrix::stacked(isa, &mut arena, &mut pool, &[weights.linear()], Activation::Identity).unwrap();
+        for (out, rotated) in product(1, &input, &matrix).iter().zip(&rotated) {
+            assert_close(out, &weights.values().iter().map(|it| dot(rotated, it)).collect::<Vec<_>>(), 2e-6);
+        }
+    }
+}
+
+#[test]
+fn any_slice_of_rotated_weights_is_near_the_dense_one_despite_outliers_and_no_row_depends_on_the_others() {
+    let (mut rng, mut arena, mut pool) = (StdRng::seed_from_u64(8), Arena::default(), Pool::new(2).unwrap());
+    let mut weights = random(&mut rng, 37, 300);
+    let bytes = stored(&mut weights, Precision::Bf16);
+    for (rows, columns) in [(1, 0..300), (13, 0..100), (131, 100..200), (5, 200..300), (3, 64..256), (2, 70..90)] {
+        let mut input = random(&mut rng, rows + 2, columns.len());
+        input[0].fill(0.0);
+        input[1][3] = 40.0;
+        let slice = HostMatrix { columns: columns.clone(), ..host(&bytes, Precision::Bf16, 0..37, 300) };
+        let rounded = Rounded::rotated(slice);
+        let parts = [HostLinear { weight: HostWeight::Quantized(&rounded), bias: None }];
+        for isa in Isa::available() {
+            let matrix = Matrix::stacked(isa, &mut arena, &mut pool, &parts, Activation::Identity).unwrap();
+            let out = product(3, &input, &matrix);
+            for (input, out) in input.iter().zip(&out) {
+                for (weights, &got) in weights.iter().zip(out) {
+                    let typical = (dot(input, input) * dot(weights, weights) / 300.0).sqrt();
+                    assert!((f64::from(got) - dot(input, &weights[columns.clone()])).abs() <= 0.045 * typical);
+                }
+            }
+            assert_eq!(product(1, &input[rows + 1..], &matrix)[0], out[rows + 1]);
         }
     }
 }
