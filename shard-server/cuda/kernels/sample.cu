@@ -44,6 +44,22 @@ template <class Visit> DEVICE void for_each_index(u32 count, Visit visit) {
     for (u32 index = threadIdx.x; index < count; index += SAMPLE_THREADS) visit(index);
 }
 
+// One block reads a whole row, so a pass takes as long as its loads wait. Each thread has several on the way.
+template <class Visit> DEVICE void for_each_logit(const float* logits, u32 vocab, Visit visit) {
+    constexpr u32 AT_ONCE = 16;
+    for (u32 first = threadIdx.x; first < vocab; first += AT_ONCE * SAMPLE_THREADS) {
+        float loaded[AT_ONCE];
+#pragma unroll
+        for (u32 i = 0; i < AT_ONCE; ++i) {
+            loaded[i] = first + i * SAMPLE_THREADS < vocab ? logits[first + i * SAMPLE_THREADS] : 0;
+        }
+#pragma unroll
+        for (u32 i = 0; i < AT_ONCE; ++i) {
+            if (first + i * SAMPLE_THREADS < vocab) visit(first + i * SAMPLE_THREADS, loaded[i]);
+        }
+    }
+}
+
 DEVICE bool has_bit(const u32* bits, u32 index) { return bits[index / 32] >> index % 32 & 1; }
 
 // The random function: SplitMix64 of seed, position and token.
@@ -59,7 +75,8 @@ DEVICE u64 mix(u64 x) {
 DEVICE u64 random_key(u64 seed, u32 position) { return mix(mix(seed + GOLDEN_RATIO) + position * GOLDEN_RATIO); }
 DEVICE u32 random_bits(u64 key, u32 token) { return u32(mix(key + token * GOLDEN_RATIO) >> 32); }
 DEVICE float uniform(u64 key, u32 token) { return (float(random_bits(key, token)) + 0.5f) / 4294967296.0f; }
-DEVICE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
+// Finite even where `uniform` rounds to one, so that the only token left can still be drawn.
+DEVICE float gumbel(float uniform) { return fmaxf(-logf(-log1pf(-uniform)), -1000.0f); }
 
 struct Candidate {
     float value;
@@ -67,10 +84,10 @@ struct Candidate {
 };
 
 // The token of highest value, and of those the first. A NaN never wins. If all are excluded, token 0 is given.
-template <class Value> DEVICE Candidate find_best(u32 vocab, Value value_of) {
+template <class Value> DEVICE Candidate find_best(const float* logits, u32 vocab, Value value_of) {
     Candidate best = {excluded(), 0};
-    for_each_index(vocab, [&](u32 token) {
-        const float value = value_of(token);
+    for_each_logit(logits, vocab, [&](u32 token, float logit) {
+        const float value = value_of(token, logit);
         if (value > best.value) best = {value, token};
     });
     // As integers, these bits have the order of the floats. Adding zero first makes -0 and +0 a tie.
@@ -82,7 +99,7 @@ template <class Value> DEVICE Candidate find_best(u32 vocab, Value value_of) {
 }
 
 DEVICE Candidate find_likeliest(const float* logits, u32 vocab) {
-    return find_best(vocab, [&](u32 token) { return logits[token]; });
+    return find_best(logits, vocab, [](u32, float logit) { return logit; });
 }
 
 // Penalises each token of the history once. A count holds two flags above the number that the frequency penalty uses.
@@ -160,12 +177,14 @@ struct Quota {
     float share;
 };
 
+// Probabilities are in fixed point, where a sum does not depend on its order. 2^40 leaves room for 2^24 tokens.
+DEVICE u64 weight_of(float logit) { return u64(expf(logit) * 1099511627776.0f); }
+DEVICE u64 share_of(u64 total, float share) { return Max{}(u64(double(share) * double(total)), u64(1)); }
+
 // The least distance from `centre` within which the tokens fill the quota, or infinity if they never do.
 //
 // Distances are not negative, so their bits have their order, and a radix select finds the limit in three passes.
-// Probabilities are in fixed point, where a sum does not depend on its order.
 DEVICE float find_limit(const float* logits, u32 vocab, float centre, Quota quota) {
-    constexpr float ONE = 1099511627776.0f;  // 2^40, which leaves room for 2^24 tokens.
     SampleShared& shared = sample_shared();
     Bucket* own = shared.buckets + 2 * threadIdx.x;
     u64 wanted = quota.tokens;
@@ -174,18 +193,17 @@ DEVICE float find_limit(const float* logits, u32 vocab, float centre, Quota quot
         const int shift = max(known - 11, 0);
         own[0] = own[1] = {0, 0};
         sync_block();
-        for_each_index(vocab, [&](u32 token) {
-            const float logit = logits[token];
+        for_each_logit(logits, vocab, [&](u32, float logit) {
             const u32 rest = float_bits(fabsf(logit - centre)) ^ limit;
             if (!(logit > excluded()) || rest >> known != 0) return;
-            const u64 weight = quota.tokens != 0 ? 1 : u64(expf(logit) * ONE);
+            const u64 weight = quota.tokens != 0 ? 1 : weight_of(logit);
             if (weight != 0) shared.buckets[rest >> shift].add(weight);
         });
         sync_block();
 
         const u64 first = own[0].total(), second = own[1].total();
         const RunningWeight running = scan_buckets(first + second);
-        if (wanted == 0) wanted = Max{}(u64(double(quota.share) * double(running.total)), u64(1));
+        if (wanted == 0) wanted = share_of(running.total, quota.share);
         if (wanted > running.total) return infinity();
         const u64 before = running.through_own - first - second;
         if (before < wanted && wanted <= running.through_own) {
@@ -202,20 +220,35 @@ DEVICE float find_limit(const float* logits, u32 vocab, float centre, Quota quot
 }
 
 DEVICE void exclude_beyond(float* logits, u32 vocab, float centre, float limit) {
-    for_each_index(vocab, [&](u32 token) {
-        if (fabsf(logits[token] - centre) > limit) logits[token] = excluded();
+    for_each_logit(logits, vocab, [&](u32 token, float logit) {
+        if (fabsf(logit - centre) > limit) logits[token] = excluded();
     });
 }
 
 // A token's surprise equals the entropy where its logit equals this.
 DEVICE float mean_logit(const float* logits, u32 vocab) {
     float total = 0, weighted = 0;
-    for_each_index(vocab, [&](u32 token) {
-        const float weight = expf(logits[token]);
-        if (weight > 0) total += weight, weighted += weight * logits[token];
+    for_each_logit(logits, vocab, [&](u32, float logit) {
+        const float weight = expf(logit);
+        if (weight > 0) total += weight, weighted += weight * logit;
     });
     total = block_sum(total);
     return block_sum(weighted) / total;
+}
+
+// Unless something after top-p needs the whole nucleus, it is cheaper to ask whether the token drawn is in it.
+DEVICE bool needs_whole_nucleus(const Rules& rules) {
+    return rules.min_p > 0 || rules.typical_p < 1 || rules.logprobs == LOGPROBS_PROCESSED;
+}
+
+DEVICE bool in_nucleus(const float* logits, u32 vocab, float drawn, float top_p) {
+    u64 total = 0, above = 0;
+    for_each_logit(logits, vocab, [&](u32, float logit) {
+        const u64 weight = logit > excluded() ? weight_of(logit) : 0;
+        total += weight, above += logit > drawn ? weight : 0;
+    });
+    total = block_reduce<SAMPLE_THREADS>(total, Sum{}, sample_shared().wide);
+    return block_reduce<SAMPLE_THREADS>(above, Sum{}, sample_shared().wide) < share_of(total, top_p);
 }
 
 // Applies the filters to logits whose largest is zero. Each keeps the tokens nearest to some logit, and their ties.
@@ -224,16 +257,15 @@ DEVICE void filter(float* logits, u32 vocab, const Rules& rules) {
         exclude_beyond(logits, vocab, centre, find_limit(logits, vocab, centre, quota));
     };
     if (rules.top_k > 0 && rules.top_k < vocab) keep(0, {rules.top_k, 0});
-    if (rules.top_p < 1) keep(0, {0, rules.top_p});
+    if (rules.top_p < 1 && needs_whole_nucleus(rules)) keep(0, {0, rules.top_p});
     if (rules.min_p > 0) exclude_beyond(logits, vocab, 0, -logf(rules.min_p));
     if (rules.typical_p < 1) keep(mean_logit(logits, vocab), {0, rules.typical_p});
 }
 
-// The arg-max of logit plus noise. `mark` is a score that some token is known to reach.
-DEVICE u32 draw(const float* logits, u32 vocab, u64 key, float mark) {
-    return find_best(vocab, [&](u32 token) {
-        const float logit = logits[token];
-        if (!(logit > excluded())) return excluded();
+// The arg-max of logit plus noise, among logits above `floor`. `mark` is a score that one of them is known to reach.
+DEVICE u32 draw(const float* logits, u32 vocab, u64 key, float floor, float mark) {
+    return find_best(logits, vocab, [&](u32 token, float logit) {
+        if (!(logit > floor)) return excluded();
         // The noise is below -log(u), so nearly every token is out of reach without its logarithms.
         const float u = uniform(key, token);
         return u > 2 * __expf(logit - mark) ? excluded() : logit + gumbel(u);
@@ -245,7 +277,7 @@ DEVICE void describe(const float* logits, u32 vocab, u32 token, u32 alternatives
     Candidate next = find_likeliest(logits, vocab);
     const float largest = next.value;
     float total = 0;
-    for_each_index(vocab, [&](u32 other) { total += expf(logits[other] - largest); });
+    for_each_logit(logits, vocab, [&](u32, float logit) { total += expf(logit - largest); });
     const float log_total = logf(block_sum(total));
     // `fmaxf` also replaces a NaN.
     const auto logprob = [&](float logit) { return fmaxf(logit - largest - log_total, LEAST_LOGPROB); };
@@ -258,8 +290,7 @@ DEVICE void describe(const float* logits, u32 vocab, u32 token, u32 alternatives
         }
         if (++count == alternatives) break;
         const Candidate last = next;
-        next = find_best(vocab, [&](u32 other) {
-            const float logit = logits[other];
+        next = find_best(logits, vocab, [&](u32 other, float logit) {
             return logit < last.value || (logit == last.value && other > last.token) ? logit : excluded();
         });
     }
@@ -299,11 +330,20 @@ DEVICE Sampled sample_token(const SampleParams& p, const float* raw, u32 index) 
     const float temperature = rules.temperature;
     if (!(temperature > 0 && fabsf(top.value) < infinity())) return {top.token, adjusted};
 
-    for_each_index(p.vocab, [&](u32 token) { logits[token] = (adjusted[token] - top.value) / temperature; });
+    for_each_logit(adjusted, p.vocab, [&](u32 token, float logit) {
+        logits[token] = (logit - top.value) / temperature;
+    });
     filter(logits, p.vocab, rules);
     sync_block();
     const u64 key = random_key(rules.seed, pick.position);
-    return {draw(logits, p.vocab, key, logits[top.token] + gumbel(uniform(key, top.token))), logits};
+    const float mark = logits[top.token] + gumbel(uniform(key, top.token));
+    const bool checked = rules.top_p < 1 && !needs_whole_nucleus(rules);
+    // If a token is outside the nucleus, so is every one that is no likelier.
+    for (float floor = excluded();;) {
+        const u32 token = draw(logits, p.vocab, key, floor, mark);
+        floor = logits[token];
+        if (!checked || !(floor < 0) || in_nucleus(logits, p.vocab, floor, rules.top_p)) return {token, logits};
+    }
 }
 
 // Grid: at most as many blocks as the workspaces have rows. Shared memory: a `SampleShared`.

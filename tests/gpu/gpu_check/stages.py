@@ -46,7 +46,9 @@ def sanitizer(session: Session) -> None:
     for tool, checks in [("memcheck", "primitives,kernels,graphs"), ("racecheck", "primitives,kernels")]:
         checked = (session.binary, "selftest", "--small", "--stages", checks)
         options = ("--target-processes", "all", "--error-exitcode", 9, "--print-limit", 10)
-        result = session.run(program, "--tool", tool, *options, *checked)
+        # racecheck reports hazards inside cuBLAS's own kernels for Hopper.
+        ours = ("--kernel-name-exclude", "kns=nvjet") if tool == "racecheck" else ()
+        result = session.run(program, "--tool", tool, *options, *ours, *checked)
         session.say(f"{tool} exited with status {result.returncode}.")
         if result.returncode != 0:
             session.quote(result.stdout + result.stderr)
