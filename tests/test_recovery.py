@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -134,6 +135,9 @@ def test_a_request_that_keeps_crashing_the_group_fails_alone(services, smol):
 def test_a_crash_loop_ends_with_its_report(services, smol):
     process = services.serve(smol)
     stream = process.ready().stream("Hello", ENDLESS).wait_for_tokens(1)
+    # A token that landed after the first death would reset the count.
+    os.kill(process.shard_pids()[0], signal.SIGSTOP)
+    time.sleep(0.5)
     for crash in range(8):
         os.kill(process.event("started a shard", crash)["pid"], signal.SIGKILL)
     assert process.exit_status() == 1
