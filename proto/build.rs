@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 const PUBLIC: &str = "shardfleet/v1/shardfleet.proto";
 const TOKENIZER: &str = "shardfleet/tokenizer/v1/tokenizer.proto";
-/// It imports shard.proto, the rest of its package.
+/// It imports the rest of its package.
 const SHARD: &str = "shardfleet/shard/v1/peer.proto";
 
 fn main() -> Result<(), Box<dyn Error>> {

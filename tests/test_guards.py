@@ -16,7 +16,7 @@ from support.process import run
 from support.reflection import GENERATION, ReflectionClient
 
 REQUEST = completion("hello", 2)
-OPEN = {"/", "/health", "/livez", "/ping", "/v1/cluster/auth"}
+OPEN = {"/metrics", "/", "/health", "/livez", "/ping", "/v1/cluster/auth"}
 
 
 def bearer(key):

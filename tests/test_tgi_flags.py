@@ -12,7 +12,7 @@ UNNEEDED = shlex.split(
     "--disable-custom-kernels --waiting-served-ratio 0.3 --max-waiting-tokens 20 --validation-workers 2 "
     "--enable-prefill-logprobs --prometheus-port 9000 --otlp-service-name x --usage-stats off --env "
     "--kv-cache-dtype auto --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes "
-    "--seed 0 --swap-space 4 --disable-log-requests --pipeline-parallel-size 1"
+    "--seed 0 --swap-space 4 --disable-log-stats --pipeline-parallel-size 1"
 )
 
 

@@ -35,7 +35,6 @@ const NO_ADAPTERS: Verdict = Refused(&[], "LoRA adapters are not supported; merg
 const ROPE: Verdict = Refused(&[], "RoPE scaling is read from config.json; set `rope_scaling` in a copy of the model");
 const NO_WATERMARK: Verdict = Refused(&[], "watermarking is not supported");
 const NO_TUNNEL: Verdict = Refused(&[], "there is no built-in tunnel; run ngrok beside the server");
-const NO_TRACES: Verdict = Refused(&[], "traces are not exported");
 const CACHE_STAYS: &str = "the prefix cache is always on and changes no output; `cache_salt` keeps requests apart";
 const CHUNKS_STAY: &str = "long prompts are always chunked; raise --max-batch-prefill-tokens to take them in one step";
 
@@ -57,12 +56,10 @@ const TGI: &[Setting] = &[
     ("enable-prefill-logprobs", Switch, ALWAYS_ON),
     ("watermark-gamma", Value, NO_WATERMARK),
     ("watermark-delta", Value, NO_WATERMARK),
-    ("prometheus-port", Value, Unneeded("everything is served on --port; load is at /v1/fleet")),
+    ("prometheus-port", Value, Unneeded("/metrics is served on --port")),
     ("ngrok", Switch, NO_TUNNEL),
     ("ngrok-authtoken", Value, Unneeded("there is no built-in tunnel")),
     ("ngrok-edge", Value, NO_TUNNEL),
-    ("otlp-endpoint", Value, NO_TRACES),
-    ("otlp-service-name", Value, Unneeded("traces are not exported")),
     ("usage-stats", Value, Unneeded("no usage statistics are ever sent")),
     ("attention", Variable, Unneeded("there is one attention kernel")),
     ("prefix-caching", Variable, Refused(ON, CACHE_STAYS)),
@@ -83,14 +80,12 @@ const FLAGS_ONLY: &[Setting] = &[
     ("generation-config", Value, Refused(&["auto"], "the model's generation_config.json always gives the defaults")),
     ("guided-decoding-backend", Value, Unneeded("grammars always use llguidance")),
     ("allowed-origins", Value, Refused(&[], "give each origin to --cors-allow-origin")),
-    ("disable-log-requests", Switch, LOG_LEVEL),
     ("disable-log-stats", Switch, LOG_LEVEL),
     ("uvicorn-log-level", Value, LOG_LEVEL),
     ("enable-prefix-caching", Switch, ALWAYS_ON),
     ("no-enable-prefix-caching", Switch, Refused(&[], CACHE_STAYS)),
     ("enable-chunked-prefill", Switch, ALWAYS_ON),
     ("no-enable-chunked-prefill", Switch, Refused(&[], CHUNKS_STAY)),
-    ("otlp-traces-endpoint", Value, NO_TRACES),
     ("default-chat-template-kwargs", Value, Refused(&[], "send `chat_template_kwargs` with each request")),
     ("enable-auto-tool-choice", Switch, ALWAYS_ON),
     ("tool-call-parser", Value, FROM_TEMPLATE),

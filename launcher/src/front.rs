@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use clap::Args;
+use clap::{Args, builder::BoolishValueParser};
 use shardfleet_checkpoint::{Checkpoint, Files, ModelConfig, Source, fetch};
 use shardfleet_proto::transport::{Address, ClusterToken, Listener};
 use shardfleet_router::{
@@ -21,6 +21,7 @@ use crate::{
     limits::{KeyArgs, LimitArgs},
     options::{AddressArgs, GraceArgs, ModelArgs, TokenArgs, positive, timeout},
     signals::{Signals, Stop},
+    telemetry::{Telemetry, TelemetryArgs},
 };
 
 #[derive(Args)]
@@ -47,6 +48,9 @@ pub struct FrontArgs {
     /// How long open requests wait for shards that are restarting
     #[arg(long, env = "SHARDFLEET_RESTART_TIMEOUT", default_value = "300", value_parser = timeout, value_name = "SECONDS")]
     restart_timeout: Duration,
+    /// Log no line for each request
+    #[arg(long, env = "SHARDFLEET_DISABLE_LOG_REQUESTS", value_parser = BoolishValueParser::new())]
+    disable_log_requests: bool,
     #[command(flatten)]
     pub grace: GraceArgs,
     #[command(flatten)]
@@ -64,6 +68,8 @@ pub struct FrontArgs {
     keys: KeyArgs,
     #[command(flatten)]
     limits: LimitArgs,
+    #[command(flatten)]
+    telemetry: TelemetryArgs,
 }
 
 impl FrontArgs {
@@ -147,6 +153,7 @@ pub struct Front<'a> {
     address: SocketAddr,
     server: JoinHandle<std::io::Result<()>>,
     membership: Option<JoinHandle<()>>,
+    telemetry: Telemetry,
 }
 
 impl<'a> Front<'a> {
@@ -169,7 +176,9 @@ impl<'a> Front<'a> {
             max_queue_time: args.max_queue_time,
             restart_timeout,
             routing: args.routing,
+            log_requests: !args.disable_log_requests,
         });
+        let telemetry = Telemetry::start(&args.telemetry, "shardfleet-router", Some(&router))?;
         let mut membership = None;
         if let Some(store) = args.fleet.store().await? {
             let cluster_token = models.cluster_token.clone();
@@ -184,7 +193,7 @@ impl<'a> Front<'a> {
             tracing::warn!("anyone who can reach {address} can use the model: set --api-key");
         }
         let server = tokio::spawn(router.clone().serve_guarded(listener, guards));
-        Ok(Self { args, router, models, address, server, membership })
+        Ok(Self { args, router, models, address, server, membership, telemetry })
     }
 
     /// Serves until a signal has been honoured, or until `failed` says that there is no reason to go on.
@@ -216,7 +225,9 @@ impl<'a> Front<'a> {
         if let Some(membership) = self.membership {
             membership.await?;
         }
-        outcome.and(self.server.await?.context("the server failed"))
+        let served = self.server.await?.context("the server failed");
+        self.telemetry.flush().await;
+        outcome.and(served)
     }
 
     fn announce(&self, model: &str) {
@@ -235,5 +246,6 @@ impl<'a> Front<'a> {
         };
         let key = if self.args.guards.has_keys() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
         tracing::info!("try: curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'");
+        tracing::info!("the console is at {url}/ui");
     }
 }

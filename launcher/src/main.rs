@@ -24,6 +24,7 @@ mod serve;
 mod shard;
 mod signals;
 mod supervisor;
+mod telemetry;
 mod tokenizer;
 
 use std::{io, process::ExitCode};

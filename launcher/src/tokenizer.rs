@@ -8,6 +8,7 @@ use shardfleet_proto::transport::{Address, Listener};
 use crate::{
     options::{ModelArgs, TokenArgs},
     signals::Signals,
+    telemetry::{Telemetry, TelemetryArgs},
 };
 
 #[derive(Args)]
@@ -22,16 +23,21 @@ pub struct TokenizerArgs {
     token: TokenArgs,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    telemetry: TelemetryArgs,
 }
 
 pub async fn run(args: TokenizerArgs) -> Result<()> {
     let (source, mut signals) = (args.model.source()?, Signals::listen()?);
     let listener = Listener::bind(&args.listen, args.token.token()?).await?;
+    let telemetry = Telemetry::start(&args.telemetry, "shardfleet-tokenizer", None)?;
     let serving = async {
         let tokenizer = args.model.tokenizer(&fetch(&source, Files::Metadata, &args.model.hub()).await?.dir).await?;
         tracing::info!(address = %listener.address(), "listening");
         let name = args.served_model_name.unwrap_or(source.model_id);
         Ok(shardfleet_tokenizer::serve(listener, name, tokenizer).await?)
     };
-    signals.unless_stopped(serving).await.map(drop)
+    let outcome = signals.unless_stopped(serving).await.map(drop);
+    telemetry.flush().await;
+    outcome
 }

@@ -1,5 +1,6 @@
 //! The gRPC protocols of shardfleet, and the transport that its internal services share.
 
+pub mod trace;
 pub mod transport;
 
 /// The public API, `shardfleet.v1`.

@@ -130,7 +130,7 @@ impl fmt::Debug for ClusterToken {
     }
 }
 
-/// Adds the cluster token to outgoing calls.
+/// Adds the cluster token, and the current trace if there is one, to outgoing calls.
 #[derive(Clone, Debug)]
 pub struct PresentToken(Option<ClusterToken>);
 
@@ -139,6 +139,7 @@ impl Interceptor for PresentToken {
         if let Some(token) = &self.0 {
             request.metadata_mut().insert(TOKEN_HEADER, token.0.clone());
         }
+        crate::trace::pass_on(request.metadata_mut());
         Ok(request)
     }
 }

@@ -23,6 +23,7 @@ use crate::{
     quota::{KeyLimits, Quotas},
     replica::Routing,
     request::RequestLimits,
+    telemetry::{Call, Tallies},
 };
 
 /// The derived bound on open requests is never below this.
@@ -45,6 +46,8 @@ pub struct RouterOptions {
     /// How long a request waits for a replica to come back.
     pub restart_timeout: Duration,
     pub routing: Routing,
+    /// Whether each request gets a log line.
+    pub log_requests: bool,
 }
 
 /// Serves models over HTTP and gRPC. Clones share everything.
@@ -64,6 +67,7 @@ pub(crate) struct Shared {
     /// Present with Redis.
     pub roster: Mutex<Option<Roster>>,
     pub quotas: Quotas,
+    pub tallies: Tallies,
     admission: Mutex<Admission>,
     /// One permit for each of `validation_workers`.
     workers: Arc<Semaphore>,
@@ -100,6 +104,7 @@ impl Router {
             lifecycle: OnceLock::new(),
             roster: Mutex::default(),
             quotas: Quotas::new(options.key_limits),
+            tallies: Tallies::default(),
             admission: Mutex::default(),
             workers: Arc::new(Semaphore::new(options.limits.validation_workers.clamp(1, Semaphore::MAX_PERMITS))),
             changes: watch::Sender::default(),
@@ -114,7 +119,8 @@ impl Router {
     }
 
     pub(crate) fn insert(&self, spec: ModelSpec, discovered: bool) -> Arc<Model> {
-        let model = Model::new(spec, discovered, &self.0.options, self.0.changes.clone());
+        let tally = self.0.tallies.of_model(&spec.key.name);
+        let model = Model::new(spec, discovered, &self.0.options, self.0.changes.clone(), tally);
         lock(&self.0.models).push(model.clone());
         self.0.changes.send_replace(());
         model
@@ -240,6 +246,7 @@ impl Router {
             .rev()
             .filter(|model| model.key.name == name)
             .min_by_key(rank)
+            .inspect(|model| Call::current().names(&model.tally))
             .cloned()
             .ok_or_else(|| Error::UnknownModel { asked: name.to_owned(), served: self.names() })
     }

@@ -13,6 +13,7 @@ use shardfleet_tokenizer::Tokenizer;
 
 use crate::{
     chat::Said, detokenizer::Detokenizer, error::Error, front::Slot, quota::Meter, replica::Flight, request::Fan,
+    telemetry::Call,
 };
 
 /// Bounds one message, and the time for which a reader that fell behind keeps a thread.
@@ -125,6 +126,7 @@ pub(crate) struct Generation {
     meter: Option<Meter>,
     /// Given up as soon as the reply ends, so that a client may send its next request the moment it sees the end.
     slot: Option<Slot>,
+    call: Call,
     fan: Fan,
     unfinished: usize,
     usage: Usage,
@@ -153,6 +155,7 @@ impl Generation {
             pending,
             meter,
             slot: Some(slot),
+            call: Call::current(),
             fan,
             unfinished,
             usage,
@@ -163,8 +166,12 @@ impl Generation {
     pub async fn next(&mut self) -> Option<Result<Chunk, Error>> {
         let next = self.choices.next().await?.map(|chunk| self.count(chunk));
         if next.as_ref().map_or(true, |chunk| chunk.last) {
+            match &next {
+                Ok(_) => self.call.completed(self.usage.cached_tokens),
+                Err(error) => self.call.failed(error),
+            }
             self.choices.clear();
-            (self.pending, self.slot, self.meter) = Default::default();
+            (self.pending, self.slot, self.meter, self.call) = Default::default();
         }
         Some(next)
     }
@@ -177,6 +184,7 @@ impl Generation {
         if let Some(finish) = chunk.finish {
             self.choices.extend(self.pending.next());
             self.unfinished -= 1;
+            self.call.choice_ended(finish.reason == Reason::Length);
             // A prompt's later choices find what its first has computed, which is no saving to report.
             if chunk.index.is_multiple_of(self.fan.generated) {
                 self.usage.cached_tokens += finish.cached_tokens;

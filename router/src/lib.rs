@@ -10,11 +10,14 @@
 //! 4. `engine` schedules it and exchanges steps with the shards. It sees token ids, never text.
 //! 5. `generation` gathers its choices on the client's own task. `detokenizer` turns the ids of each into text, applies
 //!    stop strings, and has `chat` separate reasoning and tool calls.
+//!
+//! `telemetry` watches all of it.
 
 mod admission;
 mod api;
 mod chat;
 mod cluster;
+mod console;
 mod constraint;
 mod defaults;
 mod detokenizer;
@@ -31,6 +34,7 @@ mod request;
 mod server;
 mod start;
 mod stop;
+mod telemetry;
 mod tokenize;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -45,6 +49,7 @@ pub use model::{ModelKey, ModelSpec};
 pub use quota::KeyLimits;
 pub use replica::Routing;
 pub use request::RequestLimits;
+pub use telemetry::{Buckets, Kind, Labels, Sink};
 
 /// One request's panic must not take the others with it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

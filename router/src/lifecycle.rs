@@ -12,6 +12,7 @@ use crate::{
     lock,
     model::Model,
     replica::{Driver, Replica},
+    telemetry::ReplicaTally,
 };
 
 /// Starts and stops models for whoever holds the admin key.
@@ -71,8 +72,9 @@ impl ModelHandle {
     /// Drives a group of shards that no other router will. `devices` names the device of each rank.
     pub fn add_replica(&self, spec: ReplicaSpec, devices: Vec<String>) -> ReplicaHandle {
         let (id, key) = (self.router.next_replica_id(), self.model.key.clone());
-        let engine = Arc::new(Engine::spawn(&key.name, &id, spec, false, self.model.changes.clone()));
-        let replica = Replica::new(id, key, true, Driver::Engine(engine.clone()));
+        let tally = ReplicaTally::new(self.model.tally.clone());
+        let engine = Arc::new(Engine::spawn(&key.name, &id, spec, false, self.model.changes.clone(), tally.clone()));
+        let replica = Replica::new(id, key, true, Driver::Engine(engine.clone()), tally);
         *lock(&replica.devices) = devices;
         self.model.pin(replica);
         ReplicaHandle(engine)

@@ -24,6 +24,7 @@ use crate::{
     lock,
     replica::{Candidate, Chooser, Glance, Replica},
     request::ValidRequest,
+    telemetry::{Call, ModelTally},
 };
 
 /// How often a tokenizer service is tried, and how long it may take.
@@ -71,6 +72,7 @@ pub(crate) struct Model {
     pub changes: watch::Sender<()>,
     /// Places among the router's open requests that are this model's.
     pub open: AtomicUsize,
+    pub tally: Arc<ModelTally>,
     /// Why it takes no new request, ever again.
     pub stopping: OnceLock<String>,
     /// Why even open requests fail.
@@ -90,7 +92,13 @@ pub(crate) enum Placement {
 }
 
 impl Model {
-    pub fn new(spec: ModelSpec, discovered: bool, options: &RouterOptions, changes: watch::Sender<()>) -> Arc<Self> {
+    pub fn new(
+        spec: ModelSpec,
+        discovered: bool,
+        options: &RouterOptions,
+        changes: watch::Sender<()>,
+        tally: Arc<ModelTally>,
+    ) -> Arc<Self> {
         let ModelSpec { key, title, tokenizer, encoder, end_tokens, defaults, request_limit } = spec;
         let model = Arc::new(Self {
             key,
@@ -107,6 +115,7 @@ impl Model {
             restart_timeout: options.restart_timeout,
             changes,
             open: AtomicUsize::new(0),
+            tally,
             stopping: OnceLock::new(),
             closed: OnceLock::new(),
             replicas: Mutex::default(),
@@ -280,7 +289,10 @@ impl Model {
         if matches!(&input, Input::Text { text, .. } if text.is_empty()) {
             return Err(Error::invalid(field, "is empty, but at least 1 token is needed"));
         }
-        self.encoder.encode(input).await.map_err(|error| Error::encoding(field, error))
+        Call::current()
+            .during("tokenize", self.encoder.encode(input))
+            .await
+            .map_err(|error| Error::encoding(field, error))
     }
 }
 

@@ -30,7 +30,7 @@ impl Router {
     /// Serves until [`Self::shutdown`]. Call it once.
     pub async fn serve_guarded(self, mut listener: TcpListener, guards: Guards) -> io::Result<()> {
         let (routes, health) = api::routes(self.clone());
-        let (routes, connections) = (guards.around(routes), TaskTracker::new());
+        let (routes, connections) = (guards.around(routes, self.clone()), TaskTracker::new());
         let accept = async {
             loop {
                 // This waits out errors such as too many open files.

@@ -14,6 +14,7 @@ use crate::{
     model::Model,
     replica::Flight,
     request::{Bounds, Draft, Prompt},
+    telemetry::Call,
 };
 
 /// Prompts as tokens.
@@ -34,7 +35,8 @@ impl Router {
         mut draft: Draft,
     ) -> Result<(Generation, Context), Error> {
         let (received, options, owner) = (Instant::now(), self.options(), Caller::current().owner);
-        let limits = options.limits;
+        let (limits, call) = (options.limits, Call::current());
+        call.begin(if matches!(prompts[..], [Prompt::Chat(_)]) { "chat" } else { "text_completion" });
         let model = self.model(model)?;
         let fan = draft.fan(prompts.len(), &limits)?;
         let group = model.accepting()?;
@@ -54,7 +56,9 @@ impl Router {
         let requests = draft.validate(ids, fan, grammar, bounds)?;
         let prompts: Vec<_> = requests.iter().step_by(fan.generated).map(|each| each.tokens.prompt.clone()).collect();
         let prompt_tokens = prompts.iter().map(Vec::len).sum();
-        let meter = self.charge(prompt_tokens).await?;
+        let meter = self.charge(prompt_tokens).await.inspect_err(|error| call.failed(error))?;
+        call.accepted(prompt_tokens);
+        call.generates(&requests[0]);
 
         let (name, tokenizer) = (model.key.name.clone(), model.tokenizer.clone());
         let queue = async {

@@ -8,6 +8,7 @@ use crate::{
     Router,
     error::Error,
     request::{Prompt, check_vocabulary},
+    telemetry::Call,
 };
 
 pub(crate) struct Tokenized {
@@ -35,7 +36,8 @@ impl Router {
             Prompt::Text { text, add_special_tokens } if with_spans => (Vec::new(), text, add_special_tokens),
             Prompt::Text { text, add_special_tokens } => {
                 let input = Input::Text { text: text.clone(), add_special_tokens };
-                (model.encoder.encode(input).await.map_err(failed)?.ids, text, add_special_tokens)
+                let encoded = Call::current().during("tokenize", model.encoder.encode(input)).await;
+                (encoded.map_err(failed)?.ids, text, add_special_tokens)
             }
             Prompt::Chat(conversation) => {
                 let encoded = model.encode(field, Input::Chat(conversation.for_template(&model.dialect).0)).await?;

@@ -8,6 +8,7 @@ mod decoder;
 mod device;
 mod drafts;
 mod loader;
+mod memory;
 pub mod profile;
 mod rendezvous;
 pub mod runner;
@@ -69,7 +70,7 @@ pub async fn run(
     let (session, jobs) = Session::new((*rank == 0).then(|| Grammars::new(dir.clone(), config.vocab_size)));
     let (lost_sender, mut lost) = mpsc::channel(1);
     let (rendezvous, joins) = Rendezvous::new(&options, lost_sender);
-    let server = listener.serve(service::routes(session.clone(), joins));
+    let server = listener.serve(service::routes(session.clone(), joins).add_service(memory::service(&options)));
 
     let (ended, device) = oneshot::channel();
     let device_session = Arc::clone(&session);

@@ -7,6 +7,7 @@ use shardfleet_proto::{
         DESCRIPTORS, DecodeRequest, DecodeResponse, EncodeRequest, EncodeResponse,
         tokenizer_server::{self, TokenizerServer},
     },
+    trace,
     transport::{Listener, MAX_MESSAGE_BYTES},
 };
 use tokio::sync::mpsc;
@@ -87,6 +88,7 @@ impl Service {
 #[tonic::async_trait]
 impl tokenizer_server::Tokenizer for Service {
     async fn encode(&self, request: Request<EncodeRequest>) -> Result<Response<EncodeResponse>, Status> {
+        let _span = trace::serving("encode", request.metadata(), ("gen_ai.request.model", &self.model));
         self.check_model(&request.get_ref().model)?;
         let encoded = self.encoder.encode(wire::input(request.into_inner())?).await.map_err(wire::status)?;
         Ok(Response::new(EncodeResponse { ids: encoded.ids, rendered: encoded.rendered.unwrap_or_default() }))

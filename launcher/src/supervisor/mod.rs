@@ -104,7 +104,7 @@ impl Supervisor {
             }
             let back_off = FIRST_BACK_OFF * (1 << (failures - 1));
             tracing::error!(model = self.spec.model, replica = self.spec.replica, "{report}");
-            replica.note_failure(report.to_string().lines().next().unwrap_or_default().to_owned());
+            replica.note_failure(report.to_string().lines().take(2).collect::<Vec<_>>().join("; "));
             tracing::info!(failures, "restarting the group in {:.1} s", back_off.as_secs_f32());
             tokio::time::sleep(back_off).await;
             if let Err(error) = self.start_group() {

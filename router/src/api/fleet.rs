@@ -2,7 +2,7 @@
 
 use axum::{Json, extract::State};
 use serde::Serialize;
-use shardfleet_proto::v1;
+use shardfleet_proto::{shard, v1};
 use utoipa::ToSchema;
 
 use crate::{Router, lifecycle::Launch, lock, replica::Driver};
@@ -58,6 +58,7 @@ struct Replica {
     idle_seconds: f64,
     kv_blocks_total: u32,
     kv_blocks_used: u64,
+    traffic: Traffic,
     shards: Vec<Shard>,
     /// By rank.
     devices: Vec<String>,
@@ -68,6 +69,37 @@ struct Replica {
 struct Shard {
     rank: usize,
     address: String,
+    /// Of its GPU, or on the CPU its resident memory. Null while it is not known.
+    memory_used_bytes: Option<u64>,
+    memory_total_bytes: Option<u64>,
+}
+
+/// What a replica has served under its router.
+#[derive(Serialize, ToSchema)]
+struct Traffic {
+    prompt_tokens: u64,
+    cached_tokens: u64,
+    generated_tokens: u64,
+    /// Sequences that have had a first token, and how long they waited for it in all.
+    first_tokens: u64,
+    first_token_seconds: f64,
+    /// Tokens after a first, and how long after the token before they came in all.
+    later_tokens: u64,
+    later_token_seconds: f64,
+}
+
+impl From<shard::Traffic> for Traffic {
+    fn from(traffic: shard::Traffic) -> Self {
+        Self {
+            prompt_tokens: traffic.prompt_tokens,
+            cached_tokens: traffic.cached_tokens,
+            generated_tokens: traffic.generated_tokens,
+            first_tokens: traffic.first_tokens,
+            first_token_seconds: traffic.first_token_seconds,
+            later_tokens: traffic.later_tokens,
+            later_token_seconds: traffic.later_token_seconds,
+        }
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -147,6 +179,11 @@ impl Replica {
             Driver::Peer(peer) => Some(peer.id.clone()),
         };
         let report = replica.report();
+        let shard = |(rank, address)| {
+            let memory = report.memory.iter().find(|memory| memory.rank as usize == rank);
+            let (memory_used_bytes, memory_total_bytes) = memory.map(|it| (it.used_bytes, it.total_bytes)).unzip();
+            Shard { rank, address, memory_used_bytes, memory_total_bytes }
+        };
         Self {
             id: report.id,
             state: report.state,
@@ -165,8 +202,9 @@ impl Replica {
             idle_seconds: report.idle_seconds,
             kv_blocks_total: report.group.as_ref().map_or(0, |group| group.num_blocks),
             kv_blocks_used: report.kv_blocks_used,
+            traffic: report.traffic.unwrap_or_default().into(),
             fingerprint: report.group.map(|group| group.fingerprint),
-            shards: report.shards.into_iter().enumerate().map(|(rank, address)| Shard { rank, address }).collect(),
+            shards: report.shards.into_iter().enumerate().map(shard).collect(),
             devices: report.devices,
             last_failure: report
                 .last_failure

@@ -22,7 +22,7 @@ pub(crate) use body::parse_json;
 pub(crate) use grpc::keep_health_true;
 use tonic_health::server::HealthReporter;
 
-use crate::Router;
+use crate::{Router, console, telemetry};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -48,6 +48,10 @@ pub(crate) fn routes(router: Router) -> (axum::Router, HealthReporter) {
         .route("/health", get(status::health))
         .route("/livez", get(status::livez))
         .route("/v1/fleet", get(fleet::fleet))
+        .route("/metrics", get(telemetry::text::metrics))
+        .route("/ui", get(console::page))
+        .route("/ui/", get(console::without_slash))
+        .route("/ui/{file}", get(console::file))
         .route("/openapi.json", get(openapi::document))
         .route("/api-doc/openapi.json", get(openapi::document))
         .route("/docs", get(openapi::page))

@@ -31,6 +31,7 @@ use super::{fleet, models, openai, status, tgi, tokens};
         status::health,
         status::livez,
         fleet::fleet,
+        crate::telemetry::text::metrics,
     )
 )]
 struct Api;

@@ -32,6 +32,7 @@ use crate::{
     lock,
     model::ModelKey,
     replica::{Driver, Replica},
+    telemetry::ReplicaTally,
 };
 
 /// After this many leases without reaching its shards, a router lets another try: the fault may be its own.
@@ -200,8 +201,8 @@ impl Member {
                     step_timeout: self.step_timeout,
                     restart_timeout: self.router.options().restart_timeout,
                 };
-                let engine =
-                    Arc::new(Engine::spawn(&listing.model.name, id, spec, true, self.router.0.changes.clone()));
+                let (changes, tally) = (self.router.0.changes.clone(), found.replica.tally.clone());
+                let engine = Arc::new(Engine::spawn(&listing.model.name, id, spec, true, changes, tally));
                 found.replica.set_driver(Driver::Engine(engine.clone()));
                 found.held = Some(Held {
                     engine,
@@ -243,8 +244,9 @@ impl Member {
                 let key = report.as_ref().map(|(_, key, _)| key).or(listing.map(|listing| &listing.model));
                 let Some(key) = key.or(remembered).cloned() else { continue };
                 found = found.filter(|found| found.replica.key == key);
+                let tally = || ReplicaTally::new(self.router.0.tallies.of_model(&key.name));
                 let found = found.get_or_insert_with(|| Found {
-                    replica: Replica::new(id.clone(), key, false, Driver::Nobody),
+                    replica: Replica::new(id.clone(), key.clone(), false, Driver::Nobody, tally()),
                     held: None,
                     unowned_since: Instant::now(),
                     gave_up: false,

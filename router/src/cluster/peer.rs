@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use opentelemetry::context::FutureExt;
 use shardfleet_proto::{
     shard::{
         Grammar, PROTOCOL_VERSION, PrepareOnRequest, ReplicaReport, Report, WatchRequest, peer_client::PeerClient,
@@ -135,9 +136,10 @@ impl Peer {
         let (events, ticket) = Ticket::detached();
         if let Some((mut client, lost)) = self.with_contact(|contact| (contact.client.clone(), contact.lost.clone())) {
             let request = wire::encode_submission(replica, submission);
+            let trace = opentelemetry::Context::current();
             tokio::spawn(async move {
                 let relay = async {
-                    let mut stream = client.forward(request).await.ok()?.into_inner();
+                    let mut stream = client.forward(request).with_context(trace).await.ok()?.into_inner();
                     loop {
                         for event in stream.message().await.ok()??.events {
                             events.send(wire::decode_event(event)?).ok()?;

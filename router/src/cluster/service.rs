@@ -11,6 +11,7 @@ use shardfleet_proto::{
         ForwardEvents, ForwardRequest, PROTOCOL_VERSION, PrepareOnRequest, Prepared, Report, WatchRequest,
         peer_server::{Peer, PeerServer},
     },
+    trace,
     transport::MAX_MESSAGE_BYTES,
 };
 use tonic::{Request, Response, Status, service::Routes};
@@ -70,15 +71,16 @@ impl Peer for Service {
 
     async fn forward(&self, request: Request<ForwardRequest>) -> Result<Response<Self::ForwardStream>, Status> {
         let replica = self.replica(&request.get_ref().replica)?;
+        let span = trace::serving("forward", request.metadata(), ("shardfleet.replica", &replica.id));
         let submission = wire::decode_submission(request.into_inner());
         let stay = replica.submit(submission.ok_or_else(|| Status::invalid_argument("the sequence cannot run"))?);
-        let batches = unfold(Some(stay), |stay| async {
-            let mut stay = stay?;
+        let batches = unfold(Some((stay, span)), |open| async {
+            let (mut stay, span) = open?;
             let mut events = vec![stay.next().await];
             events.extend(std::iter::from_fn(|| stay.try_next()).take(MOST_EVENTS - 1));
             let goes_on = !events.iter().any(|event| event.is_last());
             let events = events.into_iter().map(wire::encode_event).collect();
-            Some((Ok(ForwardEvents { events }), goes_on.then_some(stay)))
+            Some((Ok(ForwardEvents { events }), goes_on.then_some((stay, span))))
         });
         Ok(Response::new(batches.boxed()))
     }

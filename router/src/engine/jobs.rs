@@ -5,6 +5,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::Instant,
 };
 
 use shardfleet_proto::shard::{self, Group, SamplingRules, StepResult};
@@ -12,23 +13,27 @@ use shardfleet_scheduler::{Load, RequestId, Sampled, Scheduler, Step};
 use tracing::{debug, warn};
 
 use super::{Event, Events, Submission, Update, wire};
+use crate::telemetry::{JobClock, ReplicaTally, StepFacts, StepRecorder};
 
 struct Job {
     rules: Arc<SamplingRules>,
     seed: u64,
     started: bool,
     events: Events,
+    clock: JobClock,
 }
 
 pub(super) struct Jobs {
     group: Arc<Group>,
     scheduler: Scheduler,
     open: HashMap<RequestId, Job>,
+    recorder: StepRecorder,
 }
 
 impl Jobs {
-    pub fn new(group: Arc<Group>) -> Self {
-        Self { scheduler: Scheduler::new(wire::limits(&group)), group, open: HashMap::new() }
+    pub fn new(group: Arc<Group>, tally: Arc<ReplicaTally>) -> Self {
+        let recorder = StepRecorder::new(tally);
+        Self { scheduler: Scheduler::new(wire::limits(&group)), group, open: HashMap::new(), recorder }
     }
 
     pub fn load(&self) -> Load {
@@ -39,8 +44,9 @@ impl Jobs {
     pub fn submit(&mut self, submission: Submission, events: Events) {
         let Submission { id, fingerprint, tokens, resume, rules, seed } = submission;
         debug!(request = id.0, prompt_tokens = tokens.prompt.len(), max_tokens = tokens.max_tokens, "queued a request");
+        let clock = JobClock::new(tokens.prompt.len());
         if fingerprint == self.group.fingerprint && self.scheduler.resume(id, tokens, resume).is_ok() {
-            self.open.insert(id, Job { rules, seed, started: false, events });
+            self.open.insert(id, Job { rules, seed, started: false, events, clock });
         }
     }
 
@@ -57,6 +63,7 @@ impl Jobs {
         let message = wire::encode_step(&mut step, |id| {
             let job = self.open.get_mut(&id).expect("the request is open");
             if !std::mem::replace(&mut job.started, true) {
+                self.recorder.left_queue(&job.clock);
                 _ = job.events.send(Event::Started);
             }
             SamplingRules { seed: job.seed, ..SamplingRules::clone(&job.rules) }
@@ -65,7 +72,7 @@ impl Jobs {
     }
 
     /// Hands a step's result to the clients and returns how many tokens they got, or says why it is not believable.
-    pub fn commit(&mut self, step: Step, result: StepResult) -> Result<u64, String> {
+    pub fn commit(&mut self, step: Step, result: StepResult, facts: &StepFacts) -> Result<u64, String> {
         self.scheduler.record_time(&step, f64::from(result.busy_micros) / 1e6);
         let mut results = wire::align_results(&step, result, self.group.vocab_size)?;
         for (work, result) in step.work.iter().zip(&results).filter(|(_, result)| !result.error.is_empty()) {
@@ -75,9 +82,11 @@ impl Jobs {
             let (last, accepted) = result.tokens.split_last()?;
             Some(Sampled { accepted: accepted.len(), token: last.id, offer: &result.offer })
         });
-        let mut served = 0;
+        let (mut served, now) = (0, Instant::now());
         for progress in self.scheduler.commit(step, &sampled.collect::<Vec<_>>()) {
-            let (result, job) = (&mut results[progress.work], &self.open[&progress.request]);
+            let (result, job) =
+                (&mut results[progress.work], self.open.get_mut(&progress.request).expect("it is open"));
+            self.recorder.advanced(&mut job.clock, &progress, now);
             let update = Update {
                 prompt_scores: result.prompt_scores.drain(progress.scores).collect(),
                 token: progress.token.map(|_| result.tokens.remove(0)),
@@ -92,6 +101,7 @@ impl Jobs {
                 self.open.remove(&progress.request);
             }
         }
+        self.recorder.end_step(facts, served, self.scheduler.load().preemptions, now);
         Ok(served)
     }
 

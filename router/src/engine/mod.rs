@@ -9,6 +9,7 @@
 mod attach;
 mod jobs;
 mod link;
+mod memory;
 mod prepare;
 mod task;
 mod wire;
@@ -22,14 +23,14 @@ use std::{
 };
 
 use shardfleet_proto::{
-    shard::{Group, ReplicaReport, SamplingRules, ScoredToken, shard_client::ShardClient},
+    shard::{DeviceMemory, Group, ReplicaReport, SamplingRules, ScoredToken, shard_client::ShardClient},
     transport::{Address, ClusterToken, Connection},
 };
 use shardfleet_scheduler::{Finish, Load, Request, RequestId, Resume};
 use tokio::sync::{mpsc, watch};
 use tracing::Instrument;
 
-use crate::{front::unix_seconds, lock};
+use crate::{front::unix_seconds, lock, telemetry::ReplicaTally};
 
 /// How to reach a group of shards, and how long to wait for it.
 #[derive(Clone, Debug)]
@@ -197,6 +198,8 @@ struct Board {
     /// What went wrong last, and when.
     last_failure: Mutex<Option<(String, u64)>>,
     changes: watch::Sender<()>,
+    memory: Mutex<Vec<DeviceMemory>>,
+    tally: Arc<ReplicaTally>,
 }
 
 impl Board {
@@ -236,10 +239,18 @@ pub(crate) struct Engine {
 impl Engine {
     /// Starts the task, which keeps trying to attach and tells `changes` of each change of state.
     /// A `leased` one ends for good when it is fenced or finds another model, since its lease no longer holds.
-    pub fn spawn(model: &str, replica: &str, spec: ReplicaSpec, leased: bool, changes: watch::Sender<()>) -> Self {
+    pub fn spawn(
+        model: &str,
+        replica: &str,
+        spec: ReplicaSpec,
+        leased: bool,
+        changes: watch::Sender<()>,
+        tally: Arc<ReplicaTally>,
+    ) -> Self {
         let status = Status { state: State::Starting, group: None, shards: Vec::new(), leader: None };
         let (status, epoch) = (watch::Sender::new(status), spec.epoch);
-        let board = Arc::new(Board { status, stats: Mutex::default(), last_failure: Mutex::default(), changes });
+        let (stats, last_failure, memory) = Default::default();
+        let board = Arc::new(Board { status, stats, last_failure, changes, memory, tally });
         let (commands, inbox) = mpsc::unbounded_channel();
         let task = task::Task::new(spec, leased, inbox, board.clone());
         tokio::spawn(task.run().instrument(tracing::info_span!("engine", model, replica)));
@@ -260,12 +271,18 @@ impl Engine {
         *self.board.stats()
     }
 
+    pub fn memory(&self) -> Vec<DeviceMemory> {
+        lock(&self.board.memory).clone()
+    }
+
     /// The part of a replica's report that only its engine knows.
     pub fn report(&self) -> ReplicaReport {
         let Stats { load, steps, restarts, tokens_drafted, drafts_accepted, busy, wanted, .. } = self.stats();
         let (last_failure, last_failure_time) = lock(&self.board.last_failure).clone().unzip();
         ReplicaReport {
             shards: self.board.status.borrow().shards.iter().map(Address::to_string).collect(),
+            memory: self.memory(),
+            traffic: Some(self.board.tally.traffic()),
             epoch: self.epoch,
             restarts,
             queued: load.queued as u64,

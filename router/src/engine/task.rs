@@ -13,6 +13,7 @@ use tokio::{
     sync::mpsc,
     time::{Instant, sleep},
 };
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, error, info, warn};
 
 use super::{
@@ -20,7 +21,9 @@ use super::{
     attach::attach,
     jobs::Jobs,
     link::{Link, Loss},
+    memory,
 };
+use crate::{lock, telemetry::StepFacts};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const SLOWEST_LOCAL_RETRY: Duration = Duration::from_millis(50);
@@ -49,6 +52,9 @@ impl Task {
     }
 
     pub async fn run(mut self) {
+        let (spec, board) = (self.spec.clone(), self.board.clone());
+        // A task of its own, so that it is not polled at every step.
+        let _memory = AbortOnDropHandle::new(tokio::spawn(async move { memory::watch(&spec, &board).await }));
         let Err(Stopped) = self.drive().await;
     }
 
@@ -100,17 +106,17 @@ impl Task {
                     let step = in_flight.pop_front().expect("a link answers only what was sent");
                     let (now, busy) = (Instant::now(), Duration::from_micros(result.busy_micros.into()));
                     let wanted = now - wanted_since.replace(now).unwrap_or(now);
-                    let drafted: usize = step.work.iter().map(|work| work.draft.len()).sum();
                     let accepted: usize = result.sequences.iter().map(|it| it.tokens.len().saturating_sub(1)).sum();
-                    match self.jobs().commit(step, result) {
+                    let facts = StepFacts::new(&step, busy, wanted, accepted);
+                    match self.jobs().commit(step, result, &facts) {
                         Ok(tokens) => {
                             let mut stats = self.board.stats();
                             stats.steps += 1;
                             stats.tokens_served += tokens;
                             stats.busy += busy;
                             stats.wanted += wanted;
-                            stats.tokens_drafted += drafted as u64;
-                            stats.drafts_accepted += accepted as u64;
+                            stats.tokens_drafted += facts.drafted;
+                            stats.drafts_accepted += facts.accepted;
                         }
                         Err(cause) => return Ok(Loss::Broken(cause)),
                     }
@@ -181,8 +187,9 @@ impl Task {
             jobs.move_to(group.clone());
             info!("the shards are back");
             self.board.stats().restarts += 1;
+            self.board.tally.restarted();
         } else {
-            self.jobs = Some(Jobs::new(group.clone()));
+            self.jobs = Some(Jobs::new(group.clone(), self.board.tally.clone()));
         }
         self.board.status.send_modify(|status| {
             status.group = Some(group);
@@ -234,6 +241,7 @@ impl Task {
 impl Drop for Task {
     fn drop(&mut self) {
         self.board.set_state(State::Failed("the model's engine stopped unexpectedly: see the router's log".into()));
+        lock(&self.board.memory).clear();
         let load = &mut self.board.stats().load;
         *load = Load { preemptions: load.preemptions, ..Load::default() };
     }

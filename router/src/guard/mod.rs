@@ -24,8 +24,9 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 pub(crate) use self::caller::{Admin, Caller};
 use self::keys::Keys;
+use crate::{Router, telemetry};
 
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
 /// How the port is protected. The default asks for no key, speaks plain HTTP and allows no other origin.
@@ -65,7 +66,7 @@ impl Guards {
     }
 
     /// The last layer added is the first that a request meets.
-    pub(crate) fn around(&self, mut routes: axum::Router) -> axum::Router {
+    pub(crate) fn around(&self, mut routes: axum::Router, router: Router) -> axum::Router {
         if let Some(timeout) = self.read_timeout {
             routes = routes.layer(from_fn_with_state(timeout, limit_body_time));
         }
@@ -73,7 +74,7 @@ impl Guards {
         if let Some(cors) = &self.cors {
             routes = routes.layer(cors.clone());
         }
-        routes.layer(from_fn(identify))
+        routes.layer(from_fn_with_state(router, telemetry::observe)).layer(from_fn(identify))
     }
 }
 
@@ -109,11 +110,14 @@ async fn identify(mut request: Request, next: Next) -> Response {
     response
 }
 
-/// Probes come from load balancers and orchestrators, which hold no key. Xinference's client asks whether to send one.
+/// Probes and scrapes come from load balancers and orchestrators, which hold no key. Xinference's client asks whether to
+/// send one, and the console's files must load before it can ask for one.
 fn is_open(request: &Request) -> bool {
     match *request.method() {
         Method::GET | Method::HEAD => {
-            matches!(request.uri().path(), "/" | "/health" | "/livez" | "/ping" | "/v1/cluster/auth")
+            let path = request.uri().path();
+            matches!(path, "/" | "/health" | "/livez" | "/ping" | "/metrics" | "/v1/cluster/auth" | "/ui")
+                || path.starts_with("/ui/")
         }
         _ => matches!(request.uri().path(), "/grpc.health.v1.Health/Check" | "/grpc.health.v1.Health/Watch"),
     }

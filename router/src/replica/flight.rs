@@ -18,6 +18,7 @@ use crate::{
     error::Error,
     model::{Model, Placement},
     request::ValidRequest,
+    telemetry::Legs,
 };
 
 /// How long a replica that has just lost a sequence is passed over: its state may not show the loss yet.
@@ -43,6 +44,7 @@ pub(crate) struct Flight {
     started: Option<Instant>,
     /// What arrived while only the start was awaited.
     early: Option<Update>,
+    legs: Legs,
 }
 
 impl Flight {
@@ -59,6 +61,7 @@ impl Flight {
             cached_tokens: None,
             started: None,
             early: None,
+            legs: Legs::new(),
         }
     }
 
@@ -142,6 +145,7 @@ impl Flight {
             resumed = self.resume.output.len(),
             "chose a replica"
         );
+        let _traced = self.legs.submitted(replica);
         self.stay = Some(replica.submit(Submission {
             id: self.id,
             fingerprint: group.fingerprint.clone(),
@@ -158,15 +162,20 @@ impl Flight {
             Event::Started => {
                 self.started.get_or_insert_with(Instant::now);
                 self.shunned.clear();
+                self.legs.started();
                 None
             }
             Event::Advanced(update) => {
-                self.resume.output.extend(update.token.as_ref().map(|token| token.id));
+                if let Some(token) = &update.token {
+                    self.resume.output.push(token.id);
+                    self.legs.token();
+                }
                 self.resume.scored += update.prompt_scores.len();
                 self.resume.crashes = 0;
                 Some(Ok(Update { cached_tokens: *self.cached_tokens.get_or_insert(update.cached_tokens), ..update }))
             }
             Event::Lost { implicated } => {
+                self.legs.lost();
                 self.resume.crashes += u32::from(implicated);
                 self.shunned.extend(self.stay.take().map(|stay| stay.replica.clone()));
                 None

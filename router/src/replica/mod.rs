@@ -21,6 +21,7 @@ use crate::{
     engine::{Engine, Event, State, Submission, Ticket},
     lock,
     model::ModelKey,
+    telemetry::ReplicaTally,
 };
 
 #[derive(Clone)]
@@ -39,6 +40,7 @@ pub(crate) struct Replica {
     pub pinned: bool,
     pub devices: Mutex<Vec<String>>,
     pub draining: AtomicBool,
+    pub tally: Arc<ReplicaTally>,
     driver: Mutex<Driver>,
     /// Remembered across owners.
     last_group: Mutex<Option<Arc<Group>>>,
@@ -60,13 +62,14 @@ pub(crate) struct Glance {
 }
 
 impl Replica {
-    pub fn new(id: String, key: ModelKey, pinned: bool, driver: Driver) -> Arc<Self> {
+    pub fn new(id: String, key: ModelKey, pinned: bool, driver: Driver, tally: Arc<ReplicaTally>) -> Arc<Self> {
         Arc::new(Self {
             id,
             key,
             pinned,
             devices: Mutex::default(),
             draining: AtomicBool::new(false),
+            tally,
             driver: Mutex::new(driver),
             last_group: Mutex::default(),
             open: AtomicUsize::new(0),
@@ -91,6 +94,11 @@ impl Replica {
 
     pub fn is_idle(&self) -> bool {
         self.open.load(Relaxed) == 0
+    }
+
+    /// This router's sequences that wait for it to come back.
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Relaxed)
     }
 
     pub fn glance(&self) -> Glance {
@@ -144,7 +152,7 @@ impl Replica {
             cause: (!state.is_ready()).then(|| state.to_string()),
             group: group.map(Arc::unwrap_or_clone),
             draining,
-            queued: report.queued + self.waiting.load(Relaxed) as u64,
+            queued: report.queued + self.waiting() as u64,
             ..report
         }
     }

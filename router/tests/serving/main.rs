@@ -88,6 +88,7 @@ impl Server {
             max_queue_time: None,
             restart_timeout: replica.restart_timeout,
             routing: Routing::Affinity,
+            log_requests: true,
         });
         let tokenizer = byte_tokenizer(dir.path());
         let encoder = Encoder::local(tokenizer.clone());

@@ -1,0 +1,103 @@
+// Models, replicas, shards and routers, as /v1/fleet describes them.
+
+import { byId, format, h, setText, update } from "./dom.js";
+
+const TONES = {
+  good: ["ready", "up"],
+  busy: ["downloading", "loading", "starting", "restarting", "stopping", "draining"],
+};
+
+/** Only a model that generates has a KV cache, or can chat. */
+export const generates = (model) => (model.task ?? "generate") === "generate";
+
+const tone = (state) => Object.keys(TONES).find((name) => TONES[name].includes(state)) ?? "bad";
+const badge = (state) => h("span", { class: `state ${tone(state)}` }, state);
+const fact = (name, ...value) => h("div", {}, h("dt", {}, name), h("dd", {}, value));
+
+function bar(share, label) {
+  return h("progress", { value: share, max: 1, "aria-label": label, class: share > 0.9 ? "full" : "" });
+}
+
+function shardView(replica, shard) {
+  const { rank, address, memory_used_bytes: used, memory_total_bytes: total } = shard;
+  // A group fails as one. The report says which rank began it.
+  const culprit = /^rank (\d+) /.exec(replica.last_failure?.cause ?? "")?.[1];
+  const hasFailed = replica.state !== "ready" && culprit === String(rank);
+  const state = hasFailed ? "failed" : replica.state;
+  return h("li", { class: "shard", "data-key": rank },
+    h("div", {}, h("b", {}, `Rank ${rank}`), badge(state)),
+    h("div", { class: "muted", title: address }, replica.devices[rank] ?? "", address.startsWith("unix:") ? "" : ` ${address}`),
+    h("div", { class: "muted" }, used == null ? "Memory unknown" : `${format.bytes(used)} of ${format.bytes(total)}`));
+}
+
+function failureView({ cause, time }) {
+  const when = new Date(time * 1000);
+  const isToday = when.toDateString() === new Date().toDateString();
+  return h("p", { class: "failure", "data-key": "failure" },
+    h("b", {}, "Last failure, ", h("time", { datetime: when.toISOString() }, isToday ? when.toLocaleTimeString() : when.toLocaleString())),
+    h("span", {}, cause));
+}
+
+function replicaView(model, replica, showsRouter) {
+  const { traffic } = replica;
+  const kv = replica.kv_blocks_used / (replica.kv_blocks_total || 1);
+  return h("li", { class: "replica", "data-key": replica.id },
+    h("div", { class: "title" },
+      h("h4", {}, "Replica ", h("code", {}, replica.id)),
+      badge(replica.draining && replica.state === "ready" ? "draining" : replica.state),
+      showsRouter && h("span", { class: "muted", "data-key": "router" }, replica.router ? `on router ${replica.router}` : "on no router")),
+    h("dl", {},
+      fact("Running", String(replica.running)),
+      fact("Queued", String(replica.queued)),
+      generates(model) && fact("KV cache", format.percent(kv), bar(kv, "KV cache in use")),
+      generates(model) && fact("Cache hits", format.percent(traffic.cached_tokens / (traffic.prompt_tokens || 1))),
+      generates(model) && fact("Preemptions", format.count(replica.preemptions)),
+      replica.tokens_drafted > 0 && fact("Drafts accepted", format.percent(replica.drafts_accepted / replica.tokens_drafted)),
+      fact("Restarts", String(replica.restarts))),
+    h("ul", { class: "shards" }, replica.shards.map((shard) => shardView(replica, shard))),
+    replica.cause && replica.cause !== model.cause && h("p", { class: "cause", "data-key": "cause" }, replica.cause),
+    replica.last_failure && failureView(replica.last_failure));
+}
+
+function modelView(model, showsRouter) {
+  return h("article", { class: "card model", "data-key": `${model.name} ${model.revision}` },
+    h("div", { class: "title" },
+      h("h3", {}, model.name),
+      badge(model.state),
+      h("span", { class: "tag", "data-key": "task" }, model.task ?? "generate"),
+      model.revision && h("code", { class: "muted", title: model.revision }, model.revision.slice(0, 7)),
+      h("button", { "data-stop": model.name, "aria-label": `Stop ${model.name}` }, "Stop")),
+    model.cause && h("p", { class: "cause" }, model.cause),
+    h("ul", {}, model.replicas.map((replica) => replicaView(model, replica, showsRouter))));
+}
+
+function clusterView({ routers, redis, refused }) {
+  const row = (name, state, cause) => h("li", { class: "title" }, name, badge(state), cause && h("span", { class: "muted" }, cause));
+  return h("article", { class: "card cluster", "data-key": "cluster" },
+    h("h3", {}, "Cluster"),
+    h("ul", {},
+      routers.map(({ id, state, cause }) => row(h("span", {}, "Router ", h("code", {}, id)), state, cause)),
+      row(h("span", {}, "Redis"), redis),
+      refused.map(({ name, cause }) => row(h("span", {}, name), "refused", cause))));
+}
+
+export function showHealth(text, toneName) {
+  setText(byId("health"), text);
+  byId("health").className = `state ${toneName}`;
+}
+
+export function showFleet(fleet) {
+  const { models, routers, redis } = fleet;
+  const replicas = models.flatMap((model) => model.replicas);
+  const cards = models.map((model) => modelView(model, routers.length > 1));
+  if (!models.length) cards.push(h("p", { class: "card empty" }, "No model is being served."));
+  update(byId("models"), redis ? [...cards, clusterView(fleet)] : cards);
+
+  const shards = replicas.reduce((sum, replica) => sum + replica.shards.length, 0);
+  const counts = { model: models.length, replica: replicas.length, shard: shards, router: routers.length };
+  setText(byId("summary"), Object.entries(counts).map(([noun, count]) => format.plural(count, noun)).join(" · "));
+  const isReady = (part) => part.state === "ready";
+  if (!models.some(isReady) || !isReady(routers[0])) showHealth("Not serving", "bad");
+  else if ([...models, ...replicas, ...routers].every(isReady) && redis !== "down") showHealth("Healthy", "good");
+  else showHealth("Degraded", "busy");
+}

@@ -1,0 +1,55 @@
+//! Tells routers how full the shard's device is. It never touches the device thread or its stream.
+
+use std::sync::OnceLock;
+
+use shardfleet_checkpoint::host::Host;
+use shardfleet_cuda::devices::{self, Gpu, Nvml};
+use shardfleet_proto::shard::{
+    DeviceMemory, MemoryRequest,
+    device_server::{self, DeviceServer},
+};
+use tonic::{Request, Response, Status};
+
+use crate::{Device, ShardOptions};
+
+pub struct Service {
+    rank: u32,
+    /// The GPU's index; none on the CPU.
+    ordinal: Option<usize>,
+}
+
+pub fn service(options: &ShardOptions) -> DeviceServer<Service> {
+    let ordinal = if let Device::Cuda(cuda) = &options.device { Some(cuda.ordinal) } else { None };
+    DeviceServer::new(Service { rank: options.assignment.rank as u32, ordinal })
+}
+
+#[tonic::async_trait]
+impl device_server::Device for Service {
+    async fn memory(&self, _: Request<MemoryRequest>) -> Result<Response<DeviceMemory>, Status> {
+        let read = match self.ordinal {
+            // NVML can take tens of milliseconds, and this thread also carries the steps.
+            Some(ordinal) => tokio::task::spawn_blocking(move || of_gpu(ordinal)).await.ok().flatten(),
+            None => of_process(),
+        };
+        let (used_bytes, total_bytes) = read.ok_or_else(|| Status::unavailable("the memory in use cannot be read"))?;
+        Ok(Response::new(DeviceMemory { rank: self.rank, used_bytes, total_bytes }))
+    }
+}
+
+fn of_gpu(ordinal: usize) -> Option<(u64, u64)> {
+    static FOUND: OnceLock<Option<(Nvml, Gpu)>> = OnceLock::new();
+    let (nvml, gpu) = FOUND.get_or_init(|| Nvml::open().zip(devices::describe(ordinal).ok())).as_ref()?;
+    Some((gpu.memory_bytes.saturating_sub(nvml.free_bytes(gpu)?), gpu.memory_bytes))
+}
+
+fn of_process() -> Option<(u64, u64)> {
+    static TOTAL: OnceLock<Option<u64>> = OnceLock::new();
+    let total = TOTAL.get_or_init(|| Host::probe().memory_limit.or_else(|| bytes_in("/proc/meminfo", "MemTotal:")));
+    bytes_in("/proc/self/status", "VmRSS:").zip(*total)
+}
+
+fn bytes_in(file: &str, key: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let kibibytes = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
+    kibibytes.parse::<u64>().ok().map(|count| count << 10)
+}
