@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use crate::Error;
@@ -31,6 +31,11 @@ pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<(), Error>
 
 /// The object in a file, or `None` if there is no such file.
 pub(crate) fn read(path: &Path) -> Result<Option<Object>, Error> {
+    read_as(path, "a JSON object")
+}
+
+/// The same for a file of another shape, which `shape` names.
+pub(crate) fn read_as<T: DeserializeOwned>(path: &Path, shape: &str) -> Result<Option<T>, Error> {
     let file = match path.metadata() {
         Err(e) if e.kind() == ErrorKind::NotFound && path.is_symlink() => {
             return Err(Error::file(path, BROKEN_LINK));
@@ -47,9 +52,7 @@ pub(crate) fn read(path: &Path) -> Result<Option<Object>, Error> {
     }
     refuse_lfs_pointer(path, &bytes)?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    serde_json::from_slice(text)
-        .map(Some)
-        .map_err(|e| Error::file(path, format!("not a JSON object in strict syntax: {e}")))
+    serde_json::from_slice(text).map(Some).map_err(|e| Error::file(path, format!("not {shape} in strict syntax: {e}")))
 }
 
 /// The settings of one object in a file. Null means absent.

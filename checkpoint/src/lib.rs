@@ -15,7 +15,8 @@ mod slice;
 mod weights;
 
 pub use config::{
-    Block, Family, Method, Mlp, ModelConfig, Packing, Quantization, Quantize, Rope, RopeScaling, ZeroPoints,
+    Block, Embedding, EncoderConfig, Family, Head, Method, Mlp, ModelConfig, Packing, Pooling, Quantization, Quantize,
+    Rope, RopeScaling, ZeroPoints,
 };
 pub use dtype::DType;
 pub use error::Error;

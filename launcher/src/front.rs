@@ -108,7 +108,7 @@ impl ModelMaker {
         (checkpoint, config): (&Checkpoint, &ModelConfig),
     ) -> Result<ModelSpec> {
         let tokenizer = args.tokenizer(&checkpoint.dir).await?;
-        if !tokenizer.has_chat_template() {
+        if !tokenizer.has_chat_template() && config.encoder.is_none() {
             tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
         }
         let encoder = match &self.tokenizer_url {
@@ -118,6 +118,7 @@ impl ModelMaker {
         Ok(ModelSpec {
             key,
             title: None,
+            task: crate::model::task(config),
             end_tokens: config.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
             defaults: GenerationDefaults::load(&checkpoint.dir).map_err(|error| anyhow!(error))?,
             tokenizer,
@@ -237,15 +238,20 @@ impl<'a> Front<'a> {
         }
         let url = format!("{}://{address}", self.args.guards.scheme());
         tracing::info!(url, model, "ready");
-        let (route, body) = match self.router.can_chat(model) {
-            true => (
-                "chat/completions",
+        let (route, body) = match self.router.task(model) {
+            Some("embed") => ("v1/embeddings", r#"{"input":"Why is the sky blue?"}"#),
+            Some("classify") => ("predict", r#"{"inputs":"What a fine day!"}"#),
+            Some("rerank") => {
+                ("v1/rerank", r#"{"query":"Why is the sky blue?","documents":["Air scatters light.","Cats purr."]}"#)
+            }
+            _ if self.router.can_chat(model) => (
+                "v1/chat/completions",
                 r#"{"messages":[{"role":"user","content":"Why is the sky blue?"}],"max_tokens":64}"#,
             ),
-            false => ("completions", r#"{"prompt":"The sky is blue because","max_tokens":64}"#),
+            _ => ("v1/completions", r#"{"prompt":"The sky is blue because","max_tokens":64}"#),
         };
         let key = if self.args.guards.has_keys() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
-        tracing::info!("try: curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'");
+        tracing::info!("try: curl {url}/{route}{key} -H 'Content-Type: application/json' -d '{body}'");
         tracing::info!("the console is at {url}/ui");
     }
 }

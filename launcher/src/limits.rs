@@ -17,9 +17,12 @@ pub struct LimitArgs {
     /// The most alternatives beside a token
     #[arg(long, env = "MAX_TOP_N_TOKENS", alias = "max-logprobs", default_value_t = RequestLimits::default().max_top_n_tokens, value_parser = alternatives, value_name = "N")]
     max_top_n_tokens: usize,
-    /// The most prompts in one request
-    #[arg(long, env = "MAX_CLIENT_BATCH_SIZE", default_value_t = RequestLimits::default().max_client_batch_size, value_parser = positive, value_name = "N")]
-    max_client_batch_size: usize,
+    /// The most prompts in one request [default: 256, or 2048 inputs of an encoder]
+    #[arg(long, env = "MAX_CLIENT_BATCH_SIZE", value_parser = positive, value_name = "N")]
+    max_client_batch_size: Option<usize>,
+    /// Cut an encoder's inputs to its limit instead of refusing them, unless a request says otherwise
+    #[arg(long, env = "AUTO_TRUNCATE", value_parser = BoolishValueParser::new())]
+    auto_truncate: bool,
     /// Refuse requests that need a grammar
     #[arg(long, env = "DISABLE_GRAMMAR_SUPPORT", value_parser = BoolishValueParser::new())]
     disable_grammar_support: bool,
@@ -27,13 +30,16 @@ pub struct LimitArgs {
 
 impl LimitArgs {
     pub fn limits(&self) -> RequestLimits {
+        let usual = RequestLimits::default();
         RequestLimits {
             max_best_of: self.max_best_of,
             max_stop_sequences: self.max_stop_sequences,
             max_top_n_tokens: self.max_top_n_tokens,
-            max_client_batch_size: self.max_client_batch_size,
+            max_client_batch_size: self.max_client_batch_size.unwrap_or(usual.max_client_batch_size),
+            max_encoder_inputs: self.max_client_batch_size.unwrap_or(usual.max_encoder_inputs),
+            auto_truncate: self.auto_truncate,
             grammars: !self.disable_grammar_support,
-            ..RequestLimits::default()
+            ..usual
         }
     }
 }

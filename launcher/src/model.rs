@@ -1,7 +1,8 @@
 //! From a model's name and the flags to its files and a plan that fits this machine.
 
 use anyhow::{Result, bail};
-use shardfleet_checkpoint::{Checkpoint, Files, HubOptions, ModelConfig, Source, fetch, plan::Plan};
+use shardfleet_checkpoint::{Checkpoint, Embedding, Files, Head, HubOptions, ModelConfig, Source, fetch, plan::Plan};
+use shardfleet_router::Task;
 use shardfleet_shard::Isa;
 
 use crate::{machine::Machine, options::ReplicaArgs};
@@ -27,6 +28,23 @@ pub fn kernels() -> Result<Isa> {
             let names: Vec<_> = available.into_iter().map(Isa::name).collect();
             bail!("{KERNELS_VARIABLE} is {wanted:?}, and this processor can run: {}", names.join(", "))
         }
+    }
+}
+
+/// False too where the config cannot be had.
+pub async fn is_encoder(source: &Source, hub: HubOptions) -> bool {
+    let checkpoint = fetch(source, Files::Config, &hub).await;
+    checkpoint.and_then(|it| ModelConfig::load_for_planning(&it.dir)).is_ok_and(|config| config.encoder.is_some())
+}
+
+/// What the router must know of a model's purpose.
+pub fn task(config: &ModelConfig) -> Task {
+    match config.encoder.as_ref().map(|encoder| encoder.head.clone()) {
+        None => Task::Generate,
+        Some(Head::Embedding(Embedding { normalize, prompts, default_prompt, .. })) => {
+            Task::Embed { dimensions: config.hidden_size, normalize, prompts, default_prompt }
+        }
+        Some(Head::Labels { names, independent }) => Task::Label { names, independent },
     }
 }
 

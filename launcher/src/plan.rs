@@ -11,7 +11,7 @@ use shardfleet_checkpoint::{
 };
 
 use crate::{
-    hosting::resources::{Resources, share_of},
+    hosting::resources::{Resources, share_of, turn_of},
     machine::{self, Machine, placement},
     options::Device,
     serve::ServeArgs,
@@ -83,12 +83,16 @@ pub async fn run(args: PlanArgs) -> Result<()> {
     args.serve.launch.replica.check()?;
     ensure!(args.serve.config.is_none(), "`plan` takes one model and not --config: give each model's flags in turn");
     let (replicas, replica) = (args.serve.launch.replicas, &args.serve.launch.replica);
-    let described = args.described()?.map(|hardware| share_of(hardware, replicas));
-    let has_gpu = !matches!(described, Some(Hardware::Gpus { count: 0, .. }));
-    ensure!(has_gpu, "too few GPUs for --replicas {replicas}: raise --gpu-count, or lower --cuda-memory-fraction");
+    let described = args.described()?;
     let checkpoint = fetch(&args.serve.launch.model.source()?, Files::Config, &args.serve.launch.model.hub()).await?;
     let config = replica.quantize.apply(ModelConfig::load_for_planning(&checkpoint.dir)?)?;
     let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;
+    let described = described.map(|hardware| match config.encoder.is_some() && !replica.gpu.has_fraction() {
+        true => turn_of(hardware, replicas, replica.wishes().num_shard.unwrap_or(1)),
+        false => share_of(hardware, replicas),
+    });
+    let has_gpu = !matches!(described, Some(Hardware::Gpus { count: 0, .. }));
+    ensure!(has_gpu, "too few GPUs for --replicas {replicas}: raise --gpu-count, or lower --cuda-memory-fraction");
     let mut plan = match described {
         None => args.plan_here(&config, dtype)?,
         Some(cpu @ Hardware::Cpu { .. }) => plan(&config, dtype, &cpu, &replica.wishes())?,

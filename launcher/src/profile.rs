@@ -17,13 +17,13 @@ use crate::{
 
 #[derive(Args)]
 pub struct ProfileArgs {
-    /// Tokens in each prompt
-    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=1 << 24), value_name = "TOKENS")]
-    input_tokens: u32,
-    /// Decoding steps to time
+    /// Tokens in each prompt [default: 512, or an encoder's longest input if that is less]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 24), value_name = "TOKENS")]
+    input_tokens: Option<u32>,
+    /// Decoding steps to time, or steps of an encoder
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1 << 24), value_name = "TOKENS")]
     output_tokens: u32,
-    /// Sequences that decode together
+    /// Sequences in each of those steps
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..), value_name = "N")]
     batch_size: u16,
     /// Print JSON instead of tables
@@ -47,13 +47,21 @@ pub async fn run(mut args: ProfileArgs) -> Result<()> {
     let Model { checkpoint, config, plan, .. } =
         model::prepare(&source, args.model.hub(), &args.replica, machine).await?;
 
-    let (input_tokens, decoding_steps) = (args.input_tokens as usize, args.output_tokens as usize);
+    let usual = if config.encoder.is_some() { plan.budgets.max_input_tokens.min(512) } else { 512 };
+    let (input_tokens, decoding_steps) =
+        (args.input_tokens.map_or(usual, |count| count as usize), args.output_tokens as usize);
     let (load, budgets) = (Load { sequences: args.batch_size.into(), input_tokens, decoding_steps }, plan.budgets);
-    for (needed, budget, flag) in [
-        (load.total_tokens(), budgets.max_total_tokens, "--max-total-tokens"),
-        (load.sequences, budgets.max_batch_size, "--max-batch-size"),
-        (load.pool_tokens(), budgets.max_batch_total_tokens, "--max-batch-total-tokens"),
-    ] {
+    let [request, all] = match config.encoder {
+        None => [
+            (load.total_tokens(), budgets.max_total_tokens, "--max-total-tokens"),
+            (load.pool_tokens(), budgets.max_batch_total_tokens, "--max-batch-total-tokens"),
+        ],
+        Some(_) => [
+            (input_tokens, budgets.max_input_tokens, "--max-input-tokens"),
+            (input_tokens * load.sequences, budgets.max_batch_prefill_tokens, "--max-batch-prefill-tokens"),
+        ],
+    };
+    for (needed, budget, flag) in [request, (load.sequences, budgets.max_batch_size, "--max-batch-size"), all] {
         ensure!(
             needed <= budget,
             "this load needs a {flag} of {needed}, and it is {budget}: lower --input-tokens or --batch-size, or raise it"

@@ -157,6 +157,11 @@ impl Router {
         }
     }
 
+    /// What the model of that name is for: "generate", "embed", "classify" or "rerank".
+    pub fn task(&self, name: &str) -> Option<&'static str> {
+        self.model(Some(name)).ok().map(|model| model.task.purpose().name())
+    }
+
     pub fn can_chat(&self, name: &str) -> bool {
         self.model(Some(name)).is_ok_and(|model| model.tokenizer.has_chat_template())
     }

@@ -11,6 +11,7 @@
 //! 5. `generation` gathers its choices on the client's own task. `detokenizer` turns the ids of each into text, applies
 //!    stop strings, and has `chat` separate reasoning and tool calls.
 //!
+//! A request to an encoder takes `encoder` in place of 2 and 5. `task` says which model can serve which request.
 //! `telemetry` watches all of it.
 
 mod admission;
@@ -21,6 +22,7 @@ mod console;
 mod constraint;
 mod defaults;
 mod detokenizer;
+mod encoder;
 mod engine;
 mod error;
 mod front;
@@ -34,6 +36,7 @@ mod request;
 mod server;
 mod start;
 mod stop;
+mod task;
 mod telemetry;
 mod tokenize;
 
@@ -49,6 +52,7 @@ pub use model::{ModelKey, ModelSpec};
 pub use quota::KeyLimits;
 pub use replica::Routing;
 pub use request::RequestLimits;
+pub use task::Task;
 pub use telemetry::{Buckets, Kind, Labels, Sink};
 
 /// One request's panic must not take the others with it.

@@ -100,7 +100,7 @@ impl ModelHandle {
         self.model.health().is_ok()
     }
 
-    /// Tokens generated for clients, which excludes probes.
+    /// Tokens generated, or inputs encoded, for clients. That excludes probes.
     pub fn tokens_served(&self) -> u64 {
         self.engines().map(|engine| engine.stats().tokens_served).sum()
     }
@@ -131,7 +131,7 @@ impl ModelHandle {
 pub struct ReplicaHandle(Arc<Engine>);
 
 impl ReplicaHandle {
-    /// Tokens generated for clients, which excludes probes.
+    /// Tokens generated, or inputs encoded, for clients. That excludes probes.
     pub fn tokens_served(&self) -> u64 {
         self.0.stats().tokens_served
     }

@@ -24,6 +24,7 @@ use crate::{
     lock,
     replica::{Candidate, Chooser, Glance, Replica},
     request::ValidRequest,
+    task::Task,
     telemetry::{Call, ModelTally},
 };
 
@@ -46,6 +47,7 @@ pub struct ModelSpec {
     pub key: ModelKey,
     /// The `model_name` that it was launched with.
     pub title: Option<String>,
+    pub task: Task,
     pub tokenizer: Tokenizer,
     pub encoder: Encoder,
     pub end_tokens: Vec<u32>,
@@ -57,6 +59,7 @@ pub struct ModelSpec {
 pub(crate) struct Model {
     pub key: ModelKey,
     pub title: Option<String>,
+    pub task: Task,
     pub tokenizer: Tokenizer,
     pub encoder: Encoder,
     pub end_tokens: Vec<u32>,
@@ -99,10 +102,11 @@ impl Model {
         changes: watch::Sender<()>,
         tally: Arc<ModelTally>,
     ) -> Arc<Self> {
-        let ModelSpec { key, title, tokenizer, encoder, end_tokens, defaults, request_limit } = spec;
+        let ModelSpec { key, title, task, tokenizer, encoder, end_tokens, defaults, request_limit } = spec;
         let model = Arc::new(Self {
             key,
             title,
+            task,
             dialect: Dialect::of(&tokenizer),
             encoder_fault: Mutex::new(encoder.is_remote().then(|| "the tokenizer has not answered yet".into())),
             tokenizer,
@@ -193,7 +197,8 @@ impl Model {
 
     /// Whether a request sent now would be computed now, load aside; and if not, why.
     pub fn health(&self) -> Result<(), Error> {
-        let state = self.best()?.state;
+        let Glance { state, group, .. } = self.best()?;
+        group.map_or(Ok(()), |group| self.task.check(&group))?;
         let fault = if state.is_ready() { lock(&self.encoder_fault).clone() } else { Some(state.to_string()) };
         fault.map_or(Ok(()), |fault| Err(Error::Unavailable(fault)))
     }
@@ -202,7 +207,8 @@ impl Model {
     pub fn accepting(&self) -> Result<Arc<Group>, Error> {
         let Glance { state, group, .. } = self.best()?;
         let accepts = matches!(state, State::Ready | State::Restarting(_));
-        group.filter(|_| accepts).ok_or_else(|| Error::Unavailable(state.to_string()))
+        let group = group.filter(|_| accepts).ok_or_else(|| Error::Unavailable(state.to_string()))?;
+        self.task.check(&group).map(|()| group)
     }
 
     /// A group that describes the model, even if none can serve now.
@@ -239,7 +245,9 @@ impl Model {
         }
         if !ready.is_empty() {
             let candidates: Vec<_> = ready.iter().filter_map(|(replica, glance)| candidate(replica, glance)).collect();
-            let choose = || lock(&self.chooser).choose(&candidates, &tokens.cache_salt, &tokens.prompt);
+            // Nothing of a whole sequence is cached, so only load counts.
+            let prefix = if tokens.whole { &[] } else { &tokens.prompt[..] };
+            let choose = || lock(&self.chooser).choose(&candidates, &tokens.cache_salt, prefix);
             return Placement::On(ready[if all.len() > 1 { choose() } else { 0 }].0.clone());
         }
         let hope = all.iter().find(|(_, glance)| match glance.state {

@@ -35,6 +35,10 @@ pub struct RequestLimits {
     pub max_top_n_tokens: usize,
     /// Prompts in a list.
     pub max_client_batch_size: usize,
+    /// Inputs in one request to an encoder.
+    pub max_encoder_inputs: usize,
+    /// Whether an encoder's inputs are cut to its limit where a request does not say.
+    pub auto_truncate: bool,
     /// Threads for the routes that tokenize and detokenize.
     pub validation_workers: usize,
     /// Whether structured output and forced tool calls are served.
@@ -48,6 +52,8 @@ impl Default for RequestLimits {
             max_stop_sequences: 64,
             max_top_n_tokens: 20,
             max_client_batch_size: 256,
+            max_encoder_inputs: 2048,
+            auto_truncate: false,
             validation_workers: 2,
             grammars: true,
         }
@@ -147,6 +153,8 @@ pub(crate) struct Scoring {
 pub(crate) struct ValidRequest {
     pub group: Arc<Group>,
     pub tokens: Request,
+    /// For an encoder, where the second text of a pair starts.
+    pub second_segment: Option<u32>,
     /// Shared by the choices of a request, which differ only in `seed`.
     pub rules: Arc<SamplingRules>,
     pub seed: u64,
@@ -220,6 +228,7 @@ impl Draft {
         let request = |(tokens, choice)| ValidRequest {
             group: group.clone(),
             tokens,
+            second_segment: None,
             rules: rules.clone(),
             seed: choice_seed(rules.seed, choice),
             grammar_field: grammar_field.unwrap_or_default(),
@@ -252,6 +261,7 @@ impl Draft {
             priority: self.priority.clamp(-MAX_PRIORITY, MAX_PRIORITY) as i16,
             cache_salt: format!("{cache_owner:016x}{}", self.cache_salt),
             owner,
+            whole: false,
         })
     }
 }
@@ -360,7 +370,7 @@ pub(crate) fn at_most(field: &str, given: usize, allowed: usize, unit: &str) -> 
 }
 
 /// No range contains NaN, so it is refused too.
-fn within<T: PartialOrd + Display>(field: &str, value: T, range: RangeInclusive<T>) -> Result<T, Error> {
+pub(crate) fn within<T: PartialOrd + Display>(field: &str, value: T, range: RangeInclusive<T>) -> Result<T, Error> {
     if range.contains(&value) {
         return Ok(value);
     }

@@ -14,6 +14,7 @@ use crate::{
     model::Model,
     replica::Flight,
     request::{Bounds, Draft, Prompt},
+    task::Purpose,
     telemetry::Call,
 };
 
@@ -37,7 +38,7 @@ impl Router {
         let (received, options, owner) = (Instant::now(), self.options(), Caller::current().owner);
         let (limits, call) = (options.limits, Call::current());
         call.begin(if matches!(prompts[..], [Prompt::Chat(_)]) { "chat" } else { "text_completion" });
-        let model = self.model(model)?;
+        let model = self.model_for(model, Purpose::Generate)?;
         let fan = draft.fan(prompts.len(), &limits)?;
         let group = model.accepting()?;
         // Taken before encoding and compiling, so that it bounds their queues too.
@@ -84,7 +85,7 @@ impl Router {
     }
 }
 
-fn queued_too_long(most: Duration) -> Error {
+pub(crate) fn queued_too_long(most: Duration) -> Error {
     let seconds = most.as_secs_f32();
     Error::Unavailable(format!("the request did not start within {seconds} s: retry it, or raise --max-queue-time"))
 }

@@ -38,7 +38,7 @@ pub fn run(
             let (loaded, group) = start_cpu(options, *isa, *threads, rendezvous, &enter)?;
             enter(Phase::WarmingUp);
             let mut runner = loaded.with_pool(assignment, group.num_blocks as usize)?;
-            measure_and_open(&mut runner, &warm_up, group)?;
+            measure_and_open(&mut runner, &warm_up, group, "cpu".into())?;
             enter(Phase::Serving);
             serve(&mut runner, session, &jobs)
         }
@@ -49,14 +49,20 @@ pub fn run(
             let mut runner = loaded.with_pool(assignment, blocks)?;
             warm_up.rehearse(&mut runner, blocks, &buckets)?;
             tracing::info!(graphs = buckets.len(), "the KV pool holds {} tokens", blocks * BLOCK_SIZE);
-            measure_and_open(&mut runner, &warm_up, group)?;
+            let gpu = runner.backend().gpu().to_string();
+            measure_and_open(&mut runner, &warm_up, group, gpu)?;
             enter(Phase::Serving);
             serve(&mut runner, session, &jobs)
         }
     }
 }
 
-fn measure_and_open<B: Backend>(runner: &mut Runner<B>, warm_up: &WarmUp, group: Group) -> Result<(), Failure> {
+fn measure_and_open<B: Backend>(
+    runner: &mut Runner<B>,
+    warm_up: &WarmUp,
+    group: Group,
+    device: String,
+) -> Result<(), Failure> {
     let (cost, rank, most) = (warm_up.measure(runner)?, warm_up.assignment.rank, group.max_draft_tokens as usize);
     if most > 0 {
         let row_cost = warm_up.row_cost(runner)?;
@@ -65,7 +71,7 @@ fn measure_and_open<B: Backend>(runner: &mut Runner<B>, warm_up: &WarmUp, group:
             runner.speculate(Speculation { drafter: Box::new(Ngrams::default()), most, row_cost });
         }
     }
-    warm_up.session.open(rank, group, cost);
+    warm_up.session.open(rank, device, group, cost);
     Ok(())
 }
 
@@ -111,7 +117,7 @@ fn start_cuda(
 
     let mut group = describe(&assignment, "cuda", options.speculate)?;
     let (planned, kv_heads) = (group.num_blocks as usize, Slice::of(config, rank, size)?.kv_heads.len());
-    group.num_blocks = loaded.backend.pool_blocks(planned, config.num_layers, kv_heads, config.head_dim)? as u32;
+    group.num_blocks = loaded.backend.pool_blocks(planned, config.kv_layers(), kv_heads, config.head_dim)? as u32;
     if size > 1 {
         enter(Phase::MeetingPeers);
         let advise = |error: shardfleet_backend::Error| {
@@ -142,7 +148,8 @@ fn describe(assignment: &Assignment, device: &str, speculate: usize) -> Result<G
         max_input_tokens: budgets.max_input_tokens as u32,
         max_total_tokens: budgets.max_total_tokens as u32,
         max_alternatives: MAX_ALTERNATIVES as u32,
-        max_draft_tokens: speculate as u32,
+        max_draft_tokens: if config.encoder.is_some() { 0 } else { speculate as u32 },
+        row_width: config.row_width() as u32,
     })
 }
 

@@ -7,6 +7,8 @@ mod constraints;
 mod decoder;
 mod device;
 mod drafts;
+mod encoder;
+mod graph;
 mod loader;
 mod memory;
 pub mod profile;
@@ -67,7 +69,8 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), Failure> {
     let Assignment { dir, config, rank, .. } = &options.assignment;
-    let (session, jobs) = Session::new((*rank == 0).then(|| Grammars::new(dir.clone(), config.vocab_size)));
+    let (session, jobs) =
+        Session::new((*rank == 0 && config.encoder.is_none()).then(|| Grammars::new(dir.clone(), config.vocab_size)));
     let (lost_sender, mut lost) = mpsc::channel(1);
     let (rendezvous, joins) = Rendezvous::new(&options, lost_sender);
     let server = listener.serve(service::routes(session.clone(), joins).add_service(memory::service(&options)));

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use shardfleet_backend::BLOCK_SIZE;
-use shardfleet_cpu::{Arithmetic, Cpu, Entry, Operation};
+use shardfleet_cpu::{Arithmetic, Cpu, Entry, Operation, Peaks};
 use shardfleet_proto::shard::{Open, Step, Work};
 
 use crate::{
@@ -35,8 +35,8 @@ pub struct Report {
     pub threads: usize,
     pub peak_bytes_a_second: f64,
     pub peak_multiply_adds_a_second: Vec<(&'static str, f64)>,
-    /// One prompt, then one decoding step.
-    pub phases: [Timing; 2],
+    /// One prompt and one decoding step, or one step of an encoder.
+    pub phases: Vec<Timing>,
 }
 
 /// A phase, or one kind of operation in it.
@@ -97,10 +97,47 @@ pub fn run(
     let mut cpu = Cpu::new(isa, threads, 0, limits(assignment)?)?;
     let peaks = cpu.measure_peaks(weights_bytes.min(MOST_BYTES))?;
     let mut runner = Loaded::new(cpu, assignment)?.with_pool(assignment, load.pool_tokens() / BLOCK_SIZE)?;
+    let phases = if assignment.config.encoder.is_some() { encoding } else { generating };
+    Ok(Report {
+        kernels: isa.name(),
+        threads,
+        peak_bytes_a_second: peaks.bytes,
+        peak_multiply_adds_a_second: Arithmetic::ALL.map(|it| (it.name(), peaks.multiply_adds(it))).into(),
+        phases: phases(&mut runner, assignment, load, peaks)?,
+    })
+}
 
+/// Runs a step of all the sequences once for each of `decoding_steps`.
+fn encoding(
+    runner: &mut Runner<Cpu>,
+    assignment: &Assignment,
+    load: Load,
+    peaks: Peaks,
+) -> Result<Vec<Timing>, Failure> {
+    let (length, blocks) = (load.input_tokens, load.input_tokens.div_ceil(BLOCK_SIZE));
+    let work = |sequence: usize| Work {
+        sequence: sequence as u64,
+        open: Some(random_prompt(assignment, length)),
+        new_blocks: ((sequence * blocks) as u32..).take(blocks).collect(),
+        count: length as u32,
+        ..Work::default()
+    };
+    let step = Step { reset: true, work: (0..load.sequences).map(work).collect(), ..Step::default() };
+    runner.backend().start_profile(peaks);
+    (0..load.decoding_steps).try_for_each(|_| runner.run(&step).map(drop))?;
+    let name = format!("a step of {} x {length} tokens", load.sequences);
+    Ok(vec![Timing::of_phase(name, &runner.backend().end_profile(), load.decoding_steps)])
+}
+
+fn generating(
+    runner: &mut Runner<Cpu>,
+    assignment: &Assignment,
+    load: Load,
+    peaks: Peaks,
+) -> Result<Vec<Timing>, Failure> {
     runner.backend().start_profile(peaks);
     for sequence in 0..load.sequences {
-        compute_prompt(&mut runner, assignment, load, sequence)?;
+        compute_prompt(runner, assignment, load, sequence)?;
     }
     let name = format!("a prompt of {} tokens", load.input_tokens);
     let prompt = Timing::of_phase(name, &runner.backend().end_profile(), load.sequences);
@@ -111,14 +148,12 @@ pub fn run(
         runner.run(&Step { work: (0..load.sequences as u64).map(work).collect(), ..Step::default() })?;
     }
     let name = format!("a decoding step at batch size {}", load.sequences);
-    let decoding = Timing::of_phase(name, &runner.backend().end_profile(), load.decoding_steps);
-    Ok(Report {
-        kernels: isa.name(),
-        threads,
-        peak_bytes_a_second: peaks.bytes,
-        peak_multiply_adds_a_second: Arithmetic::ALL.map(|it| (it.name(), peaks.multiply_adds(it))).into(),
-        phases: [prompt, decoding],
-    })
+    Ok(vec![prompt, Timing::of_phase(name, &runner.backend().end_profile(), load.decoding_steps)])
+}
+
+fn random_prompt(assignment: &Assignment, length: usize) -> Open {
+    let tokens = (0..length).map(|_| rand::random_range(0..assignment.config.vocab_size as u32)).collect();
+    Open { tokens, prompt_length: length as u32, ..Open::default() }
 }
 
 fn compute_prompt(
@@ -134,8 +169,7 @@ fn compute_prompt(
         let (sample, count) = (start + count == length, count as u32);
         let mut work = Work { sequence: sequence as u64, start: start as u32, count, sample, ..Work::default() };
         if start == 0 {
-            let tokens = (0..length).map(|_| rand::random_range(0..assignment.config.vocab_size as u32)).collect();
-            work.open = Some(Open { tokens, prompt_length: length as u32, ..Open::default() });
+            work.open = Some(random_prompt(assignment, length));
             work.new_blocks = ((sequence * blocks) as u32..).take(blocks).collect();
         }
         runner.run(&Step { work: vec![work], ..Step::default() })?;

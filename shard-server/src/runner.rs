@@ -12,12 +12,12 @@ use shardfleet_checkpoint::Slice;
 use shardfleet_grammar::Grammars;
 use shardfleet_proto::shard::{self as wire, LogprobKind, ScoredToken, SequenceResult, Step, Work};
 
-pub use crate::decoder::limits;
+pub use crate::graph::limits;
 use crate::{
     Assignment, Failure,
     constraints::Constraints,
-    decoder::{Decoder, attention_shape},
     drafts::{MAX_DRAFT, Speculation},
+    graph::{Model, attention_shape},
 };
 
 /// What is needed to check a sequence's work. Its tokens are on the device.
@@ -43,7 +43,7 @@ struct Share {
 /// A model on a device, before the group has agreed on the size of its KV pool.
 pub struct Loaded<B: Backend> {
     pub backend: B,
-    decoder: Decoder<B>,
+    graph: Model<B>,
     slice: Slice,
     limits: Limits,
 }
@@ -51,7 +51,7 @@ pub struct Loaded<B: Backend> {
 impl<B: Backend> Loaded<B> {
     pub fn new(mut backend: B, assignment: &Assignment) -> Result<Self, Failure> {
         let (slice, limits) = (Slice::of(&assignment.config, assignment.rank, assignment.size)?, limits(assignment)?);
-        Ok(Self { decoder: Decoder::load(&mut backend, assignment, &slice, &limits)?, backend, slice, limits })
+        Ok(Self { graph: Model::load(&mut backend, assignment, &slice, &limits)?, backend, slice, limits })
     }
 
     pub fn with_pool(mut self, assignment: &Assignment, blocks: usize) -> Result<Runner<B>, Failure> {
@@ -66,6 +66,7 @@ impl<B: Backend> Loaded<B> {
             masks: Masks::with_limits(&self.limits),
             shares: VecDeque::with_capacity(2 * self.limits.sequences),
             vocab_size: assignment.config.vocab_size,
+            is_leader: assignment.rank == 0,
             blocks,
             model: self,
         })
@@ -77,13 +78,15 @@ pub struct Runner<B: Backend> {
     kv: B::KvPool,
     blocks: usize,
     vocab_size: usize,
+    /// Whether this is the rank whose results the router reads.
+    is_leader: bool,
     sequences: HashMap<u64, Sequence>,
     free_slots: Vec<Slot>,
     batch: Batch,
     constraints: Constraints,
     speculation: Option<Speculation>,
     masks: Masks,
-    /// One for each work item of the steps not yet collected.
+    /// One for each work item of a decoder's steps that are not yet collected.
     shares: VecDeque<Share>,
 }
 
@@ -148,7 +151,7 @@ impl<B: Backend> Runner<B> {
         }
         require(self.batch.rows() <= self.model.limits.step_tokens, "a step keeps within its token budget")?;
         if !step.work.is_empty() {
-            self.model.decoder.begin(&mut self.model.backend, &mut self.kv, &self.batch)?;
+            self.model.graph.begin(&mut self.model.backend, &mut self.kv, &self.batch)?;
         }
         Ok(())
     }
@@ -165,13 +168,31 @@ impl<B: Backend> Runner<B> {
             pick += share.scores + share.samples;
         }
         if !self.batch.spans.is_empty() {
-            self.model.decoder.finish(&mut self.model.backend, &self.batch, &self.masks)?;
+            self.model.graph.finish(&mut self.model.backend, &self.batch, &self.masks)?;
         }
         Ok(())
     }
 
     /// Waits for `step`, the oldest not yet collected.
     pub fn collect(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
+        if self.model.limits.emitted_width > 0 { self.collect_rows(step) } else { self.collect_choices(step) }
+    }
+
+    fn collect_rows(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
+        if step.work.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.model.backend.collect()?;
+        let rows = if self.is_leader { self.model.backend.emitted() } else { &[] };
+        let result = |(work, row): (&Work, &[f32])| SequenceResult {
+            sequence: work.sequence,
+            row: row.to_vec(),
+            ..SequenceResult::default()
+        };
+        Ok(step.work.iter().zip(rows.chunks(self.model.limits.emitted_width)).map(result).collect())
+    }
+
+    fn collect_choices(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
         let mut choices = if step.work.is_empty() { &[] } else { self.model.backend.collect()? };
         let mut results = Vec::new();
         for Share { sequence, scores, samples, draft, usable } in self.shares.drain(..step.work.len()) {
@@ -189,6 +210,7 @@ impl<B: Backend> Runner<B> {
                 tokens: sampled.iter().map(scored_token).collect(),
                 error: self.constraints.advance(sequence, sampled).err().unwrap_or_default(),
                 offer: offer.unwrap_or_default(),
+                row: Vec::new(),
             });
         }
         Ok(results)
@@ -232,6 +254,13 @@ impl<B: Backend> Runner<B> {
         )?;
         require(work.draft.iter().all(|&token| (token as usize) < self.vocab_size), "tokens are in the vocabulary")?;
         self.model.backend.add_blocks(slot, &work.new_blocks);
+        if self.model.limits.emitted_width > 0 {
+            let is_whole = start == 0 && end == sequence.length && !work.sample && !work.score;
+            require(is_whole, "an encoder computes a whole sequence, and neither samples nor scores")?;
+            let second_segment = work.open.as_ref().and_then(|open| open.second_segment).map(|at| at as usize);
+            self.batch.spans.push(Span { slot, start, count, outputs: count, second_segment });
+            return Ok(count);
+        }
         let mut draft = [0; MAX_DRAFT];
         if drafted > 0 {
             self.model.backend.guess(slot, end, &work.draft);

@@ -85,8 +85,9 @@ impl Session {
     }
 
     /// Lets routers attach.
-    pub fn open(&self, rank: usize, group: Group, cost: StepCost) {
-        let identity = Attached { rank: rank as u32, group: Some(group), cost: Some(cost), ..Attached::default() };
+    pub fn open(&self, rank: usize, device: String, group: Group, cost: StepCost) {
+        let identity =
+            Attached { rank: rank as u32, device, group: Some(group), cost: Some(cost), ..Attached::default() };
         self.state().identity = Some(identity);
     }
 
@@ -207,7 +208,7 @@ mod tests {
     fn a_later_epoch_takes_over_where_the_last_left_off() {
         let (session, jobs) = Session::new(None);
         assert_eq!(attach(&session, 5).err(), Some(Code::Unavailable));
-        session.open(0, Group { size: 2, ..Group::default() }, StepCost::default());
+        session.open(0, "cpu".into(), Group { size: 2, ..Group::default() }, StepCost::default());
         let step = |id| Step { id, ..Step::default() };
         let (old, mut old_inbox, _) = attach(&session, 5).unwrap();
         (0..3).for_each(|id| session.enqueue(step(id), &old).unwrap());

@@ -26,7 +26,7 @@ impl WarmUp<'_> {
         batch_sizes: &[usize],
     ) -> Result<(), Failure> {
         let budgets = &self.assignment.budgets;
-        let (sequences, longest) = (budgets.max_batch_size, budgets.max_total_tokens - 1);
+        let (sequences, longest) = (budgets.max_batch_size, self.longest());
         let mut spare = budgets.max_batch_prefill_tokens;
         let worst = (0..sequences).map(|_| {
             let extra = spare.min(longest - 1);
@@ -51,7 +51,7 @@ impl WarmUp<'_> {
             runner.run(&step)?;
             Ok(started.elapsed().as_secs_f64())
         };
-        let tokens = BLOCK_SIZE.min(budgets.max_total_tokens - 1).min(budgets.max_batch_prefill_tokens);
+        let tokens = BLOCK_SIZE.min(self.longest()).min(budgets.max_batch_prefill_tokens);
         let token_seconds = time(tokens)? / tokens as f64;
         let base_seconds = time(1)?;
         runner.run(&Step { reset: true, ..Step::default() })?;
@@ -82,14 +82,23 @@ impl WarmUp<'_> {
         Ok(LEAST.max((best[1] / best[0] - 1.0) / rows.max(2).saturating_sub(1) as f64))
     }
 
+    fn samples(&self) -> bool {
+        self.assignment.config.encoder.is_none()
+    }
+
+    /// The longest prompt that leaves room for what it samples.
+    fn longest(&self) -> usize {
+        self.assignment.budgets.max_total_tokens - usize::from(self.samples())
+    }
+
     /// Opens and computes prompts of these lengths. Their results are of no use, so they may share the `blocks`.
     fn step(&self, lengths: &[usize], blocks: usize, score: bool) -> Step {
-        let mut ids = (0..blocks as u32).cycle();
+        let (mut ids, sample) = ((0..blocks as u32).cycle(), self.samples());
         let work = lengths.iter().zip(0..).map(|(&length, sequence)| {
             let count = length as u32;
             let open = Some(Open { tokens: vec![0; length], prompt_length: count, ..Open::default() });
             let new_blocks = ids.by_ref().take(length.div_ceil(BLOCK_SIZE)).collect();
-            Work { sequence, open, new_blocks, start: 0, count, sample: true, score, draft: Vec::new() }
+            Work { sequence, open, new_blocks, start: 0, count, sample, score: score && sample, draft: Vec::new() }
         });
         let deadline_ms = self.patience.as_millis().try_into().unwrap_or(u32::MAX);
         Step { reset: true, work: work.collect(), deadline_ms, ..Step::default() }

@@ -73,6 +73,7 @@ fn prompts_scores_and_every_sampling_rule_run_without_allocating() {
                 tokens: (sequence..sequence + 40).collect(),
                 prompt_length: 40,
                 rules: Some(rules.clone()),
+                second_segment: None,
             });
             let new_blocks = (8 * sequence..8 * sequence + 8).collect();
             if round == 0 { Work { open, new_blocks, start: 0, count: 40, score: true, ..decode } } else { decode }

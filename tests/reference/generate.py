@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from . import DATA, families, packers, templates
 from .models import GPT2, SMOL_135M, SMOL_360M, Model
 from .random_llama import CHECKPOINTS, RandomLlama
+from .record_encoders import each_encoder
 
 PROSE_TOKENS = 1500
 TEXTS = ["The capital of France is", "def fibonacci(n):\n    ", "In 1905, Albert Einstein published"]
@@ -213,6 +214,7 @@ FILES: dict[str, Callable[[Path], dict[str, Any]]] = {
     "templates": each_template,
     "random-llama": each_random_llama,
     "families": each_family,
+    "encoders": each_encoder,
     "pickles": converted_pickles,
     "lm-eval": lambda _: evaluated(SMOL_135M),
     "llama-cpp": lambda _: llama_cpp_errors(SMOL_135M),

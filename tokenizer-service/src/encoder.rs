@@ -4,13 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::Value;
 use shardfleet_proto::{
-    tokenizer::tokenizer_client::TokenizerClient,
+    tokenizer::{EncodePassagesRequest, tokenizer_client::TokenizerClient},
     transport::{Address, ClusterToken, Connection, MAX_MESSAGE_BYTES},
 };
 use tokio::sync::Semaphore;
-use tonic::Code;
+use tonic::{Code, Response, Status};
 
-use crate::{Encoded, Error, Input, Tokenizer, wire};
+use crate::{Encoded, EncodedPassage, Error, Input, Passages, Tokenizer, wire};
 
 /// Prompts up to this size take milliseconds. Larger ones queue apart, so that they never delay these.
 const SMALL_BYTES: usize = 32 << 10;
@@ -54,6 +54,18 @@ impl Encoder {
                 lane.run(move || tokenizer.encode(&input)).await?
             }
             Kind::Remote(remote) => remote.encode(input).await,
+        }
+    }
+
+    pub async fn encode_passages(&self, passages: Passages) -> Result<Vec<EncodedPassage>, Error> {
+        match &*self.0 {
+            Kind::Local { tokenizer, small, large } => {
+                let lane =
+                    if passages.texts.iter().map(String::len).sum::<usize>() <= SMALL_BYTES { small } else { large };
+                let tokenizer = tokenizer.clone();
+                lane.run(move || tokenizer.encode_passages(&passages)).await?
+            }
+            Kind::Remote(remote) => remote.encode_passages(passages).await,
         }
     }
 }
@@ -110,19 +122,35 @@ impl Remote {
     async fn encode(&self, input: Input) -> Result<Encoded, Error> {
         let is_chat = matches!(input, Input::Chat(_));
         let request = wire::request(&self.model, input);
+        let reply = self.call(request, |mut client, request| async move { client.encode(request).await }).await?;
+        Ok(Encoded { ids: reply.ids, rendered: is_chat.then_some(reply.rendered) })
+    }
+
+    async fn encode_passages(&self, passages: Passages) -> Result<Vec<EncodedPassage>, Error> {
+        let count = passages.passages.len();
+        let request = EncodePassagesRequest { model: self.model.clone(), passages: Some(passages) };
+        let reply = self.call(request, |mut client, request| async move { client.encode_passages(request).await });
+        let miscounted = || Error::Unavailable(format!("{} did not answer for each input", self.address));
+        Some(reply.await?.passages).filter(|passages| passages.len() == count).ok_or_else(miscounted)
+    }
+
+    async fn call<Request: Clone, Reply, Call: Future<Output = Result<Response<Reply>, Status>>>(
+        &self,
+        request: Request,
+        send: impl Fn(TokenizerClient<Connection>, Request) -> Call,
+    ) -> Result<Reply, Error> {
         let call = async {
-            match self.client.clone().encode(request.clone()).await {
+            match send(self.client.clone(), request.clone()).await {
                 // After the service restarts, one call may still meet the dead connection.
                 Err(status) if matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) => {
-                    self.client.clone().encode(request).await
+                    send(self.client.clone(), request).await
                 }
                 outcome => outcome,
             }
         };
         let late = |_| Error::Unavailable(format!("{} did not answer in {REMOTE_TIMEOUT:?}", self.address));
         let outcome = tokio::time::timeout(REMOTE_TIMEOUT, call).await.map_err(late)?;
-        let reply = outcome.map_err(|status| wire::error(&status, &self.address))?.into_inner();
-        Ok(Encoded { ids: reply.ids, rendered: is_chat.then_some(reply.rendered) })
+        Ok(outcome.map_err(|status| wire::error(&status, &self.address))?.into_inner())
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod decoder;
 mod encoder;
+mod passages;
 mod python;
 mod service;
 mod settings;
@@ -13,6 +14,7 @@ mod tiktoken;
 mod tokenizer;
 mod vocabulary;
 mod wire;
+mod wordpiece;
 
 use std::path::{Path, PathBuf};
 
@@ -21,6 +23,7 @@ use serde_json::{Map, Value};
 pub use decoder::Decoder;
 pub use encoder::Encoder;
 pub use service::serve;
+pub use shardfleet_proto::tokenizer::{EncodedPassage, Passage, Passages};
 pub use tokenizer::Tokenizer;
 
 /// What to encode.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use shardfleet_proto::{
     tokenizer::{
-        DESCRIPTORS, DecodeRequest, DecodeResponse, EncodeRequest, EncodeResponse,
+        DESCRIPTORS, DecodeRequest, DecodeResponse, EncodePassagesRequest, EncodePassagesResponse, EncodeRequest,
+        EncodeResponse,
         tokenizer_server::{self, TokenizerServer},
     },
     trace,
@@ -18,6 +19,8 @@ use crate::{Decoder, Encoder, Tokenizer, encoder::Lane, wire};
 
 /// More ids than this are decoded off the async threads.
 const INLINE_IDS: usize = 1024;
+/// In one reply, at up to four bytes each.
+const MOST_IDS: usize = MAX_MESSAGE_BYTES / 4;
 /// Replies that a slow reader may leave unread before its requests stop being read.
 const UNREAD_REPLIES: usize = 16;
 
@@ -92,6 +95,24 @@ impl tokenizer_server::Tokenizer for Service {
         self.check_model(&request.get_ref().model)?;
         let encoded = self.encoder.encode(wire::input(request.into_inner())?).await.map_err(wire::status)?;
         Ok(Response::new(EncodeResponse { ids: encoded.ids, rendered: encoded.rendered.unwrap_or_default() }))
+    }
+
+    async fn encode_passages(
+        &self,
+        request: Request<EncodePassagesRequest>,
+    ) -> Result<Response<EncodePassagesResponse>, Status> {
+        let EncodePassagesRequest { model, passages } = request.into_inner();
+        self.check_model(&model)?;
+        let passages = passages.unwrap_or_default();
+        // Passages may share their texts, so a small request could ask for a reply of any size.
+        let longest = passages.texts.iter().map(String::len).max().unwrap_or(0);
+        if passages.passages.len().saturating_mul((passages.max_tokens as usize).min(2 * longest + 8)) > MOST_IDS {
+            return Err(Status::invalid_argument(format!(
+                "the reply could hold over {MOST_IDS} ids: send fewer passages"
+            )));
+        }
+        let passages = self.encoder.encode_passages(passages).await.map_err(wire::status)?;
+        Ok(Response::new(EncodePassagesResponse { passages }))
     }
 
     async fn decode(&self, request: Request<DecodeRequest>) -> Result<Response<DecodeResponse>, Status> {

@@ -28,7 +28,10 @@ pub(crate) struct Settings {
     pub special_tokens: Map<String, Value>,
     /// Where the vocabulary may be a tiktoken file, the tokens to add to it, by id.
     pub tiktoken_additions: Option<Map<String, Value>>,
-    config: Map<String, Value>,
+    /// Whether sentence-transformers would put a passage in lower case before the tokenizer sees it.
+    pub lowers_passages: bool,
+    /// `tokenizer_config.json`.
+    pub config: Map<String, Value>,
     config_path: PathBuf,
 }
 
@@ -73,7 +76,9 @@ impl Settings {
         }
         let is_tiktoken = config.get("tokenizer_class").is_some_and(|class| class == tiktoken::CLASS);
         let added = || config.get("added_tokens_decoder").and_then(Value::as_object).cloned().unwrap_or_default();
-        Ok(Self { special_tokens, tiktoken_additions: is_tiktoken.then(added), config, config_path })
+        let lowers_passages =
+            read_object(&dir.join("sentence_bert_config.json"))?.get("do_lower_case") == Some(&true.into());
+        Ok(Self { special_tokens, tiktoken_additions: is_tiktoken.then(added), lowers_passages, config, config_path })
     }
 
     /// The checkpoint's own templates. Those in files of their own win.
@@ -141,7 +146,7 @@ fn embedded_templates(config: &Map<String, Value>, path: &Path) -> Result<Vec<Te
     Ok(usable)
 }
 
-fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
+pub(crate) fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
     let Some(text) = read_text(path)? else { return Ok(Map::new()) };
     serde_json::from_str(&text).map_err(|e| Error::load(path, format!("not a JSON object: {e}")))
 }

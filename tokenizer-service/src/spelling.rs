@@ -5,6 +5,9 @@
 
 use serde_json::Value;
 
+/// What WordPiece's clean-up joins to the word before.
+const CLINGING: [&str; 9] = [".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re"];
+
 #[derive(Default)]
 pub(crate) struct Spelling {
     steps: Vec<Step>,
@@ -25,6 +28,11 @@ enum Step {
         mark: char,
         dropped_in_first_token: bool,
     },
+    /// BERT's: a token starts a word unless it has the prefix.
+    WordPiece {
+        prefix: String,
+        tidies: bool,
+    },
     /// Without a decoder, tokens are words.
     SpaceBefore,
 }
@@ -42,7 +50,7 @@ impl Spelling {
     /// `fused` says whether an earlier decoder has joined the tokens into one string.
     fn read(&mut self, decoder: &Value, fused: &mut bool) -> Result<(), String> {
         let unsupported =
-            || format!("the decoder {decoder} is not supported; byte-level and SentencePiece-style tokenizers are");
+            || format!("the decoder {decoder} is not supported; byte-level, SentencePiece and WordPiece ones are");
         let text = |value: &Value| value.as_str().map(str::to_owned).ok_or_else(unsupported);
         match decoder["type"].as_str().unwrap_or_default() {
             "Sequence" => {
@@ -64,6 +72,10 @@ impl Spelling {
                 mark: text(&decoder["replacement"])?.chars().next().ok_or_else(unsupported)?,
                 dropped_in_first_token: decoder["prepend_scheme"] != "never",
             }),
+            "WordPiece" if !*fused => {
+                self.steps
+                    .push(Step::WordPiece { prefix: text(&decoder["prefix"])?, tidies: decoder["cleanup"] == true });
+            }
             "Strip" if *fused && decoder["content"] == " " && decoder["stop"] == 0 => {
                 self.leading_spaces += decoder["start"].as_u64().ok_or_else(unsupported)? as usize;
             }
@@ -84,6 +96,12 @@ impl Spelling {
                 Step::Replace { from, to } => Some(text.replace(from, to).into()),
                 Step::Metaspace { mark, dropped_in_first_token } => {
                     Some(text.replace(*mark, if first && *dropped_in_first_token { "" } else { " " }).into())
+                }
+                Step::WordPiece { .. } if first => None,
+                Step::WordPiece { prefix, tidies } => {
+                    let clings = *tidies && CLINGING.iter().any(|start| text.starts_with(start));
+                    let space = if clings { "" } else { " " };
+                    Some(text.strip_prefix(prefix).map_or_else(|| format!("{space}{text}"), str::to_owned).into())
                 }
                 Step::SpaceBefore => Some(format!(" {text}").into()),
             };

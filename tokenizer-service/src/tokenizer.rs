@@ -5,7 +5,7 @@ use std::{ops::Range, path::Path, sync::Arc};
 use serde_json::{Map, Value};
 
 use crate::{
-    Decoder, Encoded, Error, Input,
+    Decoder, Encoded, EncodedPassage, Error, Input, Passages, passages,
     settings::{Settings, TemplateSource},
     template::Templates,
     vocabulary::Vocabulary,
@@ -90,6 +90,17 @@ impl Tokenizer {
                 Ok(Encoded { ids: self.vocabulary.encode(&rendered, false)?, rendered: Some(rendered) })
             }
         }
+    }
+
+    /// Encodes the inputs of an encoder on this thread.
+    pub fn encode_passages(&self, request: &Passages) -> Result<Vec<EncodedPassage>, Error> {
+        let texts = request.texts.iter().map(|text| self.vocabulary.encode_bare(text));
+        passages::frame(request, &texts.collect::<Result<Vec<_>, _>>()?, &self.vocabulary.frames)
+    }
+
+    /// The tokens that it puts before a text, and those that it puts after.
+    pub fn frame(&self) -> [&[u32]; 2] {
+        [0, 1].map(|at| self.vocabulary.frames[0].pieces.get(at).map_or(&[][..], Vec::as_slice))
     }
 
     /// Encodes on this thread, and gives with each id the bytes of `text` that it came from.

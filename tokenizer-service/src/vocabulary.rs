@@ -2,13 +2,14 @@
 
 use std::{collections::HashSet, ops::Range, path::Path};
 
-use tokenizers::{AddedToken, Encoding};
+use tokenizers::{AddedToken, Encoding, Token};
 
 use crate::{
     Error,
+    passages::Frame,
     settings::{Settings, read_text},
     spelling::Spelling,
-    tiktoken,
+    tiktoken, wordpiece,
 };
 
 const MISSING: &str = "there is no such file. If the model has only a SentencePiece tokenizer.model, convert it: python -c \
@@ -18,6 +19,9 @@ pub(crate) struct Vocabulary {
     inner: tokenizers::Tokenizer,
     special: HashSet<u32>,
     pub spelling: Spelling,
+    /// Around one text, and around a pair.
+    pub frames: [Frame; 2],
+    lowers_passages: bool,
 }
 
 impl Vocabulary {
@@ -27,7 +31,11 @@ impl Vocabulary {
         match (read_text(&path)?, &settings.tiktoken_additions) {
             (Some(text), _) => Self::parse(&text, &path, settings),
             (None, Some(added)) => Self::parse(&tiktoken::as_tokenizer_json(&original, added)?, &original, settings),
-            (None, None) => Err(Error::load(&path, MISSING)),
+            (None, None) => {
+                let list = dir.join("vocab.txt");
+                let text = read_text(&list)?.ok_or_else(|| Error::load(&path, MISSING))?;
+                Self::parse(&wordpiece::as_tokenizer_json(&text, &list, settings)?, &list, settings)
+            }
         }
     }
 
@@ -56,7 +64,14 @@ impl Vocabulary {
 
         let decoder = serde_json::to_value(inner.get_decoder()).map_err(|e| Error::load(path, e))?;
         let spelling = Spelling::of(&decoder).map_err(|cause| Error::load(path, cause))?;
-        Ok(Self { inner, special, spelling })
+        let frames = [frame(&inner, false).map_err(failed)?, frame(&inner, true).map_err(failed)?];
+        Ok(Self { inner, special, spelling, frames, lowers_passages: settings.lowers_passages })
+    }
+
+    /// One text of a passage, without its frame.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let lowered = self.lowers_passages.then(|| text.to_lowercase());
+        self.encode(lowered.as_deref().unwrap_or(text), false)
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
@@ -82,6 +97,13 @@ impl Vocabulary {
     pub fn is_special(&self, id: u32) -> bool {
         self.special.contains(&id)
     }
+}
+
+fn frame(tokenizer: &tokenizers::Tokenizer, is_pair: bool) -> tokenizers::Result<Frame> {
+    const MARK: u32 = u32::MAX;
+    let text = |kind| Encoding::from_tokens(vec![Token::new(MARK, "a".into(), (0, 1))], kind);
+    let framed = tokenizer.post_process(text(0), is_pair.then(|| text(1)), true)?;
+    Ok(Frame::of(framed.get_ids(), framed.get_type_ids(), MARK))
 }
 
 /// How many tokens to drop: a client that applies the template itself has already written the start tokens.

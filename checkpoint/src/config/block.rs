@@ -56,14 +56,15 @@ impl Block {
                 let all = switch("add_bias_linear", false)?;
                 (all || switch("add_qkv_bias", false)?, all, all)
             }
-            Family::Gpt2 => (true, true, true),
+            Family::Gpt2 | Family::Bert | Family::DistilBert | Family::Roberta => (true, true, true),
         };
         let key = family.keys().activation;
-        let mlp = match (family, settings.get::<&str>(key)?) {
-            (Family::Gpt2, None | Some("gelu_new" | "gelu_fast" | "gelu_pytorch_tanh")) => Mlp::GeluTanh,
-            (Family::Gpt2, Some("gelu")) => Mlp::Gelu,
-            (Family::Gpt2, Some("relu")) => Mlp::Relu,
-            (Family::Gpt2, Some(name)) => {
+        let is_classic = family == Family::Gpt2 || family.is_encoder();
+        let mlp = match (is_classic, settings.get::<&str>(key)?.or(family.is_encoder().then_some("gelu"))) {
+            (true, None | Some("gelu_new" | "gelu_fast" | "gelu_pytorch_tanh")) => Mlp::GeluTanh,
+            (true, Some("gelu")) => Mlp::Gelu,
+            (true, Some("relu")) => Mlp::Relu,
+            (true, Some(name)) => {
                 obstacles.push(format!("{key} {name:?} is not supported; gelu_new, gelu and relu are"));
                 Mlp::Gelu
             }
@@ -78,7 +79,7 @@ impl Block {
             output_bias,
             mlp_bias,
             mlp,
-            layer_norm: family == Family::Gpt2,
+            layer_norm: is_classic,
             qk_norm: family == Family::Qwen3,
             output_norms: family == Family::Glm4,
         })

@@ -2,7 +2,7 @@
 
 use crate::{Error, json::Settings};
 
-/// One architecture of transformers. All run on the same decoder.
+/// One architecture of transformers. All run on the same decoder, or on the same encoder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     Llama,
@@ -16,6 +16,10 @@ pub enum Family {
     /// GLM as first published, with other names for its settings and tensors.
     ChatGlm,
     Gpt2,
+    Bert,
+    DistilBert,
+    /// XLM-RoBERTa too, which differs only in its tokenizer.
+    Roberta,
 }
 
 /// Each family's class and `model_type`.
@@ -31,6 +35,16 @@ const NAMES: [(Family, &str, &str); 10] = [
     (Family::ChatGlm, "ChatGLMForConditionalGeneration", "chatglm"),
     (Family::Gpt2, "GPT2LMHeadModel", "gpt2"),
 ];
+
+/// How each encoder's classes start, and its `model_type`.
+const ENCODERS: [(Family, &str, &str); 4] = [
+    (Family::Bert, "Bert", "bert"),
+    (Family::DistilBert, "DistilBert", "distilbert"),
+    (Family::Roberta, "Roberta", "roberta"),
+    (Family::Roberta, "XLMRoberta", "xlm-roberta"),
+];
+/// How they end. A model that was saved with its head for pretraining embeds without it.
+const ENCODER_HEADS: [&str; 4] = ["Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining"];
 
 /// Kinds of model that people often try, and the settings that give each away.
 const OTHER_KINDS: [(&str, &[&str]); 2] = [
@@ -68,13 +82,22 @@ impl Family {
         let other_kind = OTHER_KINDS.iter().find(|(_, keys)| keys.iter().any(is_set));
         // The first Llama conversions wrote LLaMAForCausalLM.
         let known = NAMES.iter().find(|(_, class, kind)| name.eq_ignore_ascii_case(class) || name == *kind);
+        let has_head = |start| name.strip_prefix(start).is_some_and(|head| ENCODER_HEADS.contains(&head));
+        let known = known.or(ENCODERS.iter().find(|(_, start, kind)| has_head(*start) || name == *kind));
         let subject = match (known, other_kind) {
             (Some((family, ..)), None) => return Ok(*family),
             (_, Some((kind, _))) => format!("{kind}, such as this {name}, are"),
             (None, None) => format!("the architecture {name} is"),
         };
         let classes = NAMES.map(|(_, class, _)| class).join(", ");
-        Err(settings.unsupported(format!("{subject} not supported. These text decoders are: {classes}")))
+        let (encoders, heads) = (ENCODERS.map(|(_, start, _)| start).join(", "), ENCODER_HEADS.join(", "));
+        Err(settings.unsupported(format!(
+            "{subject} not supported. These text decoders are: {classes}. So are the encoders {encoders}, each as {heads}"
+        )))
+    }
+
+    pub(super) fn is_encoder(self) -> bool {
+        matches!(self, Self::Bert | Self::DistilBert | Self::Roberta)
     }
 
     pub(super) fn is_glm(self) -> bool {
@@ -115,6 +138,16 @@ impl Family {
                 activation: "activation_function",
                 ..usual
             },
+            Self::Bert | Self::Roberta => Keys { kv_heads: usual.heads, epsilon: "layer_norm_eps", ..usual },
+            Self::DistilBert => Keys {
+                hidden: "dim",
+                intermediate: "hidden_dim",
+                layers: "n_layers",
+                heads: "n_heads",
+                kv_heads: "n_heads",
+                activation: "activation",
+                ..usual
+            },
             _ => usual,
         }
     }
@@ -129,6 +162,7 @@ impl Family {
             Self::Glm | Self::Glm4 => (Some(2), Some(128), 131_072, 1.5625e-7),
             Self::ChatGlm => (Some(1), Some(128), 2048, 1e-5),
             Self::Gpt2 => (None, None, 1024, 1e-5),
+            Self::Bert | Self::DistilBert | Self::Roberta => (None, None, 512, 1e-12),
         };
         Defaults { kv_heads, head_dim, context, epsilon }
     }
@@ -148,6 +182,7 @@ impl Family {
                 ("scale_attn_by_inverse_layer_idx", false, false),
                 ("add_cross_attention", false, false),
             ],
+            _ if self.is_encoder() => &[("is_decoder", false, false), ("add_cross_attention", false, false)],
             _ => &[("bias", false, false), ("rope_interleaved", false, false), ("is_causal", true, true)],
         }
     }

@@ -1,6 +1,7 @@
 //! `config.json`: the shape of a model. A setting that would change the arithmetic is honoured or refused.
 
 mod block;
+mod encoder;
 mod family;
 pub(crate) mod quantization;
 mod rope;
@@ -14,6 +15,7 @@ use crate::{
     json::{self, Settings},
 };
 pub use block::{Block, Mlp};
+pub use encoder::{Embedding, EncoderConfig, Head, Pooling};
 pub use family::Family;
 pub use quantization::{Method, Packing, Quantization, Quantize, ZeroPoints};
 pub use rope::{Rope, RopeScaling};
@@ -34,7 +36,7 @@ pub struct ModelConfig {
     pub num_heads: usize,
     pub num_kv_heads: usize,
     pub head_dim: usize,
-    /// The context, which yarn may stretch beyond the setting of this name.
+    /// The context. Yarn may stretch it beyond the setting of this name, and RoBERTa skips its first positions.
     pub max_position_embeddings: usize,
     pub block: Block,
     /// For each layer, how many keys a query sees, its own included. `None` is no limit.
@@ -48,6 +50,8 @@ pub struct ModelConfig {
     pub rope: Rope,
     /// The checkpoint's own, or else what [`Self::quantized`] has asked for.
     pub quantization: Option<Quantization>,
+    /// Present if the model gives one row for a whole text, instead of generating.
+    pub encoder: Option<EncoderConfig>,
     /// Why the model can be planned but not served. Only [`Self::load_for_planning`] sets it.
     pub unservable: Option<String>,
 }
@@ -113,7 +117,7 @@ impl ModelConfig {
                 keys.heads, keys.kv_heads
             )));
         }
-        if !head_dim.is_multiple_of(2) {
+        if !head_dim.is_multiple_of(2) && !family.is_encoder() {
             return Err(settings.invalid(format!("{} ({head_dim}) must be even", keys.head_dim)));
         }
         let rope = match Rope::read(settings, family, head_dim, context) {
@@ -130,6 +134,8 @@ impl ModelConfig {
             }
             found => found?,
         };
+        let encoder = family.is_encoder().then(|| EncoderConfig::read(settings, family, context, dir)).transpose()?;
+        let context = context - encoder.as_ref().map_or(0, |encoder| encoder.first_position);
         let context = context.max(rope.stretched_context().min(MAX_TOKENS));
         let windows = block::windows(settings, family, (num_layers, context), &mut obstacles)?;
         let dtype = settings.get::<&str>("dtype")?.or(settings.get("torch_dtype")?).filter(|&name| name != "auto");
@@ -152,6 +158,7 @@ impl ModelConfig {
             end_tokens: end_tokens(settings)?,
             rope,
             quantization: packing.map(Quantization::Packed),
+            encoder,
             unservable: (!obstacles.is_empty()).then(|| obstacles.join(". Also, ")),
         })
     }
@@ -174,6 +181,30 @@ impl ModelConfig {
     /// Whether positions come from a table that is added to the embedding, instead of from RoPE.
     pub fn has_position_table(&self) -> bool {
         self.rope.columns == 0
+    }
+
+    /// What the model is for: "generate", "embed", "classify" or "rerank".
+    pub fn task(&self) -> &'static str {
+        match self.encoder.as_ref().map(|encoder| &encoder.head) {
+            None => "generate",
+            Some(Head::Embedding(_)) => "embed",
+            Some(Head::Labels { names, .. }) if names.len() == 1 => "rerank",
+            Some(Head::Labels { .. }) => "classify",
+        }
+    }
+
+    /// The width of the row that an encoder gives for a text, or 0 for a model that generates.
+    pub fn row_width(&self) -> usize {
+        match self.encoder.as_ref().map(|encoder| &encoder.head) {
+            None => 0,
+            Some(Head::Embedding(_)) => self.hidden_size,
+            Some(Head::Labels { names, .. }) => names.len(),
+        }
+    }
+
+    /// The layers whose keys and values exist at once. An encoder's are scratch, which each layer overwrites.
+    pub fn kv_layers(&self) -> usize {
+        if self.encoder.is_some() { 1 } else { self.num_layers }
     }
 
     /// Identifies every setting that decides the arithmetic, however the files spell it and wherever they lie.

@@ -55,7 +55,7 @@ impl Rope {
     }
 
     pub(super) fn read(config: Settings<'_>, family: Family, head_dim: usize, context: usize) -> Result<Self, Error> {
-        if family == Family::Gpt2 {
+        if family == Family::Gpt2 || family.is_encoder() {
             return Ok(Self::plain(0));
         }
         // transformers 5 nests everything in rope_parameters, yet lets a rope_scaling beside it win.

@@ -18,7 +18,7 @@ use std::{
 
 use super::Files;
 use crate::{
-    Error,
+    EncoderConfig, Error,
     weights::index::{INDEX_FILE, Index, SINGLE_FILE},
 };
 
@@ -90,10 +90,12 @@ impl Repository {
                 _ => required.push(format!("{SINGLE_FILE} or {INDEX_FILE}")),
             }
         }
-        let settled = |file: &&str| self.has(commit, file) || self.is_known_absent(commit, file);
+        let side_files = EncoderConfig::side_files(&self.snapshot(commit));
+        let optional = files.optional().iter().chain(files.required().iter().map(|names| &names[0]));
+        let mut optional = optional.copied().chain(side_files.iter().map(String::as_str));
         match required.into_iter().find(|file| !self.has(commit, file)) {
             Some(file) => Holding::Lacks(file),
-            None if files.optional().iter().chain(files.required().iter().map(|names| &names[0])).all(settled) => {
+            None if optional.all(|file| self.has(commit, file) || self.is_known_absent(commit, file)) => {
                 Holding::Everything
             }
             None => Holding::Enough,

@@ -13,7 +13,7 @@ use std::{
 };
 
 use crate::{
-    Error,
+    EncoderConfig, Error,
     config::quantization::SIDE_FILES,
     json,
     weights::{
@@ -46,7 +46,7 @@ pub struct Source {
 /// Which of a model's files are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Files {
-    /// `config.json` alone.
+    /// `config.json`, and for an encoder the files that say how it pools.
     Config,
     /// The configs and the tokenizer's files.
     Metadata,
@@ -67,7 +67,7 @@ impl Files {
     fn required(self) -> &'static [&'static [&'static str]] {
         match self {
             Self::Config => &[&["config.json"]],
-            Self::Metadata | Self::All => &[&["config.json"], &["tokenizer.json", "tokenizer.model"]],
+            Self::Metadata | Self::All => &[&["config.json"], &["tokenizer.json", "tokenizer.model", "vocab.txt"]],
         }
     }
 
@@ -286,10 +286,21 @@ impl Job<'_> {
                 snapshot.obtain(file).await?;
             }
         }
-        for names in self.files.required() {
+        let (config, others) = self.files.required().split_first().expect("a config is always wanted");
+        require(config).await?;
+        // Twice, since one of an encoder's files names another.
+        for _ in 0..2 {
+            for file in EncoderConfig::side_files(&repository.snapshot(commit)) {
+                if !repository.is_known_absent(commit, &file) {
+                    snapshot.obtain(&file).await?;
+                }
+            }
+        }
+        for names in others {
             require(names).await?;
         }
-        if self.files != Files::Config && !repository.has(commit, "tokenizer.json") {
+        let has = |file| repository.has(commit, file);
+        if self.files != Files::Config && !has("tokenizer.json") && has("tokenizer.model") {
             self.expect_tiktoken(&repository.snapshot(commit))?;
         }
         if self.files != Files::All {

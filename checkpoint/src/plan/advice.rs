@@ -61,13 +61,16 @@ impl Shortfall {
     }
 }
 
-fn solved(problem: &Problem<'_>) -> Option<Plan> {
+pub(super) fn solved(problem: &Problem<'_>) -> Option<Plan> {
     problem.check().ok()?;
     problem.solve()
 }
 
 /// The largest budgets that fit. The step is cut only if the pool would otherwise be of no use.
 fn smaller_budgets<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
+    if asked.config.encoder.is_some() {
+        return asked.with_smaller_steps();
+    }
     let mut best = None;
     for step in [None, Some(asked.usual_step()), Some(SMALL_STEP)] {
         let fits = |pool| solved(&shrink(asked, pool, step)).is_some();

@@ -54,7 +54,7 @@ impl Shard<'_> {
     /// A key and a value of 16 bits. The CPU pads a head to whole tiles.
     fn kv_per_token(&self) -> u128 {
         let head = self.config.head_dim.next_multiple_of(if self.hardware.is_cpu() { 32 } else { 1 });
-        wide(self.config.num_layers) * wide(self.slice.kv_heads.len()) * 2 * wide(head) * 2
+        wide(self.config.kv_layers()) * wide(self.slice.kv_heads.len()) * 2 * wide(head) * 2
     }
 
     /// Everything else on a GPU, for the worst step that the budgets allow.
@@ -75,7 +75,8 @@ impl Shard<'_> {
         let sampling = if self.rank == 0 { 4 * vocab * sampler_rows } else { 0 };
         let tokens_and_block_tables = sequences * (4 * context + context / 4);
         let unpacking = self.gpu_unpacking(wide(budgets.max_batch_prefill_tokens) + sequences);
-        activations + logits + sampling + tokens_and_block_tables + unpacking + GPU_RESERVE_BYTES
+        let results = self.encoder_results(sequences).unwrap_or(logits + sampling);
+        activations + results + tokens_and_block_tables + unpacking + GPU_RESERVE_BYTES
     }
 
     /// The same on the CPU.
@@ -90,11 +91,18 @@ impl Shard<'_> {
         let gathered = if in_group && self.rank == 0 { vocab } else { 0 };
         let logits = MIN_LOGIT_ROWS * (hidden + wide(slice.vocab.len()) + gathered);
         let rope_and_token_ids = context * wide(config.head_dim) + sequences * context;
-        let sampling = if self.rank == 0 { 7 * vocab } else { 0 };
+        let sampling = if self.rank == 0 && config.encoder.is_none() { 7 * vocab } else { 0 };
         let fixed_point_input = rows * hidden.max(wide(slice.mlp.len())) / 2;
         let scratch = wide(self.threads) * (12 * context + sampling) + fixed_point_input;
         let shared = if in_group { SHARED_MEMORY_BYTES.into() } else { 0 };
-        4 * (activations + logits + rope_and_token_ids + scratch) + shared + PROCESS_BYTES
+        let results = self.encoder_results(sequences).unwrap_or(4 * logits);
+        4 * (activations + rope_and_token_ids + scratch) + results + shared + PROCESS_BYTES
+    }
+
+    /// What an encoder has in place of logits and a sampler: pooled rows, those of its head, and their copy to send.
+    fn encoder_results(&self, sequences: u128) -> Option<u128> {
+        let row = 2 * wide(self.config.hidden_size + self.config.row_width());
+        self.config.encoder.as_ref().map(|_| 4 * sequences * row)
     }
 }
 

@@ -3,6 +3,7 @@
 //! A value that is given is honoured or refused. Only the others are derived, and the notes say how.
 
 mod advice;
+mod encoder;
 mod memory;
 mod solve;
 mod table;
@@ -57,6 +58,8 @@ pub struct ShardPlan {
 /// A replica that fits. It displays as a table.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Plan {
+    /// "generate", "embed", "classify" or "rerank".
+    pub task: &'static str,
     pub hardware: Hardware,
     pub num_shard: usize,
     /// Of each shard.
@@ -110,6 +113,13 @@ impl Hardware {
 
     fn needed_bytes(&self, shards: &[ShardPlan]) -> u64 {
         self.load(shards, ShardPlan::total_bytes).saturating_add(if self.is_cpu() { ROUTER_BYTES } else { 0 })
+    }
+}
+
+impl Plan {
+    /// What the replica takes of the CPU's memory, or of its fullest GPU's.
+    pub fn needed_bytes(&self) -> u64 {
+        self.hardware.needed_bytes(&self.shards)
     }
 }
 

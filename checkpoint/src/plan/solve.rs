@@ -49,6 +49,10 @@ impl Problem<'_> {
     /// The plan for a problem that has passed [`Self::check`], if there is one.
     pub fn solve(&self) -> Option<Plan> {
         let num_shard = self.shard_counts().find(|&count| self.fits(count, self.least_pool()))?;
+        if let Some(encoder) = &self.config.encoder {
+            let plan = self.plan_with(num_shard, self.least_pool());
+            return Some(Plan { notes: self.encoder_notes(encoder, &plan), ..plan });
+        }
         let (pool, pool_reason) = self.choose_pool(num_shard);
         let mut plan = self.plan_with(num_shard, pool);
         plan.notes = self.notes(&plan, pool_reason);
@@ -57,6 +61,9 @@ impl Problem<'_> {
 
     /// The smallest pool that honours the wishes.
     pub fn least_pool(&self) -> usize {
+        if let Some(encoder) = &self.config.encoder {
+            return self.encoder_budgets(encoder).max_batch_total_tokens;
+        }
         let Wishes { max_input_tokens: input, max_total_tokens: total, .. } = self.wishes;
         let needed = [total, input.map(|input| input + 1), self.wishes.max_batch_prefill_tokens];
         let needed = needed.into_iter().flatten().fold(1, usize::max);
@@ -69,10 +76,18 @@ impl Problem<'_> {
 
     /// The prefill budget and the batch size where the pool does not limit them.
     pub fn usual_step(&self) -> (usize, usize) {
-        if self.hardware.is_cpu() { (512, 128) } else { (8192, 256) }
+        match (self.hardware.is_cpu(), self.config.encoder.is_some()) {
+            (true, false) => (512, 128),
+            (true, true) => (1024, 128),
+            (false, false) => (8192, 256),
+            (false, true) => (16_384, 1024),
+        }
     }
 
     fn budgets(&self, pool: usize) -> Budgets {
+        if let Some(encoder) = &self.config.encoder {
+            return self.encoder_budgets(encoder);
+        }
         let (wishes, (prefill, batch_size)) = (&self.wishes, self.usual_step());
         let max_total_tokens = wishes.max_total_tokens.unwrap_or(self.config.max_position_embeddings.min(pool));
         Budgets {
@@ -98,6 +113,7 @@ impl Problem<'_> {
             Shard { config, dtype, hardware: &hardware, threads, rank, group_size: num_shard, slice }.plan(&budgets)
         };
         Plan {
+            task: config.task(),
             hardware,
             num_shard,
             threads,
@@ -138,23 +154,15 @@ impl Problem<'_> {
         if chosen.0 < most { chosen } else { all }
     }
 
-    fn notes(&self, plan: &Plan, pool_reason: &str) -> Vec<String> {
-        let (wishes, budgets, context) = (&self.wishes, &plan.budgets, self.config.max_position_embeddings);
+    pub fn notes_on_placement(&self, plan: &Plan) -> Vec<String> {
         let mut notes = Vec::new();
         if let Some(reason) = &self.config.unservable {
             notes.push(format!(
                 "this model cannot be served yet: {reason}. The sizes are those of its unquantised matrices"
             ));
         }
-        if let RopeScaling::Long { original_context: short, .. } = self.config.rope.scaling
-            && budgets.max_total_tokens > short
-        {
-            notes.push(format!(
-                "longrope uses its long factors for every request; --max-total-tokens {short} or less picks the short ones"
-            ));
-        }
         match self.hardware {
-            Hardware::Gpus { count, .. } if wishes.num_shard.is_none() => {
+            Hardware::Gpus { count, .. } if self.wishes.num_shard.is_none() => {
                 notes.push(format!("--num-shard {}: the fewest of the {count} GPUs that fit", plan.num_shard));
             }
             Hardware::Cpu { cores, .. } if plan.num_shard * plan.threads > cores => notes.push(format!(
@@ -162,6 +170,19 @@ impl Problem<'_> {
                 plan.num_shard, plan.threads
             )),
             _ => {}
+        }
+        notes
+    }
+
+    fn notes(&self, plan: &Plan, pool_reason: &str) -> Vec<String> {
+        let (wishes, budgets, context) = (&self.wishes, &plan.budgets, self.config.max_position_embeddings);
+        let mut notes = self.notes_on_placement(plan);
+        if let RopeScaling::Long { original_context: short, .. } = self.config.rope.scaling
+            && budgets.max_total_tokens > short
+        {
+            notes.push(format!(
+                "longrope uses its long factors for every request; --max-total-tokens {short} or less picks the short ones"
+            ));
         }
         let pool = budgets.max_batch_total_tokens;
         if wishes.max_batch_total_tokens != Some(pool) {

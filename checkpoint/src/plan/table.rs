@@ -7,7 +7,7 @@ use crate::Size;
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (needed, usable) = (Size(self.hardware.needed_bytes(&self.shards)), Size(self.hardware.usable_bytes()));
+        let (needed, usable) = (Size(self.needed_bytes()), Size(self.hardware.usable_bytes()));
         write!(f, "{} weights in {}", self.weights, counted(self.num_shard, "shard"))?;
         match self.hardware {
             Hardware::Cpu { .. } => writeln!(
@@ -45,13 +45,20 @@ impl fmt::Display for Plan {
         }
 
         let budgets = &self.budgets;
-        for (flag, value, meaning) in [
+        let for_decoders = [
             ("--max-input-tokens", budgets.max_input_tokens, "the longest prompt"),
             ("--max-total-tokens", budgets.max_total_tokens, "prompt and reply of one request"),
             ("--max-batch-prefill-tokens", budgets.max_batch_prefill_tokens, "prompt tokens in one step"),
             ("--max-batch-total-tokens", budgets.max_batch_total_tokens, "the KV pool that running requests share"),
             ("--max-batch-size", budgets.max_batch_size, "requests running at once"),
-        ] {
+        ];
+        let for_encoders = [
+            ("--max-input-tokens", budgets.max_input_tokens, "the longest text, or pair of texts"),
+            ("--max-batch-prefill-tokens", budgets.max_batch_prefill_tokens, "tokens in one step"),
+            ("--max-batch-total-tokens", budgets.max_batch_total_tokens, "scratch keys and values, of one layer"),
+            ("--max-batch-size", budgets.max_batch_size, "texts running at once"),
+        ];
+        for (flag, value, meaning) in if self.task == "generate" { &for_decoders[..] } else { &for_encoders } {
             write!(f, "\n{flag:<26} {value:>8}  {meaning}")?;
         }
         if !self.notes.is_empty() {

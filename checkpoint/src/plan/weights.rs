@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::memory::{Shard, wide};
-use crate::{Mlp, Quantization};
+use crate::{Head, Mlp, Quantization};
 
 /// The group sizes that kernels have.
 const KERNEL_GROUPS: [usize; 3] = [128, 64, 32];
@@ -32,10 +32,17 @@ impl Shard<'_> {
             + times(block.output_bias, summed_bias)
             + times(block.mlp_bias, self.mlp_outputs() + summed_bias);
 
-        let tables = wide(slice.vocab.len()) * if config.tie_word_embeddings { 1 } else { 2 };
-        let tables = tables * whole_row(form.and_then(Quantization::of_vocabulary));
+        let tables =
+            wide(slice.vocab.len()) * if config.tie_word_embeddings || config.encoder.is_some() { 1 } else { 2 };
+        let tables =
+            tables * whole_row(form.and_then(Quantization::of_vocabulary).filter(|_| config.encoder.is_none()));
         let positions = times(config.has_position_table(), wide(config.max_position_embeddings)) * whole_row(None);
-        wide(config.num_layers) * (matrices + 4 * vectors) + tables + positions + 4 * norm
+        let encoder_rows = config.encoder.as_ref().map_or(0, |encoder| match &encoder.head {
+            Head::Embedding(_) => encoder.segments,
+            Head::Labels { names, .. } => encoder.segments + hidden + names.len(),
+        });
+        let others = positions + wide(encoder_rows) * whole_row(None);
+        wide(config.num_layers) * (matrices + 4 * vectors) + tables + others + 4 * norm
     }
 
     /// A GPU multiplies many rows by a packed matrix through a 16-bit copy of a slab of it. Act-order also takes a

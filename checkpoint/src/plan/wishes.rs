@@ -46,8 +46,9 @@ impl Wishes {
 
     fn contradiction(&self, config: &ModelConfig) -> Option<String> {
         for (flag, value) in self.flags() {
-            // A request is at least one token in and one out.
-            let least = if [TOTAL, POOL].contains(&flag) { 2 } else { 1 };
+            // A request is at least one token in and one out, and an encoder's has a token at each end.
+            let bounds_an_input = config.encoder.is_some() && [INPUT, PREFILL].contains(&flag);
+            let least = if [TOTAL, POOL].contains(&flag) || bounds_an_input { 2 } else { 1 };
             let most = if flag == THREADS { MAX_THREADS } else { MAX_BUDGET };
             if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
                 return Some(format!(
@@ -63,15 +64,27 @@ impl Wishes {
         let (prefill, pool) = ((PREFILL, self.max_batch_prefill_tokens), (POOL, self.max_batch_total_tokens));
         let context = ("the model's context (max_position_embeddings)", Some(config.max_position_embeddings));
         let room_for_output = "a reply needs room for a token";
-        let rules = [
+        let (no_later, one_step) = ("the model knows no later positions", "an encoder reads an input in one step");
+        let for_encoders = [
+            (input, 0, total, "they are one limit for an encoder"),
+            (total, 0, context, no_later),
+            (input, 0, context, no_later),
+            (input, 0, prefill, one_step),
+            ((TOTAL, total.1.filter(|_| input.1.is_none())), 0, prefill, one_step),
+            (input, 0, pool, "the pool must hold one whole input"),
+            (total, 0, pool, "the pool must hold one whole input"),
+            (prefill, 0, pool, "the pool must hold the tokens of a step"),
+        ];
+        let for_decoders = [
             (input, 1, total, room_for_output),
-            (total, 0, context, "the model knows no later positions"),
+            (total, 0, context, no_later),
             (input, 1, context, room_for_output),
             (total, 0, pool, "the KV pool must hold one whole request"),
             (input, 1, pool, "the KV pool must hold a prompt and a token of its reply"),
             (prefill, 0, pool, "the KV pool must hold the prompt tokens of a step"),
         ];
-        rules.into_iter().find_map(|((flag, value), gap, (bound_name, bound), why)| {
+        let rules = if config.encoder.is_some() { &for_encoders[..] } else { &for_decoders };
+        rules.iter().find_map(|&((flag, value), gap, (bound_name, bound), why)| {
             let (value, bound) = value.zip(bound).filter(|(value, bound)| value + gap > *bound)?;
             let relation = if gap == 0 { "must not exceed" } else { "must be below" };
             let raise = if bound_name == context.0 {

@@ -185,16 +185,19 @@ fn any_wishes() -> impl Strategy<Value = Wishes> {
 fn any_setting() -> impl Strategy<Value = (ModelConfig, Hardware)> {
     let small = (Just(model(json!({}))), (300..900u64).prop_map(|mebibytes| cpu(mebibytes * MIB)));
     let large = (Just(llama_2_13b()), (1..5usize, 8..40u64).prop_map(|(count, size)| gpus(count, size)));
-    prop_oneof![small, large]
+    let bert = model(json!({"architectures": ["BertModel"], "hidden_act": "gelu", "max_position_embeddings": 2048}));
+    prop_oneof![small, large, (Just(bert), (300..900u64).prop_map(|mebibytes| cpu(mebibytes * MIB)))]
 }
 
 fn assert_sound(plan: &Plan, wishes: &Wishes) {
     let Budgets { max_input_tokens: input, max_total_tokens: total, max_batch_total_tokens: pool, .. } = plan.budgets;
-    assert!(0 < input && input < total && total <= pool && pool.is_multiple_of(BLOCK_SIZE), "{plan}");
+    let generates = plan.task == "generate";
+    assert!(if generates { input < total } else { input == total && input <= plan.budgets.max_batch_prefill_tokens });
+    assert!(0 < input && total <= pool && pool.is_multiple_of(BLOCK_SIZE), "{plan}");
     assert!((1..=pool).contains(&plan.budgets.max_batch_prefill_tokens) && plan.budgets.max_batch_size > 0, "{plan}");
     let exact = [
         wishes.max_input_tokens,
-        wishes.max_total_tokens,
+        wishes.max_total_tokens.filter(|_| generates || wishes.max_input_tokens.is_none()),
         wishes.max_batch_prefill_tokens,
         None,
         wishes.max_batch_size,

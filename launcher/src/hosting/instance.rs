@@ -44,7 +44,14 @@ impl Instance {
     ) -> Result<Option<Self>> {
         args.replica.gpu.explain_unneeded();
         let (source, machine, kernels) = (args.model.source()?, Machine::find(&args.replica)?, model::kernels()?);
-        host.resources.check(&machine, args)?;
+        if let Err(too_few) = host.resources.check(&machine, args) {
+            // Encoders share GPUs, and only the config can tell that this is one.
+            match stop.run_until_cancelled(model::is_encoder(&source, args.model.hub())).await {
+                None => return Ok(None),
+                Some(false) => return Err(too_few),
+                Some(true) => {}
+            }
+        }
         let prepared = stop.run_until_cancelled(model::prepare(&source, args.model.hub(), &args.replica, machine));
         let Some(model) = prepared.await.transpose()? else { return Ok(None) };
         let Model { checkpoint, config, machine, .. } = &model;

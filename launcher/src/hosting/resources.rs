@@ -22,12 +22,16 @@ use crate::{
 /// Allows for fractions that sum to 1 only on paper.
 const WHOLE: f64 = 1.0 + 1e-6;
 
+/// Added to an encoder's planned share of a GPU, for the driver's rounding.
+const SPARE_BYTES: u64 = 64 << 20;
+
 /// What a model has been given.
 #[derive(Clone, Default)]
 struct Claim {
     /// The share of each GPU's memory, by UUID.
     gpus: HashMap<String, f64>,
     cpu_bytes: u64,
+    is_encoder: bool,
 }
 
 #[derive(Default)]
@@ -57,7 +61,7 @@ impl Drop for Reservation {
 }
 
 impl Resources {
-    /// Finds too few GPUs before anything is downloaded.
+    /// Finds too few GPUs for a decoder before anything is downloaded.
     pub fn check(&self, machine: &Machine, args: &LaunchArgs) -> Result<()> {
         let (Machine::Gpus(gpus), shards) = (machine, args.replica.wishes().num_shard.unwrap_or(1)) else {
             return Ok(());
@@ -68,8 +72,8 @@ impl Resources {
         }
         let (ledger, mut claim) = (lock(&self.0), Claim::default());
         for _ in 0..args.replicas {
-            let free = ledger.free_gpus(gpus, &claim, args)?;
-            claim.take(&free, shards, args);
+            let (free, fraction) = ledger.free_gpus(gpus, &claim, args)?;
+            claim.take(&free, shards, fraction);
         }
         Ok(())
     }
@@ -82,24 +86,31 @@ impl Resources {
         (config, dtype): (&ModelConfig, DType),
         args: &LaunchArgs,
     ) -> Result<(Vec<Place>, Reservation)> {
-        let (mut ledger, mut claim, mut places) = (lock(&self.0), Claim::default(), Vec::new());
+        let (mut ledger, mut places) = (lock(&self.0), Vec::new());
+        let mut claim = Claim { is_encoder: config.encoder.is_some(), ..Claim::default() };
         for index in 0..args.replicas {
-            let machine = match machine {
-                Machine::Cpu { hardware, no_gpu } => Machine::Cpu {
-                    hardware: share_of(ledger.left_of(*hardware), args.replicas),
-                    no_gpu: no_gpu.clone(),
-                },
-                Machine::Gpus(gpus) => Machine::Gpus(ledger.free_gpus(gpus, &claim, args)?),
+            let (machine, mut fraction) = match machine {
+                Machine::Cpu { hardware, no_gpu } => {
+                    let hardware = share_of(ledger.left_of(*hardware), args.replicas);
+                    (Machine::Cpu { hardware, no_gpu: no_gpu.clone() }, 1.0)
+                }
+                Machine::Gpus(gpus) => {
+                    let (free, fraction) = ledger.free_gpus(gpus, &claim, args)?;
+                    (Machine::Gpus(free), fraction)
+                }
                 Machine::OneRank(_) => unreachable!("a launcher finds whole replicas"),
             };
-            let plan = match machine.plan(config, dtype, &args.replica) {
+            let mut plan = match machine.plan_within(fraction, config, dtype, &args.replica) {
                 outcome if args.replicas == 1 && ledger.claims.is_empty() => outcome?,
                 outcome => outcome.with_context(|| {
                     format!("replica {} of {} does not fit beside the others", index + 1, args.replicas)
                 })?,
             };
             let ranks = if let Machine::Gpus(free) = &machine {
-                claim.take(free, plan.num_shard, args);
+                if claim.is_encoder && !args.replica.gpu.has_fraction() {
+                    fraction *= keep_to_need(&mut plan);
+                }
+                claim.take(free, plan.num_shard, fraction);
                 placement::rank_specs(free, &plan, &args.replica.gpu)
             } else {
                 claim.cpu_bytes += plan.shards.iter().map(ShardPlan::total_bytes).sum::<u64>();
@@ -122,34 +133,63 @@ impl Ledger {
         Hardware::Cpu { memory_bytes: memory_bytes.min(self.cpu_bytes.saturating_sub(claimed)), cores }
     }
 
-    /// Those of `gpus` that have room for one more replica's fraction, the emptiest first.
-    fn free_gpus(&self, gpus: &[Gpu], pending: &Claim, args: &LaunchArgs) -> Result<Vec<Gpu>> {
+    /// Those of `gpus` that have room for one more replica, the emptiest first, and the fraction that it may take.
+    ///
+    /// If none is given, a decoder takes all that encoders have left of a GPU, and an encoder plans in what is free.
+    fn free_gpus(&self, gpus: &[Gpu], pending: &Claim, args: &LaunchArgs) -> Result<(Vec<Gpu>, f64)> {
         let claims = || self.claims.values().chain([pending]);
         let used = |gpu: &Gpu| claims().filter_map(|claim| claim.gpus.get(&gpu.uuid)).sum::<f64>();
-        let fraction = args.replica.gpu.fraction();
-        let mut free: Vec<_> = gpus.iter().filter(|gpu| used(gpu) + fraction <= WHOLE).cloned().collect();
+        let given = args.replica.gpu.has_fraction().then(|| args.replica.gpu.fraction());
+        let has_decoder = |gpu: &Gpu| claims().any(|claim| !claim.is_encoder && claim.gpus.contains_key(&gpu.uuid));
+        let has_room = |gpu: &&Gpu| match given {
+            Some(fraction) => used(gpu) + fraction <= WHOLE,
+            None => used(gpu) * WHOLE < 1.0 && (pending.is_encoder || !has_decoder(gpu)),
+        };
+        let mut free: Vec<_> = gpus.iter().filter(has_room).cloned().collect();
         free.sort_by(|a, b| used(a).total_cmp(&used(b)));
         let shards = args.replica.wishes().num_shard.unwrap_or(1);
         let needed = if args.replica.gpu.choice.share_gpus { 1 } else { shards.min(gpus.len()) };
         let holders = self.claims.iter().filter(|(_, claim)| !claim.gpus.is_empty());
         let holders: String = holders.map(|(name, _)| format!(", beside the model {name:?}")).collect();
+        let or_first =
+            if pending.is_encoder { ". An encoder that starts before a decoder needs no fraction" } else { "" };
         ensure!(
             free.len() >= needed.max(1),
             "too few GPUs for --replicas {} of --num-shard {shards}: there are {}{holders}. Give fewer replicas or \
-             more GPUs; or, to share GPUs, give each a --cuda-memory-fraction so that those on one GPU sum to at most 1",
+             more GPUs; or, to share GPUs, give each a --cuda-memory-fraction so that those on one GPU sum to at most 1\
+             {or_first}",
             args.replicas,
             gpus.len(),
         );
-        Ok(free)
+        // A decoder whose shard count is open may spread over all of them.
+        let reach = if pending.is_encoder { shards } else { args.replica.wishes().num_shard.unwrap_or(usize::MAX) };
+        let left = free.iter().take(reach).map(|gpu| 1.0 - used(gpu)).fold(1.0, f64::min);
+        Ok((free, given.unwrap_or(left)))
     }
 }
 
 impl Claim {
-    fn take(&mut self, free: &[Gpu], shards: usize, args: &LaunchArgs) {
+    fn take(&mut self, free: &[Gpu], shards: usize, fraction: f64) {
         for gpu in free.iter().take(shards) {
-            *self.gpus.entry(gpu.uuid.clone()).or_default() += args.replica.gpu.fraction();
+            *self.gpus.entry(gpu.uuid.clone()).or_default() += fraction;
         }
     }
+}
+
+/// Lowers a plan's fraction of each GPU to what it needs, and returns how much of the former fraction that is.
+fn keep_to_need(plan: &mut Plan) -> f64 {
+    let needed = plan.needed_bytes() + SPARE_BYTES;
+    let Hardware::Gpus { memory_bytes, fraction, .. } = &mut plan.hardware else { return 1.0 };
+    let kept = (needed as f64 / *memory_bytes as f64 / *fraction).min(1.0);
+    *fraction *= kept;
+    kept
+}
+
+/// What each of several replicas of an encoder gets, where they take the GPUs in turn.
+pub fn turn_of(hardware: Hardware, replicas: usize, shards: usize) -> Hardware {
+    let Hardware::Gpus { count, memory_bytes, fraction } = hardware else { return share_of(hardware, replicas) };
+    let on_fullest = (replicas * shards.min(count)).div_ceil(count).max(1);
+    Hardware::Gpus { count, memory_bytes, fraction: fraction / on_fullest as f64 }
 }
 
 /// What each of several replicas gets.

@@ -23,10 +23,12 @@ const UNNEEDED: [(&str, &str); 7] = [
     ("virtual_env_find_links", NO_PYTHON),
 ];
 
+/// Any will do, since the checkpoint says which it is.
+const MODEL_TYPES: [&str; 4] = ["LLM", "embedding", "rerank", "classify"];
+
 const THIS_HOST: &str = "a launch runs on the host that it was sent to";
 /// A key, as JSON the value that asks for what happens anyway, and why no other will do.
-const REFUSED: [(&str, &str, &str); 8] = [
-    ("model_type", r#""LLM""#, "only LLM is served"),
+const REFUSED: [(&str, &str, &str); 7] = [
     ("download_hub", r#""huggingface""#, "models come from HF_ENDPOINT, or from `model_path`"),
     ("n_worker", "1", THIS_HOST),
     ("worker_ip", r#""""#, THIS_HOST),
@@ -52,6 +54,9 @@ pub fn translate(mut request: Settings) -> Result<Wish> {
         let value = request.remove(key).filter(|value| !value.is_null()).map(|value| value.to_string());
         ensure!(value.is_none_or(|value| value == harmless), "`{key}` cannot be honoured: {reason}");
     }
+    let is_served =
+        string("model_type", request.remove("model_type"))?.is_none_or(|kind| MODEL_TYPES.contains(&&*kind));
+    ensure!(is_served, "`model_type` cannot be honoured: only {} are served", MODEL_TYPES.join(", "));
     let [model_name, uid, path, replica, n_gpu, gpu_idx] = OWN.map(|key| request.remove(key));
     let mut settings = respell(request, &OWN)?;
     ensure!(!settings.contains_key("model_id"), "give `model_name`, and for a folder `model_path`, not `model_id`");

@@ -95,19 +95,27 @@ impl Machine {
 
     /// `dtype` is the one asked for, or else the checkpoint's.
     pub fn plan(&self, config: &ModelConfig, dtype: DType, args: &ReplicaArgs) -> Result<Plan> {
-        match self {
+        self.plan_within(args.gpu.fraction(), config, dtype, args)
+    }
+
+    /// The same in `fraction` of each GPU, whatever the flags say.
+    pub fn plan_within(&self, fraction: f64, config: &ModelConfig, dtype: DType, args: &ReplicaArgs) -> Result<Plan> {
+        let mut plan = match self {
             Self::Cpu { hardware, .. } => {
                 let mut plan = plan(config, dtype, hardware, &args.wishes())?;
                 plan.notes.extend(args.gpu.given().iter().map(|flag| format!("{flag} has no effect on the CPU")));
-                Ok(plan)
+                plan
             }
-            Self::Gpus(gpus) => placement::plan_on(gpus, config, dtype, args),
+            Self::Gpus(gpus) => placement::plan_on(gpus, fraction, config, dtype, args)?,
             Self::OneRank(gpu) => {
                 let count = args.wishes().num_shard.unwrap_or(1);
-                let hardware = Hardware::Gpus { count, memory_bytes: gpu.memory_bytes, fraction: args.gpu.fraction() };
-                Ok(placement::plan_for(&hardware, Some(gpu).filter(|gpu| !gpu.has_bf16()), config, dtype, args)??)
+                let hardware = Hardware::Gpus { count, memory_bytes: gpu.memory_bytes, fraction };
+                placement::plan_for(&hardware, Some(gpu).filter(|gpu| !gpu.has_bf16()), config, dtype, args)??
             }
-        }
+        };
+        let drafts_in_vain = config.encoder.is_some() && args.speculate > 0;
+        plan.notes.extend(drafts_in_vain.then(|| "--speculate has no effect on an encoder".to_owned()));
+        Ok(plan)
     }
 
     /// Finds what would stop a group of GPUs, before any weight is fetched or loaded.

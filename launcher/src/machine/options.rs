@@ -7,7 +7,7 @@ use clap::{Args, builder::BoolishValueParser};
 pub struct GpuArgs {
     #[command(flatten)]
     pub choice: GpuChoice,
-    /// The share of each GPU's memory to use; the KV pool takes what the model leaves of it [default: 1]
+    /// The share of each GPU's memory to use; the KV pool takes what the model leaves of it [default: all that encoders leave; for an encoder, what it needs]
     #[arg(long, env = "CUDA_MEMORY_FRACTION", visible_alias = "gpu-memory-utilization", value_parser = fraction, value_name = "FRACTION")]
     cuda_memory_fraction: Option<f64>,
     /// Launch each kernel by itself instead of replaying recorded graphs
@@ -37,6 +37,10 @@ pub struct GpuChoice {
 impl GpuArgs {
     pub fn fraction(&self) -> f64 {
         self.cuda_memory_fraction.unwrap_or(1.0)
+    }
+
+    pub fn has_fraction(&self) -> bool {
+        self.cuda_memory_fraction.is_some()
     }
 
     fn graphs(&self) -> bool {

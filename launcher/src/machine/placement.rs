@@ -13,7 +13,7 @@ use super::{GpuArgs, find::VISIBLE};
 use crate::{options::ReplicaArgs, supervisor::RankSpec};
 
 /// Plans for the fewest of `gpus`, from the first on, that the model fits. The smallest of them sets the memory.
-pub fn plan_on(gpus: &[Gpu], config: &ModelConfig, stored: DType, args: &ReplicaArgs) -> Result<Plan> {
+pub fn plan_on(gpus: &[Gpu], fraction: f64, config: &ModelConfig, stored: DType, args: &ReplicaArgs) -> Result<Plan> {
     let wishes = args.wishes();
     let shards = wishes.num_shard.unwrap_or(0);
     ensure!(
@@ -28,7 +28,7 @@ pub fn plan_on(gpus: &[Gpu], config: &ModelConfig, stored: DType, args: &Replica
         let hardware = Hardware::Gpus {
             count: gpus.len().max(shards),
             memory_bytes: used.iter().map(|gpu| gpu.memory_bytes).min().unwrap_or(0),
-            fraction: args.gpu.fraction() / shards.div_ceil(gpus.len()).max(1) as f64,
+            fraction: fraction / shards.div_ceil(gpus.len()).max(1) as f64,
         };
         let outcome = plan_for(&hardware, used.iter().find(|gpu| !gpu.has_bf16()), config, stored, args)?;
         let is_last_try = shards > 0 || taken == gpus.len();
@@ -53,7 +53,7 @@ pub fn plan_for(
     stored: DType,
     args: &ReplicaArgs,
 ) -> Result<Result<Plan, PlanError>> {
-    let (dtype, note) = precision(stored, args.dtype.is_some(), without_bf16)?;
+    let (dtype, note) = precision(config, stored, args.dtype.is_some(), without_bf16)?;
     let outcome = plan(config, dtype, hardware, &Wishes { threads: None, ..args.wishes() });
     Ok(outcome.map(|mut plan| {
         plan.notes.extend(note);
@@ -63,11 +63,20 @@ pub fn plan_for(
 }
 
 /// A type that was asked for is honoured or refused. The checkpoint's own is changed where it must be, with a note.
-fn precision(dtype: DType, asked: bool, without_bf16: Option<&Gpu>) -> Result<(DType, Option<String>)> {
+fn precision(
+    config: &ModelConfig,
+    dtype: DType,
+    asked: bool,
+    without_bf16: Option<&Gpu>,
+) -> Result<(DType, Option<String>)> {
     let (nearest, why) = match (dtype, without_bf16) {
         (DType::F16, _) | (DType::Bf16, None) => return Ok((dtype, None)),
         (DType::Bf16, Some(gpu)) => (DType::F16, format!("{gpu} has no bfloat16")),
-        (DType::F32, old) => (if old.is_some() { DType::F16 } else { DType::Bf16 }, "GPUs compute in 16 bits".into()),
+        (DType::F32, old) => {
+            // An encoder normalises after every branch, so it needs float16's digits and not bfloat16's range.
+            let nearest = if old.is_some() || config.encoder.is_some() { DType::F16 } else { DType::Bf16 };
+            (nearest, "GPUs compute in 16 bits".into())
+        }
     };
     ensure!(!asked, "--dtype {dtype}: {why}. Give --dtype {nearest} or --device cpu");
     Ok((nearest, Some(format!("--dtype {nearest}: the checkpoint is {dtype}, but {why}"))))

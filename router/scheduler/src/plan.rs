@@ -98,6 +98,11 @@ impl Scheduler {
     /// up to half the budget to much shorter ones, and so takes at most twice as long.
     fn spend_prefill_budget(&mut self, mut budget: usize, work: &mut Vec<Work>) {
         while budget > 0 {
+            if self.head_needs_more_than(budget) {
+                // It is first in the next step. Meanwhile shorter ones fill what is left of this one.
+                self.let_shorter_pass(budget, budget, work);
+                return;
+            }
             let Some(next) = self.next_prompt() else { return };
             let backlog = self.running[&next].backlog();
             if backlog > budget {
@@ -105,6 +110,11 @@ impl Scheduler {
             }
             budget -= self.prefill(next, budget, work);
         }
+    }
+
+    fn head_needs_more_than(&self, budget: usize) -> bool {
+        let is_too_long = |head| self.waiting[head].least_chunk() > budget;
+        self.waiting.ids().next().is_some_and(is_too_long) && self.prompts_under_way().next().is_none()
     }
 
     /// The oldest prompt under way, or else the head of the queue if it fits. While the head does not fit, nothing
@@ -123,15 +133,15 @@ impl Scheduler {
         let candidates: Vec<_> = under_way.chain(self.waiting.ids().take(LOOKAHEAD)).collect();
         let mut spent = 0;
         for id in candidates {
-            if spent < budget && (self.running.contains_key(&id) || self.admit_if_short(id, longest)) {
+            if spent < budget && (self.running.contains_key(&id) || self.admit_if_short(id, longest, budget - spent)) {
                 spent += self.prefill(id, budget - spent, work);
             }
         }
         spent
     }
 
-    fn admit_if_short(&mut self, id: RequestId, longest: usize) -> bool {
-        if !self.has_seat() {
+    fn admit_if_short(&mut self, id: RequestId, longest: usize, budget: usize) -> bool {
+        if !self.has_seat() || self.waiting[id].least_chunk() > budget {
             return false;
         }
         let (sequence, cached) = (&self.waiting[id], self.cached_prefix(id));

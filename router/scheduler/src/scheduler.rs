@@ -50,6 +50,9 @@ pub struct Request {
     pub cache_salt: String,
     /// Owners take turns to start, whatever their priorities, and the one that runs the most is preempted first.
     pub owner: u64,
+    /// Whether every token attends to all the others, as in an encoder. Then the prompt is computed in one step and
+    /// its blocks are never cached. `max_tokens` must be 0.
+    pub whole: bool,
 }
 
 /// How far a request came on other replicas. It had not ended.
@@ -62,7 +65,7 @@ pub struct Resume {
     pub crashes: u32,
 }
 
-/// A request is longer than [`Limits::longest_request`].
+/// A request is longer than [`Limits::longest_request`], or is whole and longer than a step.
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooLong;
 
@@ -126,7 +129,7 @@ impl Scheduler {
     pub fn resume(&mut self, id: RequestId, request: Request, resume: Resume) -> Result<(), TooLong> {
         assert!(!request.prompt.is_empty(), "a prompt needs a token");
         let mut sequence = Sequence::new(request, resume);
-        if sequence.limit > self.limits.longest_request() {
+        if !sequence.fits(&self.limits) {
             return Err(TooLong);
         }
         sequence.digest(&self.digester, self.limits.block_size);
@@ -240,7 +243,7 @@ impl Scheduler {
             let mut sequence = self.waiting.remove(id).expect("it is waiting");
             sequence.digests.clear();
             sequence.digest(&self.digester, limits.block_size);
-            too_long.extend((sequence.limit > limits.longest_request()).then_some(id));
+            too_long.extend((!sequence.fits(&limits)).then_some(id));
             self.waiting.insert(id, sequence);
         }
         too_long.iter().for_each(|&id| self.cancel(id));

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use crate::{
-    Finish, Request, RequestId, Resume, SeqId, Token,
+    Finish, Limits, Request, RequestId, Resume, SeqId, Token,
     pool::{BlockTable, Digest, Digester, Pool},
     step::{Open, Work},
 };
@@ -12,7 +12,7 @@ use crate::{
 pub(crate) struct Sequence {
     /// The prompt and the confirmed output.
     pub tokens: Vec<Token>,
-    /// One for each full block of `tokens`.
+    /// One for each full block of `tokens`, unless it is whole.
     pub digests: Vec<Digest>,
     pub prompt_length: usize,
     /// The length at which it ends.
@@ -21,6 +21,7 @@ pub(crate) struct Sequence {
     pub priority: i16,
     pub owner: u64,
     cache_salt: String,
+    whole: bool,
     /// The prompt positions whose scores are still to be reported.
     pub unscored: Range<usize>,
     /// Set when it first runs.
@@ -41,22 +42,34 @@ impl Sequence {
             priority: request.priority,
             owner: request.owner,
             cache_salt: request.cache_salt,
+            whole: request.whole,
             unscored: if request.score_prompt { 1 + resume.scored..prompt_length } else { 0..0 },
             cached_tokens: None,
             crashes: resume.crashes,
         }
     }
 
+    /// The fewest tokens that its first step can have.
+    pub fn least_chunk(&self) -> usize {
+        if self.whole { self.tokens.len() } else { 1 }
+    }
+
+    pub fn fits(&self, limits: &Limits) -> bool {
+        self.limit <= limits.longest_request() && self.least_chunk() <= limits.max_prefill_tokens
+    }
+
     /// Brings `digests` up to date with `tokens`.
     pub fn digest(&mut self, digester: &Digester, block_size: usize) {
-        digester.extend(&mut self.digests, &self.cache_salt, &self.tokens, block_size);
+        if !self.whole {
+            digester.extend(&mut self.digests, &self.cache_salt, &self.tokens, block_size);
+        }
     }
 
     /// The digests of the blocks that it may take from the cache. A hit has no logits, so the token before the next
     /// one to be scored or sampled must be computed.
     pub fn reusable(&self, block_size: usize) -> &[Digest] {
         let next = if self.unscored.is_empty() { self.tokens.len() } else { self.unscored.start };
-        &self.digests[..(next - 1) / block_size]
+        &self.digests[..self.digests.len().min((next - 1) / block_size)]
     }
 
     /// Whether a table of `blocks` could prove too short. The last token of all is never computed.

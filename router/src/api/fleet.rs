@@ -24,6 +24,8 @@ pub(super) struct Fleet {
 struct Model {
     name: String,
     revision: Option<String>,
+    /// "generate", "embed", "classify" or "rerank"; null until its files have been read.
+    task: Option<&'static str>,
     /// "downloading", "loading", "ready", "unavailable", "stopping" or "failed".
     state: &'static str,
     /// Why it is not ready.
@@ -146,6 +148,7 @@ impl Fleet {
             models.push(Model {
                 name: model.key.name.clone(),
                 revision: model.key.revision.clone(),
+                task: Some(model.task.purpose().name()),
                 state,
                 cause: launch.as_ref().map(Launch::excuse).or(health.err().map(|error| error.to_string())),
                 replicas: model.replicas().iter().map(|replica| Replica::of(router, replica)).collect(),
@@ -154,6 +157,7 @@ impl Fleet {
         models.extend(launches.into_iter().map(|(name, launch)| Model {
             name,
             revision: None,
+            task: None,
             state: launch.stage(),
             cause: Some(launch.excuse()),
             replicas: Vec::new(),
@@ -216,9 +220,10 @@ impl Replica {
 
 impl From<Fleet> for v1::FleetResponse {
     fn from(fleet: Fleet) -> Self {
-        let model = |Model { name, revision, state, cause, replicas }| v1::Model {
+        let model = |Model { name, revision, task, state, cause, replicas }| v1::Model {
             name,
             revision: revision.unwrap_or_default(),
+            task: task.unwrap_or_default().into(),
             state: state.into(),
             cause,
             replicas: replicas.into_iter().map(Into::into).collect(),

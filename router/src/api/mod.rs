@@ -1,6 +1,7 @@
 //! The public APIs. Each module only translates: its requests into a `Draft`, and chunks and errors into its replies.
 
 mod body;
+mod encoders;
 mod fleet;
 mod grpc;
 mod models;
@@ -32,6 +33,12 @@ pub(crate) fn routes(router: Router) -> (axum::Router, HealthReporter) {
     let http = axum::Router::new()
         .route("/v1/chat/completions", post(openai::chat::chat))
         .route("/v1/completions", post(openai::completions::completions))
+        .route("/v1/embeddings", post(encoders::openai::embeddings))
+        .route("/v1/rerank", post(encoders::cohere::rerank))
+        .route("/v2/rerank", post(encoders::cohere::rerank))
+        .route("/embed", post(encoders::tei::embed))
+        .route("/predict", post(encoders::tei::predict))
+        .route("/rerank", post(encoders::tei::rerank))
         .route("/v1/models", get(models::list).post(models::launch))
         .route("/v1/models/{*id}", get(models::one).delete(models::stop))
         .route("/v1/cluster/auth", get(models::auth))

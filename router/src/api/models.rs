@@ -19,6 +19,7 @@ use crate::{
     guard::{Admin, Caller},
     lifecycle::{Launch, Lifecycle, LifecycleError},
     lock,
+    task::Purpose,
 };
 
 /// OpenAI's error, with Xinference's `detail` beside it.
@@ -65,13 +66,15 @@ pub(super) struct Models {
     data: Vec<Model>,
 }
 
-/// OpenAI's fields, then vLLM's, then Xinference's.
+/// OpenAI's fields, then our own, then vLLM's, then Xinference's.
 #[derive(Serialize, ToSchema)]
 pub(super) struct Model {
     id: String,
     object: &'static str,
     created: u64,
     owned_by: &'static str,
+    /// "generate", "embed", "classify" or "rerank".
+    task: &'static str,
     /// Null until the shards have told it.
     max_model_len: Option<u32>,
     root: String,
@@ -90,17 +93,24 @@ pub(super) struct Model {
 fn describe(model: &crate::model::Model) -> Model {
     let (replicas, longest) = (model.replicas(), model.group().ok().map(|group| group.max_total_tokens));
     let devices = replicas.iter().flat_map(|replica| replica.report().devices);
+    let purpose = model.task.purpose();
+    let can_chat = purpose == Purpose::Generate && model.tokenizer.has_chat_template();
     Model {
         id: model.key.name.clone(),
         object: "model",
         created: model.created,
         owned_by: "shardfleet",
+        task: purpose.name(),
         max_model_len: longest,
         root: model.key.name.clone(),
         parent: None,
-        model_type: "LLM",
+        model_type: match purpose {
+            Purpose::Generate => "LLM",
+            Purpose::Embed => "embedding",
+            other => other.name(),
+        },
         model_name: model.title.clone().unwrap_or_else(|| model.key.name.clone()),
-        model_ability: if model.tokenizer.has_chat_template() { vec!["generate", "chat"] } else { vec!["generate"] },
+        model_ability: [purpose.name()].into_iter().chain(can_chat.then_some("chat")).collect(),
         model_format: "pytorch",
         revision: model.key.revision.clone(),
         context_length: longest,

@@ -6,7 +6,7 @@ use axum::{Json, response::Html};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
-use super::{fleet, models, openai, status, tgi, tokens};
+use super::{encoders, fleet, models, openai, status, tgi, tokens};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -14,6 +14,11 @@ use super::{fleet, models, openai, status, tgi, tokens};
     paths(
         openai::chat::chat,
         openai::completions::completions,
+        encoders::openai::embeddings,
+        encoders::cohere::rerank,
+        encoders::tei::embed,
+        encoders::tei::predict,
+        encoders::tei::rerank,
         models::list,
         models::launch,
         models::one,

@@ -28,7 +28,9 @@ pub(super) fn error(status: StatusCode, body: impl Serialize) -> Response {
     response
 }
 
-fn headers<const N: usize>(pairs: [(&'static str, String); N]) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
+pub(super) fn headers<const N: usize>(
+    pairs: [(&'static str, String); N],
+) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
     pairs.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)))
 }
 

@@ -8,8 +8,8 @@ use shardfleet_scheduler::{Finish, Request, Resume};
 use crate::engine::{Event, Submission, Update, next_request_id};
 
 pub(super) fn encode_submission(replica: &str, submission: Submission) -> ForwardRequest {
-    let Submission { id: _, fingerprint, tokens, resume, rules, seed } = submission;
-    let Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner } = tokens;
+    let Submission { id: _, fingerprint, tokens, second_segment, resume, rules, seed } = submission;
+    let Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole } = tokens;
     let Resume { output, scored, crashes } = resume;
     ForwardRequest {
         replica: replica.to_owned(),
@@ -25,6 +25,8 @@ pub(super) fn encode_submission(replica: &str, submission: Submission) -> Forwar
         output,
         scored: scored as u32,
         crashes,
+        whole,
+        second_segment,
     }
 }
 
@@ -32,15 +34,16 @@ pub(super) fn encode_submission(replica: &str, submission: Submission) -> Forwar
 pub(super) fn decode_submission(request: ForwardRequest) -> Option<Submission> {
     let ForwardRequest { fingerprint, prompt, end_tokens, score_prompt, cache_salt, owner, output, crashes, .. } =
         request;
-    let (max_tokens, scored) = (request.max_tokens as usize, request.scored as usize);
-    if scored >= prompt.len() || output.len() >= max_tokens.max(1) {
+    let (max_tokens, scored, whole) = (request.max_tokens as usize, request.scored as usize, request.whole);
+    if scored >= prompt.len() || output.len() >= max_tokens.max(1) || (whole && max_tokens > 0) {
         return None;
     }
     let (rules, priority) = (request.rules?, request.priority.try_into().ok()?);
     Some(Submission {
         id: next_request_id(),
         fingerprint,
-        tokens: Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner },
+        tokens: Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole },
+        second_segment: request.second_segment,
         resume: Resume { output, scored, crashes },
         seed: rules.seed,
         rules: Arc::new(rules),
@@ -50,9 +53,10 @@ pub(super) fn decode_submission(request: ForwardRequest) -> Option<Submission> {
 pub(super) fn encode_event(event: Event) -> ForwardEvent {
     let kind = match event {
         Event::Started => Kind::Started(true),
-        Event::Advanced(Update { prompt_scores, token, finish, cached_tokens }) => Kind::Advance(Advance {
+        Event::Advanced(Update { prompt_scores, token, row, finish, cached_tokens }) => Kind::Advance(Advance {
             prompt_scores,
             token,
+            row,
             ended_by_token: finish.map(|finish| finish == Finish::EndToken),
             cached_tokens: cached_tokens as u32,
         }),
@@ -66,12 +70,15 @@ pub(super) fn encode_event(event: Event) -> ForwardEvent {
 pub(super) fn decode_event(event: ForwardEvent) -> Option<Event> {
     Some(match event.kind? {
         Kind::Started(_) => Event::Started,
-        Kind::Advance(Advance { prompt_scores, token, ended_by_token, cached_tokens }) => Event::Advanced(Update {
-            prompt_scores,
-            token,
-            finish: ended_by_token.map(|by_token| if by_token { Finish::EndToken } else { Finish::Length }),
-            cached_tokens: cached_tokens as usize,
-        }),
+        Kind::Advance(Advance { prompt_scores, token, row, ended_by_token, cached_tokens }) => {
+            Event::Advanced(Update {
+                prompt_scores,
+                token,
+                row,
+                finish: ended_by_token.map(|by_token| if by_token { Finish::EndToken } else { Finish::Length }),
+                cached_tokens: cached_tokens as usize,
+            })
+        }
         Kind::Lost(implicated) => Event::Lost { implicated },
         Kind::Stuck(problem) => Event::Stuck(problem),
         Kind::Poisonous(_) => Event::Poisonous,

@@ -69,10 +69,10 @@ async fn claim(address: &Address, connection: Connection, spec: &ReplicaSpec) ->
         .max_encoding_message_size(MAX_MESSAGE_BYTES);
     let mut inbox = client.steps(UnboundedReceiverStream::new(messages)).await.map_err(failed)?.into_inner();
     match inbox.message().await.map_err(failed)?.and_then(|message| message.kind) {
-        Some(shard_message::Kind::Attached(attached)) => Ok((
-            Rank { address: address.clone(), client, outbox, inbox, cost: attached.cost.unwrap_or_default() },
-            attached,
-        )),
+        Some(shard_message::Kind::Attached(attached)) => {
+            let (cost, device) = (attached.cost.unwrap_or_default(), attached.device.clone());
+            Ok((Rank { address: address.clone(), client, outbox, inbox, cost, device }, attached))
+        }
         _ => Err(Loss::Broken(format!("{address} did not accept the router's claim"))),
     }
 }
@@ -118,15 +118,17 @@ fn catch_up(claims: &[(Rank, Attached)]) -> Result<(u64, Duration), Loss> {
     Ok((ahead.next_step, backlog))
 }
 
-/// Generates one token, away from any client's request, and leaves no sequence open.
+/// Generates one token, or an encoder's row, away from any client's request, and leaves no sequence open.
 async fn probe(link: &mut Link, backlog: Duration) -> Result<(), Loss> {
     let rules = SamplingRules { repetition_penalty: 1.0, top_p: 1.0, typical_p: 1.0, ..Default::default() };
-    let open = Some(Open { tokens: vec![0], prompt_length: 1, rules: Some(rules) });
-    let work = Work { sequence: PROBE, open, new_blocks: vec![0], start: 0, count: 1, sample: true, ..Work::default() };
+    let open = Some(Open { tokens: vec![0], prompt_length: 1, rules: Some(rules), second_segment: None });
+    let sample = link.group().row_width == 0;
+    let work = Work { sequence: PROBE, open, new_blocks: vec![0], start: 0, count: 1, sample, ..Work::default() };
     link.send(Step { work: vec![work], ..Default::default() });
     link.extend_deadline(backlog);
     link.send(Step { release: vec![PROBE], ..Default::default() });
-    if link.next_result().await?.sequences.iter().all(|sequence| sequence.tokens.is_empty()) {
+    if link.next_result().await?.sequences.iter().all(|sequence| sequence.tokens.is_empty() && sequence.row.is_empty())
+    {
         return Err(Loss::Broken("the shards answered the probe without a token".into()));
     }
     link.next_result().await.map(drop)

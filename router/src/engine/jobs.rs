@@ -18,6 +18,7 @@ use crate::telemetry::{JobClock, ReplicaTally, StepFacts, StepRecorder};
 struct Job {
     rules: Arc<SamplingRules>,
     seed: u64,
+    second_segment: Option<u32>,
     started: bool,
     events: Events,
     clock: JobClock,
@@ -42,11 +43,11 @@ impl Jobs {
 
     /// A request that this group cannot continue exactly is dropped, which its client sees as a loss.
     pub fn submit(&mut self, submission: Submission, events: Events) {
-        let Submission { id, fingerprint, tokens, resume, rules, seed } = submission;
+        let Submission { id, fingerprint, tokens, second_segment, resume, rules, seed } = submission;
         debug!(request = id.0, prompt_tokens = tokens.prompt.len(), max_tokens = tokens.max_tokens, "queued a request");
         let clock = JobClock::new(tokens.prompt.len());
         if fingerprint == self.group.fingerprint && self.scheduler.resume(id, tokens, resume).is_ok() {
-            self.open.insert(id, Job { rules, seed, started: false, events, clock });
+            self.open.insert(id, Job { rules, seed, second_segment, started: false, events, clock });
         }
     }
 
@@ -66,15 +67,16 @@ impl Jobs {
                 self.recorder.left_queue(&job.clock);
                 _ = job.events.send(Event::Started);
             }
-            SamplingRules { seed: job.seed, ..SamplingRules::clone(&job.rules) }
+            let rules = Some(SamplingRules { seed: job.seed, ..SamplingRules::clone(&job.rules) });
+            shard::Open { rules, second_segment: job.second_segment, ..shard::Open::default() }
         });
         Some((step, message))
     }
 
-    /// Hands a step's result to the clients and returns how many tokens they got, or says why it is not believable.
+    /// Hands a step's result to the clients and returns how many tokens or rows they got, or says why it is not believable.
     pub fn commit(&mut self, step: Step, result: StepResult, facts: &StepFacts) -> Result<u64, String> {
         self.scheduler.record_time(&step, f64::from(result.busy_micros) / 1e6);
-        let mut results = wire::align_results(&step, result, self.group.vocab_size)?;
+        let mut results = wire::align_results(&step, result, &self.group)?;
         for (work, result) in step.work.iter().zip(&results).filter(|(_, result)| !result.error.is_empty()) {
             self.end(work.request, Event::Stuck(result.error.clone()));
         }
@@ -82,7 +84,7 @@ impl Jobs {
             let (last, accepted) = result.tokens.split_last()?;
             Some(Sampled { accepted: accepted.len(), token: last.id, offer: &result.offer })
         });
-        let (mut served, now) = (0, Instant::now());
+        let (mut served, mut rows, now) = (0, 0, Instant::now());
         for progress in self.scheduler.commit(step, &sampled.collect::<Vec<_>>()) {
             let (result, job) =
                 (&mut results[progress.work], self.open.get_mut(&progress.request).expect("it is open"));
@@ -90,10 +92,12 @@ impl Jobs {
             let update = Update {
                 prompt_scores: result.prompt_scores.drain(progress.scores).collect(),
                 token: progress.token.map(|_| result.tokens.remove(0)),
+                row: std::mem::take(&mut result.row),
                 finish: progress.finish,
                 cached_tokens: progress.cached_tokens,
             };
             served += u64::from(update.token.is_some());
+            rows += u64::from(!update.row.is_empty());
             // A client that has left has also sent a cancellation.
             _ = job.events.send(Event::Advanced(update));
             if let Some(finish) = progress.finish {
@@ -102,7 +106,7 @@ impl Jobs {
             }
         }
         self.recorder.end_step(facts, served, self.scheduler.load().preemptions, now);
-        Ok(served)
+        Ok(served + rows)
     }
 
     /// The group is lost. Every request goes back to its client; those in `implicated` had work in flight.

@@ -64,6 +64,7 @@ pub(super) struct Rank {
     pub outbox: mpsc::UnboundedSender<RouterMessage>,
     pub inbox: Streaming<ShardMessage>,
     pub cost: StepCost,
+    pub device: String,
 }
 
 impl Rank {
@@ -110,6 +111,11 @@ impl Link {
 
     pub fn addresses(&self) -> Vec<Address> {
         self.ranks.iter().map(|rank| rank.address.clone()).collect()
+    }
+
+    /// Empty for shards of a release that does not tell.
+    pub fn devices(&self) -> Vec<String> {
+        self.ranks.iter().map(|rank| rank.device.clone()).filter(|device| !device.is_empty()).collect()
     }
 
     /// A client of the rank that samples.

@@ -118,6 +118,8 @@ struct Status {
     pub group: Option<Arc<Group>>,
     /// Its addresses, by rank.
     pub shards: Vec<Address>,
+    /// What its shards have opened, by rank.
+    pub devices: Vec<String>,
     /// A client of its rank 0.
     leader: Option<ShardClient<Connection>>,
 }
@@ -148,6 +150,8 @@ pub(crate) struct Submission {
     /// Of the group that it was validated against.
     pub fingerprint: String,
     pub tokens: Request,
+    /// For an encoder, where the second text of a pair starts.
+    pub second_segment: Option<u32>,
     pub resume: Resume,
     pub rules: Arc<SamplingRules>,
     /// In place of the one in `rules`, which choices share.
@@ -158,6 +162,8 @@ pub(crate) struct Submission {
 pub(crate) struct Update {
     pub prompt_scores: Vec<ScoredToken>,
     pub token: Option<ScoredToken>,
+    /// What an encoder made of it.
+    pub row: Vec<f32>,
     pub finish: Option<Finish>,
     pub cached_tokens: usize,
 }
@@ -247,7 +253,8 @@ impl Engine {
         changes: watch::Sender<()>,
         tally: Arc<ReplicaTally>,
     ) -> Self {
-        let status = Status { state: State::Starting, group: None, shards: Vec::new(), leader: None };
+        let status =
+            Status { state: State::Starting, group: None, shards: Vec::new(), devices: Vec::new(), leader: None };
         let (status, epoch) = (watch::Sender::new(status), spec.epoch);
         let (stats, last_failure, memory) = Default::default();
         let board = Arc::new(Board { status, stats, last_failure, changes, memory, tally });
@@ -283,6 +290,7 @@ impl Engine {
             shards: self.board.status.borrow().shards.iter().map(Address::to_string).collect(),
             memory: self.memory(),
             traffic: Some(self.board.tally.traffic()),
+            devices: self.board.status.borrow().devices.clone(),
             epoch: self.epoch,
             restarts,
             queued: load.queued as u64,

@@ -194,6 +194,7 @@ impl Task {
         self.board.status.send_modify(|status| {
             status.group = Some(group);
             status.shards = link.addresses();
+            status.devices = link.devices();
             status.leader = Some(link.leader());
         });
         self.board.set_state(State::Ready);

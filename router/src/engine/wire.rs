@@ -1,6 +1,6 @@
 //! Converts between the scheduler's records and the shard protocol, and checks what comes back.
 
-use shardfleet_proto::shard::{self, Group, SamplingRules, ScoredToken, SequenceResult, StepResult};
+use shardfleet_proto::shard::{self, Group, ScoredToken, SequenceResult, StepResult};
 use shardfleet_scheduler::{Limits, RequestId, Step};
 
 pub(super) fn limits(group: &Group) -> Limits {
@@ -14,13 +14,15 @@ pub(super) fn limits(group: &Group) -> Limits {
 }
 
 /// Moves the tokens of new sequences out of `step`. The link sets the id and the deadline.
-pub(super) fn encode_step(step: &mut Step, mut rules: impl FnMut(RequestId) -> SamplingRules) -> shard::Step {
+///
+/// `opening` gives what the scheduler does not know of a new sequence.
+pub(super) fn encode_step(step: &mut Step, mut opening: impl FnMut(RequestId) -> shard::Open) -> shard::Step {
     let work = step.work.iter_mut().map(|work| shard::Work {
         sequence: work.sequence.0,
         open: work.open.take().map(|open| shard::Open {
             tokens: open.tokens,
             prompt_length: open.prompt_length as u32,
-            rules: Some(rules(work.request)),
+            ..opening(work.request)
         }),
         new_blocks: work.new_blocks.iter().map(|block| block.0).collect(),
         start: work.start as u32,
@@ -33,7 +35,8 @@ pub(super) fn encode_step(step: &mut Step, mut rules: impl FnMut(RequestId) -> S
 }
 
 /// One result for each work item, holding exactly what that item asked for. Beside an error, the token is void.
-pub(super) fn align_results(step: &Step, result: StepResult, vocab_size: u32) -> Result<Vec<SequenceResult>, String> {
+pub(super) fn align_results(step: &Step, result: StepResult, group: &Group) -> Result<Vec<SequenceResult>, String> {
+    let Group { vocab_size, row_width, .. } = *group;
     let mut given = result.sequences.into_iter().peekable();
     let aligned = step.work.iter().map(|work| {
         let entry = given.next_if(|entry| entry.sequence == work.sequence.0).unwrap_or_default();
@@ -46,6 +49,13 @@ pub(super) fn align_results(step: &Step, result: StepResult, vocab_size: u32) ->
         let found = (entry.tokens.len(), entry.prompt_scores.len());
         if found != asked {
             return Err(format!("rank 0 answered step {} with {found:?} tokens and scores, not {asked:?}", result.id));
+        }
+        if entry.row.len() != row_width as usize {
+            return Err(format!(
+                "rank 0 answered step {} with a row of {}, not {row_width}",
+                result.id,
+                entry.row.len()
+            ));
         }
         match entry.tokens.iter().map(|token| token.id).chain(entry.offer.iter().copied()).find(|&id| id >= vocab_size)
         {

@@ -138,7 +138,7 @@ impl Flight {
     }
 
     fn submit(&mut self, replica: &Arc<Replica>) {
-        let ValidRequest { group, tokens, rules, seed, .. } = &self.request;
+        let ValidRequest { group, tokens, second_segment, rules, seed, .. } = &self.request;
         tracing::debug!(
             request = self.id.0,
             replica = replica.id,
@@ -150,6 +150,7 @@ impl Flight {
             id: self.id,
             fingerprint: group.fingerprint.clone(),
             tokens: tokens.clone(),
+            second_segment: *second_segment,
             resume: self.resume.clone(),
             rules: rules.clone(),
             seed: *seed,

@@ -99,6 +99,7 @@ impl Server {
             end_tokens: vec![END],
             defaults: GenerationDefaults::default(),
             title: None,
+            task: Default::default(),
             request_limit: None,
         };
         let model = router.add_model(spec);

@@ -68,6 +68,7 @@ pub struct Shards {
 impl Shards {
     pub async fn start(dir: &Path, size: u32, token: Option<ClusterToken>) -> Self {
         let group = Group {
+            row_width: 0,
             id: rand::random::<u32>().into(),
             size,
             fingerprint: "fake".into(),
@@ -163,6 +164,7 @@ impl Service {
         }
         rank.epoch = attach.epoch;
         let attached = Attached {
+            device: "cpu".into(),
             rank: self.rank as u32,
             group,
             // The last rank is the slowest.
@@ -219,7 +221,7 @@ impl Rank {
         if let Some(open) = &work.open {
             assert!(self.sequences.insert(work.sequence, open.clone()).is_none());
         }
-        let Open { tokens, prompt_length, rules } = self.sequences.get_mut(&work.sequence).unwrap();
+        let Open { tokens, prompt_length, rules, .. } = self.sequences.get_mut(&work.sequence).unwrap();
         let (rules, prompt_length) = (rules.as_ref().unwrap(), *prompt_length as usize);
         let (start, end) = (work.start as usize, (work.start + work.count) as usize);
         if tokens[start..end].contains(&POISON.into()) {

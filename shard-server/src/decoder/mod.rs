@@ -8,7 +8,7 @@ mod weights;
 
 use std::ops::Range;
 
-use shardfleet_backend::{self as backend, AttentionShape, Backend, Batch, Graph, Holds, Limits, Masks, Rotation};
+use shardfleet_backend::{self as backend, Backend, Batch, Graph, Holds, Limits, Masks};
 use shardfleet_checkpoint::{ModelConfig, Slice};
 
 use crate::{Assignment, Failure};
@@ -35,39 +35,6 @@ struct Buffers<B: Backend> {
 pub struct Decoder<B: Backend> {
     weights: Weights<B>,
     buffers: Buffers<B>,
-}
-
-/// The worst step of a rank.
-pub fn limits(assignment: &Assignment) -> Result<Limits, Failure> {
-    let Assignment { config, budgets, rank, size, .. } = assignment;
-    let slices = (0..*size).map(|rank| Slice::of(config, rank, *size)).collect::<Result<Vec<_>, _>>()?;
-    Ok(Limits {
-        sequences: budgets.max_batch_size,
-        sequence_tokens: budgets.max_total_tokens,
-        step_tokens: budgets.max_batch_prefill_tokens + budgets.max_batch_size,
-        widest_input: config.hidden_size.max(slices[*rank].mlp.len()).max(slices[*rank].heads.len() * config.head_dim),
-        emitted_width: 0,
-        vocab: slices.into_iter().map(|slice| slice.vocab).collect(),
-    })
-}
-
-pub fn attention_shape(assignment: &Assignment, slice: &Slice, blocks: usize) -> AttentionShape {
-    let Assignment { config, budgets, .. } = assignment;
-    let group_size = config.num_heads / config.num_kv_heads;
-    let local = |head: usize| head.clamp(slice.heads.start, slice.heads.end) - slice.heads.start;
-    AttentionShape {
-        layers: config.num_layers,
-        blocks,
-        head_dim: config.head_dim,
-        groups: slice.kv_heads.clone().map(|kv| local(kv * group_size)..local((kv + 1) * group_size)).collect(),
-        rotation: Rotation {
-            inverse_frequencies: config.rope.inverse_frequencies(budgets.max_total_tokens),
-            interleaved: config.rope.interleaved,
-            scale: config.rope.scale as f32,
-        },
-        windows: config.windows.clone(),
-        causal: true,
-    }
 }
 
 impl<B: Backend> Branch<B> {

@@ -55,6 +55,7 @@ impl Names {
         let fused_mlp = Self { mlp_input: Stored::Fused("mlp.gate_up_proj"), ..LLAMA };
         match family {
             Family::Llama | Family::Mistral | Family::Qwen2 | Family::Qwen3 => LLAMA,
+            Family::Bert | Family::DistilBert | Family::Roberta => unreachable!("{family:?} is an encoder"),
             Family::Glm | Family::Glm4 => fused_mlp,
             Family::Phi3 => Self { qkv: Stored::Fused("self_attn.qkv_proj"), ..fused_mlp },
             Family::ChatGlm => Self {

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use shardfleet_backend::{Activation, Backend, Norm};
-use shardfleet_checkpoint::{Mlp, ModelConfig, Quantize, Slice};
+use shardfleet_checkpoint::{ModelConfig, Quantize, Slice};
 
 use super::names::{Names, Stored};
 use crate::{
     Assignment, Failure,
-    loader::{Loader, Module, Part, gated_matrix, matrix},
+    loader::{Loader, Module, Part, activation, gated_matrix, matrix},
 };
 
 pub struct Weights<B: Backend> {
@@ -113,12 +113,7 @@ impl Reader<'_> {
         let qkv = self.parts(names.qkv, &shares, reading_hidden(block.qkv_bias))?;
         let qkv = matrix(backend, qkv, quantize, Activation::Identity)?;
 
-        let activation = match block.mlp {
-            Mlp::GatedSilu => None,
-            Mlp::Gelu => Some(Activation::Gelu),
-            Mlp::GeluTanh => Some(Activation::GeluTanh),
-            Mlp::Relu => Some(Activation::Relu),
-        };
+        let activation = activation(block.mlp);
         let shares = vec![(mlp, slice.mlp.clone()); if activation.is_some() { 1 } else { 2 }];
         let parts = self.parts(names.mlp_input, &shares, reading_hidden(block.mlp_bias))?;
         let mlp_input = match activation {

@@ -6,7 +6,7 @@ mod packed;
 use std::{cell::RefCell, collections::HashSet, ops::Range};
 
 use shardfleet_backend::{Activation, Backend, HostLinear, HostWeight, Layout, Norm, Precision, Quantized, Rounded};
-use shardfleet_checkpoint::{DType, Packing, Quantize, Weights};
+use shardfleet_checkpoint::{DType, Mlp, Packing, Quantize, Weights};
 
 use crate::{Assignment, Failure};
 use dense::Dense;
@@ -137,8 +137,10 @@ impl Loader {
         epsilon: f32,
     ) -> Result<Norm<B::Vector>, Failure> {
         let mut vector = |tensor| Ok::<_, Failure>(backend.vector(&self.row(module, tensor, width)?.view())?);
-        let weight = vector("weight")?;
-        Ok(Norm { weight, bias: centred.then(|| vector("bias")).transpose()?, centred, in_place: false, epsilon })
+        // The first BERT checkpoints kept TensorFlow's names.
+        let [weight, bias] = if self.find(module, "gamma").is_some() { ["gamma", "beta"] } else { ["weight", "bias"] };
+        let weight = vector(weight)?;
+        Ok(Norm { weight, bias: centred.then(|| vector(bias)).transpose()?, centred, in_place: false, epsilon })
     }
 
     /// Logs the tensors that the config has not called for. Only rank 0 asks for every one that it does.
@@ -220,6 +222,10 @@ impl Part {
         }
     }
 
+    pub fn is_packed(&self) -> bool {
+        self.layout().is_some()
+    }
+
     /// Whether its inputs lie in another order once packed, so that its rows cannot serve as embeddings.
     pub fn is_reordered(&self) -> bool {
         self.layout().is_some_and(|layout| layout.order.is_some())
@@ -235,6 +241,16 @@ impl Part {
             weight: Weight::Dense(Dense::joined(&weights, outputs)),
             bias: biases.map(|biases| Dense::joined(&biases, 1)),
         })
+    }
+}
+
+/// What follows an MLP's first matrix, unless that is gated.
+pub fn activation(mlp: Mlp) -> Option<Activation> {
+    match mlp {
+        Mlp::GatedSilu => None,
+        Mlp::Gelu => Some(Activation::Gelu),
+        Mlp::GeluTanh => Some(Activation::GeluTanh),
+        Mlp::Relu => Some(Activation::Relu),
     }
 }
 

@@ -63,7 +63,7 @@ fn faulty_files_are_named() {
     let pointer = ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\n");
     assert_error(load(&byte_level(), &[pointer]), &["tokenizer.json", "git lfs pull"]);
     assert_error(load(&byte_level(), &[("tokenizer_config.json", "{")]), &["tokenizer_config.json"]);
-    let mut word_piece = byte_level();
-    word_piece["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true});
-    assert_error(load(&word_piece, &[]), &["WordPiece", "not supported"]);
+    let mut word_ends = byte_level();
+    word_ends["decoder"] = json!({"type": "BPEDecoder", "suffix": "</w>"});
+    assert_error(load(&word_ends, &[]), &["BPEDecoder", "not supported"]);
 }

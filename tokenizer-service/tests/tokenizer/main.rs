@@ -3,5 +3,6 @@
 mod decoding;
 mod fixtures;
 mod loading;
+mod passages;
 mod service;
 mod templates;

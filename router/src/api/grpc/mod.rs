@@ -1,6 +1,7 @@
 //! The gRPC API, `shardfleet.v1`, with the standard health and reflection services.
 
 mod deadline;
+mod encoders;
 mod lifecycle;
 mod request;
 mod writer;
@@ -12,6 +13,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use shardfleet_proto::v1::{
     self, DetokenizeRequest, DetokenizeResponse, FleetRequest, FleetResponse, GenerateRequest, GenerateResponse,
     InfoRequest, InfoResponse, TokenizeRequest, TokenizeResponse,
+    encoding_server::{self, EncodingServer},
     models_server::ModelsServer,
     text_generation_server::{SERVICE_NAME, TextGeneration, TextGenerationServer},
     tokenize_request,
@@ -32,6 +34,7 @@ pub(super) fn routes(router: Router) -> (axum::Router, HealthReporter) {
     };
     let limit = router.options().payload_limit;
     let routes = Routes::new(TextGenerationServer::new(Service(router.clone())).max_decoding_message_size(limit))
+        .add_service(EncodingServer::new(encoders::Service(router.clone())).max_decoding_message_size(limit))
         .add_service(ModelsServer::new(lifecycle::Service(router)).max_decoding_message_size(limit))
         .add_service(health)
         .add_service(reflection().build_v1().expect("the descriptors are built in"))
@@ -39,14 +42,15 @@ pub(super) fn routes(router: Router) -> (axum::Router, HealthReporter) {
     (routes.into_axum_router(), reporter)
 }
 
-/// Makes gRPC health say what `/health` says, for the whole server and for the service.
+/// Makes gRPC health say what `/health` says, for the whole server and for each service that runs a model.
 pub(crate) async fn keep_health_true(router: &Router, reporter: HealthReporter) -> Infallible {
     let (mut reported, mut changes) = (None, router.0.changes.subscribe());
     loop {
         let status = if router.health().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
         if reported.replace(status) != Some(status) {
-            reporter.set_service_status("", status).await;
-            reporter.set_service_status(SERVICE_NAME, status).await;
+            for service in ["", SERVICE_NAME, encoding_server::SERVICE_NAME] {
+                reporter.set_service_status(service, status).await;
+            }
         }
         // The sender lives in the router, so waiting cannot fail.
         _ = changes.changed().await;
@@ -139,6 +143,7 @@ impl TextGeneration for Service {
             device: group.device.clone(),
             num_shard: group.size,
             chat: model.tokenizer.has_chat_template(),
+            task: model.task.purpose().name().into(),
         }))
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Failure;
-use crate::{Router, api::VERSION};
+use crate::{Router, api::VERSION, task::Purpose};
 
 #[derive(Serialize, ToSchema)]
 pub(in crate::api) struct Info {
@@ -43,7 +43,12 @@ pub(in crate::api) async fn info(State(router): State<Router>) -> Result<Json<In
     Ok(Json(Info {
         model_id: model.key.name.clone(),
         model_sha: model.key.revision.clone(),
-        model_pipeline_tag: "text-generation",
+        model_pipeline_tag: match model.task.purpose() {
+            Purpose::Generate => "text-generation",
+            Purpose::Embed => "feature-extraction",
+            Purpose::Classify => "text-classification",
+            Purpose::Rerank => "text-ranking",
+        },
         model_dtype: group.dtype.clone(),
         model_device_type: group.device.clone(),
         num_shard: group.size,
@@ -55,7 +60,11 @@ pub(in crate::api) async fn info(State(router): State<Router>) -> Result<Json<In
         max_batch_prefill_tokens: group.max_batch_prefill_tokens,
         max_batch_total_tokens: group.num_blocks * group.block_size,
         max_batch_size: group.max_sequences,
-        max_client_batch_size: limits.max_client_batch_size,
+        max_client_batch_size: if group.row_width > 0 {
+            limits.max_encoder_inputs
+        } else {
+            limits.max_client_batch_size
+        },
         validation_workers: limits.validation_workers,
         router: "shardfleet",
         version: VERSION,
