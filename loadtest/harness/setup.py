@@ -60,9 +60,9 @@ def example(name: str) -> str:
     return build(name, "--package", "shardfleet", "--package", "shardfleet-loadtest", "--example", name)
 
 
-def peer_python() -> str:
-    """The interpreter of an environment that has both peers."""
-    folder, requirements = CACHE / "peers", PEERS / "requirements.txt"
+def peer_python(name: str = "peers", requirements: Path = PEERS / "requirements.txt") -> str:
+    """The interpreter of an environment that has these requirements: by default, both peers that generate."""
+    folder = CACHE / name
     python, installed = str(folder / "bin" / "python"), folder / "requirements.txt"
     if not installed.exists() or installed.read_text() != requirements.read_text():
         note(f"installing the peers in {folder}")
