@@ -14,6 +14,8 @@ use crate::{
     model::Model,
     replica::Flight,
     request::{Bounds, Draft, Prompt},
+    task::Purpose,
+    telemetry::Call,
 };
 
 /// Prompts as tokens.
@@ -34,8 +36,9 @@ impl Router {
         mut draft: Draft,
     ) -> Result<(Generation, Context), Error> {
         let (received, options, owner) = (Instant::now(), self.options(), Caller::current().owner);
-        let limits = options.limits;
-        let model = self.model(model)?;
+        let (limits, call) = (options.limits, Call::current());
+        call.begin(if matches!(prompts[..], [Prompt::Chat(_)]) { "chat" } else { "text_completion" });
+        let model = self.model_for(model, Purpose::Generate)?;
         let fan = draft.fan(prompts.len(), &limits)?;
         let group = model.accepting()?;
         // Taken before encoding and compiling, so that it bounds their queues too.
@@ -54,7 +57,9 @@ impl Router {
         let requests = draft.validate(ids, fan, grammar, bounds)?;
         let prompts: Vec<_> = requests.iter().step_by(fan.generated).map(|each| each.tokens.prompt.clone()).collect();
         let prompt_tokens = prompts.iter().map(Vec::len).sum();
-        let meter = self.charge(prompt_tokens).await?;
+        let meter = self.charge(prompt_tokens).await.inspect_err(|error| call.failed(error))?;
+        call.accepted(prompt_tokens);
+        call.generates(&requests[0]);
 
         let (name, tokenizer) = (model.key.name.clone(), model.tokenizer.clone());
         let queue = async {
@@ -80,7 +85,7 @@ impl Router {
     }
 }
 
-fn queued_too_long(most: Duration) -> Error {
+pub(crate) fn queued_too_long(most: Duration) -> Error {
     let seconds = most.as_secs_f32();
     Error::Unavailable(format!("the request did not start within {seconds} s: retry it, or raise --max-queue-time"))
 }

@@ -9,6 +9,7 @@
 mod attach;
 mod jobs;
 mod link;
+mod memory;
 mod prepare;
 mod task;
 mod wire;
@@ -22,14 +23,14 @@ use std::{
 };
 
 use shardfleet_proto::{
-    shard::{Group, ReplicaReport, SamplingRules, ScoredToken, shard_client::ShardClient},
+    shard::{DeviceMemory, Group, ReplicaReport, SamplingRules, ScoredToken, shard_client::ShardClient},
     transport::{Address, ClusterToken, Connection},
 };
 use shardfleet_scheduler::{Finish, Load, Request, RequestId, Resume};
 use tokio::sync::{mpsc, watch};
 use tracing::Instrument;
 
-use crate::{front::unix_seconds, lock};
+use crate::{front::unix_seconds, lock, telemetry::ReplicaTally};
 
 /// How to reach a group of shards, and how long to wait for it.
 #[derive(Clone, Debug)]
@@ -117,6 +118,8 @@ struct Status {
     pub group: Option<Arc<Group>>,
     /// Its addresses, by rank.
     pub shards: Vec<Address>,
+    /// What its shards have opened, by rank.
+    pub devices: Vec<String>,
     /// A client of its rank 0.
     leader: Option<ShardClient<Connection>>,
 }
@@ -147,6 +150,8 @@ pub(crate) struct Submission {
     /// Of the group that it was validated against.
     pub fingerprint: String,
     pub tokens: Request,
+    /// For an encoder, where the second text of a pair starts.
+    pub second_segment: Option<u32>,
     pub resume: Resume,
     pub rules: Arc<SamplingRules>,
     /// In place of the one in `rules`, which choices share.
@@ -157,6 +162,8 @@ pub(crate) struct Submission {
 pub(crate) struct Update {
     pub prompt_scores: Vec<ScoredToken>,
     pub token: Option<ScoredToken>,
+    /// What an encoder made of it.
+    pub row: Vec<f32>,
     pub finish: Option<Finish>,
     pub cached_tokens: usize,
 }
@@ -197,6 +204,8 @@ struct Board {
     /// What went wrong last, and when.
     last_failure: Mutex<Option<(String, u64)>>,
     changes: watch::Sender<()>,
+    memory: Mutex<Vec<DeviceMemory>>,
+    tally: Arc<ReplicaTally>,
 }
 
 impl Board {
@@ -236,10 +245,19 @@ pub(crate) struct Engine {
 impl Engine {
     /// Starts the task, which keeps trying to attach and tells `changes` of each change of state.
     /// A `leased` one ends for good when it is fenced or finds another model, since its lease no longer holds.
-    pub fn spawn(model: &str, replica: &str, spec: ReplicaSpec, leased: bool, changes: watch::Sender<()>) -> Self {
-        let status = Status { state: State::Starting, group: None, shards: Vec::new(), leader: None };
+    pub fn spawn(
+        model: &str,
+        replica: &str,
+        spec: ReplicaSpec,
+        leased: bool,
+        changes: watch::Sender<()>,
+        tally: Arc<ReplicaTally>,
+    ) -> Self {
+        let status =
+            Status { state: State::Starting, group: None, shards: Vec::new(), devices: Vec::new(), leader: None };
         let (status, epoch) = (watch::Sender::new(status), spec.epoch);
-        let board = Arc::new(Board { status, stats: Mutex::default(), last_failure: Mutex::default(), changes });
+        let (stats, last_failure, memory) = Default::default();
+        let board = Arc::new(Board { status, stats, last_failure, changes, memory, tally });
         let (commands, inbox) = mpsc::unbounded_channel();
         let task = task::Task::new(spec, leased, inbox, board.clone());
         tokio::spawn(task.run().instrument(tracing::info_span!("engine", model, replica)));
@@ -260,12 +278,19 @@ impl Engine {
         *self.board.stats()
     }
 
+    pub fn memory(&self) -> Vec<DeviceMemory> {
+        lock(&self.board.memory).clone()
+    }
+
     /// The part of a replica's report that only its engine knows.
     pub fn report(&self) -> ReplicaReport {
         let Stats { load, steps, restarts, tokens_drafted, drafts_accepted, busy, wanted, .. } = self.stats();
         let (last_failure, last_failure_time) = lock(&self.board.last_failure).clone().unzip();
         ReplicaReport {
             shards: self.board.status.borrow().shards.iter().map(Address::to_string).collect(),
+            memory: self.memory(),
+            traffic: Some(self.board.tally.traffic()),
+            devices: self.board.status.borrow().devices.clone(),
             epoch: self.epoch,
             restarts,
             queued: load.queued as u64,
