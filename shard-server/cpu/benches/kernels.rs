@@ -57,7 +57,7 @@ fn products(isa: Isa, bits: usize) -> Result<()> {
     let weight = |index| half::bf16::from_f32(random_bits(1, index as u32) as i32 as f32 * 1e-10).to_le_bytes();
     let bytes: Vec<u8> = (0..HIDDEN * MLP).flat_map(weight).collect();
     for (inputs, outputs) in [(HIDDEN, MLP), (MLP, HIDDEN)] {
-        let (stored_as, load_as) = (Precision::Bf16, Precision::Bf16);
+        let (stored_as, load_as) = (Precision::Bf16, if bits == 32 { Precision::F32 } else { Precision::Bf16 });
         let dense =
             HostMatrix { bytes: &bytes, stored_as, load_as, stride: inputs, rows: 0..outputs, columns: 0..inputs };
         let rounded = (bits < 16)
@@ -177,7 +177,7 @@ fn all_reduce(rows: usize) -> Result<()> {
 fn main() -> Result<()> {
     for isa in Isa::available() {
         peaks(isa)?;
-        [16, 8, 4].into_iter().try_for_each(|bits| products(isa, bits))?;
+        [32, 16, 8, 4].into_iter().try_for_each(|bits| products(isa, bits))?;
         attention(isa, (3, 3, 64), true, &[(0, 128), (512, 512), (7680, 256), (160, 1), (8000, 1), (8000, 5)])?;
         attention(isa, (12, 1, 32), false, &[(0, 16), (0, 256)])?;
         sampling(isa)?;

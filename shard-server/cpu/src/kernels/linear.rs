@@ -150,10 +150,14 @@ impl Product<'_> {
             Operands::Rotated { input, weights } => {
                 (Panel::Rotated(input, weights), weights.panel(index).as_ptr_range(), 4 * width)
             }
-            Operands::Float(weights) => (Panel::Float(weights), Range::default(), 0),
+            Operands::Float(weights) => {
+                let weights = &weights[index * depth * width..][..depth * width];
+                let Range { start, end } = weights.as_ptr_range();
+                (Panel::Float(weights), start.cast()..end.cast(), 4 * width)
+            }
         };
         let (bytes, parts) = (stored.end.addr() - stored.start.addr(), tiles.len());
-        let lines = if let Panel::Rotated(..) = panel { bytes / line_bytes } else { depth / 2 };
+        let lines = if matches!(panel, Panel::Rotated(..) | Panel::Float(_)) { bytes / line_bytes } else { depth / 2 };
         for (part, tile) in tiles.enumerate() {
             // One tile streams its own panel. Several fetch a share of the next each, so memory is never idle.
             let prefetch = match parts {
@@ -175,7 +179,7 @@ impl Product<'_> {
                         let input = (&input[rows.start..], self.input.rows());
                         rotated::tile::<S, ROWS>(simd, input, (weights, index), prefetch)
                     }
-                    Panel::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, index),
+                    Panel::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, prefetch),
                 };
                 self.out.store(simd, &sums, rows.start, index);
             });
@@ -246,24 +250,42 @@ impl Product<'_> {
         &self,
         simd: S,
         first_row: usize,
-        weights: &[f32],
-        panel: usize,
+        panel: &[f32],
+        Prefetch { from: mut ahead, step }: Prefetch,
     ) -> Tile<S, ROWS> {
+        /// The inputs in a cache line.
+        const LINE: usize = 16;
+        /// Floats are used twice as fast as pairs, which is faster than the second cache sends them unasked.
+        const NEAR_LINES: usize = 8;
         let (width, depth) = (2 * S::LANES, self.input.stride());
-        let weights = weights[panel * depth * width..][..depth * width].as_ptr();
         let inputs = self.input.values()[first_row * depth..][..ROWS * depth].as_ptr();
         let mut sums = [[simd.splat(0.0); 2]; ROWS];
-        accumulate(
-            simd,
-            &mut sums,
-            depth,
-            // SAFETY: `inputs` has `depth` values for each row.
-            #[inline(always)]
-            |row, k| unsafe { *inputs.add(row * depth + k) },
-            // SAFETY: `weights` has `depth` lines of two vectors.
-            #[inline(always)]
-            |k| unsafe { [simd.read(weights.add(k * width)), simd.read(weights.add(k * width + S::LANES))] },
-        );
+        for (line, weights) in panel[..depth * width].chunks_exact(LINE * width).enumerate() {
+            let (inputs, weights) = (inputs.wrapping_add(line * LINE), weights.as_ptr());
+            for row in 0..ROWS {
+                simd.prefetch(inputs.wrapping_add(row * depth + LINE).cast());
+            }
+            for offset in (0..LINE * step).step_by(64) {
+                simd.prefetch_far(ahead.wrapping_add(offset));
+            }
+            ahead = ahead.wrapping_add(LINE * step);
+            accumulate(
+                simd,
+                &mut sums,
+                LINE,
+                // SAFETY: `inputs` has `depth` values for each row.
+                #[inline(always)]
+                |row, k| unsafe { *inputs.add(row * depth + k) },
+                #[inline(always)]
+                |k| {
+                    for offset in (0..width).step_by(LINE) {
+                        simd.prefetch(weights.wrapping_add((k + NEAR_LINES) * width + offset).cast());
+                    }
+                    // SAFETY: `weights` has `LINE` lines of two vectors.
+                    unsafe { [simd.read(weights.add(k * width)), simd.read(weights.add(k * width + S::LANES))] }
+                },
+            );
+        }
         sums
     }
 }
