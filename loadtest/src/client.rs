@@ -1,16 +1,17 @@
-//! Sends one greedy, streamed completion over either protocol.
+//! Sends one request over either protocol: a greedy, streamed completion, or texts for an encoder.
 
+mod encoder;
 mod grpc;
 mod http;
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail};
 use tokio::sync::oneshot;
 
 use crate::{
     BenchArgs,
-    prompts::Request,
+    prompts::{Request, Task, Texts},
     trace::{Recorder, Trace},
 };
 
@@ -24,55 +25,50 @@ enum Protocol {
 pub struct Client {
     protocol: Protocol,
     timeout: Duration,
+    /// Absent if it was not given and the server lists none.
+    pub model: Option<String>,
+    pub task: Task,
 }
 
 impl Client {
-    pub async fn connect(args: &BenchArgs) -> anyhow::Result<Self> {
-        let base = base_url(&args.url)?;
-        let protocol = if args.grpc {
-            grpc::GrpcClient::connect(base, args).await.map(Protocol::Grpc)
-        } else {
-            http::HttpClient::connect(base, args).await.map(Protocol::Http)
+    pub async fn connect(base: &str, args: &BenchArgs) -> anyhow::Result<Self> {
+        let connecting = async {
+            if args.grpc {
+                let protocol = Protocol::Grpc(grpc::GrpcClient::connect(base, args).await?);
+                return anyhow::Ok((protocol, args.model.clone(), args.task));
+            }
+            let (client, listed_task) = http::HttpClient::connect(base, args).await?;
+            let model = client.model.clone();
+            Ok((Protocol::Http(client), model, args.task.or(listed_task)))
         };
-        let protocol = protocol.with_context(|| format!("cannot use {base}: start a server there, or give --url"))?;
-        Ok(Self { protocol, timeout: Duration::from_secs(args.timeout) })
+        let advice = || format!("cannot use {base}: start a server there, or give --url");
+        let (protocol, model, task) = connecting.await.with_context(advice)?;
+        Ok(Self { protocol, timeout: Duration::from_secs(args.timeout), model, task: task.unwrap_or(Task::Generate) })
     }
 
-    /// Streams a reply to its end. `on_first_token` is dropped unsent if the request fails before that token.
+    /// Streams a reply to its end, and gives its text too if it is a chat's.
+    /// `on_first_token` is dropped unsent if the request fails before that token.
     pub async fn complete(
         &self,
         request: &Request,
         on_first_token: Option<oneshot::Sender<()>>,
-    ) -> anyhow::Result<Trace> {
+    ) -> anyhow::Result<(Trace, String)> {
         let mut recorder = Recorder::start(on_first_token);
-        let stream = async {
-            match &self.protocol {
-                Protocol::Http(client) => client.stream(request, &mut recorder).await,
-                Protocol::Grpc(client) => client.stream(request, &mut recorder).await,
-            }
-        };
-        let late = |_| anyhow!("no whole reply within {} s (--timeout)", self.timeout.as_secs());
-        tokio::time::timeout(self.timeout, stream).await.map_err(late)??;
-        recorder.finish(request)
-    }
-}
-
-/// OpenAI clients are given a URL that ends in `/v1`, so people pass that here too.
-fn base_url(url: &str) -> anyhow::Result<&str> {
-    ensure!(url.starts_with("http://") || url.starts_with("https://"), "--url must start with http:// or https://");
-    let url = url.trim_end_matches('/');
-    Ok(url.strip_suffix("/v1").unwrap_or(url))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn urls_may_name_the_api_prefix() {
-        for url in ["http://host:1", "http://host:1/", "http://host:1/v1", "http://host:1/v1/"] {
-            assert_eq!(base_url(url).unwrap(), "http://host:1");
+        match &self.protocol {
+            Protocol::Http(client) => self.in_time(client.stream(request, &mut recorder)).await?,
+            Protocol::Grpc(client) => self.in_time(client.stream(request, &mut recorder)).await?,
         }
-        assert!(base_url("host:1").is_err());
+        let text = std::mem::take(&mut recorder.text);
+        Ok((recorder.finish(request)?, text))
+    }
+
+    pub async fn encode(&self, texts: &Texts) -> anyhow::Result<Trace> {
+        let Protocol::Http(client) = &self.protocol else { bail!("encoders are driven over HTTP: leave out --grpc") };
+        self.in_time(encoder::encode(client, self.task, texts)).await
+    }
+
+    async fn in_time<T>(&self, request: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+        let late = |_| anyhow!("no whole reply within {} s (--timeout)", self.timeout.as_secs());
+        tokio::time::timeout(self.timeout, request).await.map_err(late)?
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use tokio::sync::oneshot;
 
-use crate::prompts::Request;
+use crate::prompts::{Input, Request};
 
 /// A tokenizer may put a start token and a lone space before the prompt's words.
 const MAX_ADDED_TOKENS: usize = 2;
@@ -32,11 +32,41 @@ pub struct Arrival {
 pub struct Trace {
     pub arrivals: Vec<Arrival>,
     pub usage: Usage,
+    /// How many an encoder was given.
+    pub texts: usize,
 }
 
 impl Trace {
-    pub fn time_to_first_token(&self) -> Duration {
-        self.arrivals[0].after
+    /// An encoder's reply, which comes whole.
+    pub fn of_texts(after: Duration, texts: usize, input_tokens: usize) -> Self {
+        let usage = Usage { input_tokens, output_tokens: 0, cached_tokens: 0 };
+        Self { arrivals: vec![Arrival { after, tokens: 0.0 }], usage, texts }
+    }
+
+    pub fn first_token_ms(&self) -> f64 {
+        self.arrivals[0].after.as_secs_f64() * 1e3
+    }
+
+    pub fn latency_ms(&self) -> f64 {
+        self.arrivals[self.arrivals.len() - 1].after.as_secs_f64() * 1e3
+    }
+
+    /// The mean over the tokens after the first chunk, if there are any.
+    pub fn per_token_ms(&self) -> Option<f64> {
+        let tokens: f64 = self.gaps().map(|gap| gap.1).sum();
+        (tokens > 0.0).then(|| (self.latency_ms() - self.first_token_ms()) / tokens)
+    }
+
+    /// 100 tokens in and 6 out, the last four in one chunk.
+    #[cfg(test)]
+    pub fn example() -> Self {
+        let arrivals = [(500, 1.0), (750, 1.0), (1250, 4.0)]
+            .map(|(ms, tokens)| Arrival { after: Duration::from_millis(ms), tokens });
+        Self {
+            arrivals: arrivals.to_vec(),
+            usage: Usage { input_tokens: 100, output_tokens: 6, cached_tokens: 0 },
+            texts: 0,
+        }
     }
 
     /// Each wait after the first chunk, and the tokens that ended it.
@@ -51,11 +81,13 @@ pub struct Recorder {
     arrivals: Vec<Arrival>,
     on_first_token: Option<oneshot::Sender<()>>,
     pub usage: Option<Usage>,
+    /// The reply of a chat, which its next turn quotes.
+    pub text: String,
 }
 
 impl Recorder {
     pub fn start(on_first_token: Option<oneshot::Sender<()>>) -> Self {
-        Self { sent: Instant::now(), arrivals: Vec::new(), on_first_token, usage: None }
+        Self { sent: Instant::now(), arrivals: Vec::new(), on_first_token, usage: None, text: String::new() }
     }
 
     pub fn arrived(&mut self, tokens: usize) {
@@ -70,12 +102,14 @@ impl Recorder {
     /// Checks the reply against the request, since a rate is worthless if the server did other work than was asked.
     pub fn finish(mut self, request: &Request) -> anyhow::Result<Trace> {
         let usage = self.usage.context("the stream ended without token counts")?;
-        ensure!(
-            (request.input_tokens..=request.input_tokens + MAX_ADDED_TOKENS).contains(&usage.input_tokens),
-            "the server counted {} prompt tokens in {} one-token words",
-            usage.input_tokens,
-            request.input_tokens
-        );
+        if let Input::Words(prompt) = &request.input {
+            let words = prompt.bytes().filter(|&byte| byte == b' ').count();
+            ensure!(
+                (words..=words + MAX_ADDED_TOKENS).contains(&usage.input_tokens),
+                "the server counted {} prompt tokens in {words} one-token words",
+                usage.input_tokens
+            );
+        }
         ensure!(
             usage.output_tokens == request.output_tokens,
             "the server generated {} tokens, not {}: does it honour ignore_eos?",
@@ -88,7 +122,7 @@ impl Recorder {
         }
         let scale = usage.output_tokens as f64 / self.arrivals.iter().map(|arrival| arrival.tokens).sum::<f64>();
         self.arrivals.iter_mut().for_each(|arrival| arrival.tokens *= scale);
-        Ok(Trace { arrivals: self.arrivals, usage })
+        Ok(Trace { arrivals: self.arrivals, usage, texts: 0 })
     }
 }
 
@@ -101,7 +135,7 @@ mod tests {
         chunks.iter().for_each(|&tokens| recorder.arrived(tokens));
         recorder.usage =
             usage.map(|(input_tokens, output_tokens)| Usage { input_tokens, output_tokens, cached_tokens: 0 });
-        let trace = recorder.finish(&Request { prompt: String::new(), input_tokens: 10, output_tokens: 6 })?;
+        let trace = recorder.finish(&Request { input: Input::Words(" word".repeat(10)), output_tokens: 6 })?;
         Ok(trace.arrivals.iter().map(|arrival| arrival.tokens).collect())
     }
 

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, anyhow, ensure};
 use shardfleet_proto::v1::{
-    GenerateRequest, Sampling, Stopping, generate_request::Input, text_generation_client::TextGenerationClient,
+    GenerateRequest, Message, Messages, Sampling, Stopping, generate_request::Input,
+    text_generation_client::TextGenerationClient,
 };
 use tonic::{
     metadata::AsciiMetadataValue,
@@ -12,7 +13,7 @@ use tonic::{
 use super::CONNECT_TIMEOUT;
 use crate::{
     BenchArgs,
-    prompts::Request,
+    prompts::{self, Request},
     trace::{Recorder, Usage},
 };
 
@@ -36,9 +37,21 @@ impl GrpcClient {
 
     pub async fn stream(&self, request: &Request, recorder: &mut Recorder) -> anyhow::Result<()> {
         let max_tokens = Some(request.output_tokens.try_into()?);
+        let input = match &request.input {
+            prompts::Input::Words(prompt) => Input::Text(prompt.clone()),
+            prompts::Input::Chat(messages) => {
+                let message = |message: &prompts::Message| Message {
+                    role: message.role.into(),
+                    content: message.content.clone(),
+                    ..Message::default()
+                };
+                Input::Messages(Messages { messages: messages.iter().map(message).collect(), ..Messages::default() })
+            }
+        };
+        let is_chat = matches!(input, Input::Messages(_));
         let mut call = tonic::Request::new(GenerateRequest {
             model: self.model.clone(),
-            input: Some(Input::Text(request.prompt.clone())),
+            input: Some(input),
             sampling: Some(Sampling { temperature: Some(0.0), ..Sampling::default() }),
             stopping: Some(Stopping { max_tokens, ignore_eos: true, ..Stopping::default() }),
             ..GenerateRequest::default()
@@ -49,6 +62,9 @@ impl GrpcClient {
         let mut stream = self.client.clone().generate_stream(call).await.map_err(describe)?.into_inner();
         while let Some(piece) = stream.message().await.map_err(describe)? {
             recorder.arrived(piece.tokens.len());
+            if is_chat {
+                recorder.text += &piece.text;
+            }
             if let Some(finish) = piece.finish {
                 recorder.usage = Some(Usage {
                     input_tokens: finish.prompt_tokens as usize,

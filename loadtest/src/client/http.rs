@@ -1,6 +1,7 @@
-//! OpenAI's `/v1/completions`, with the extensions that open servers share.
+//! OpenAI's completions and chat, with the extensions that open servers share.
 
 use anyhow::{Context, bail};
+use clap::ValueEnum;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 use super::CONNECT_TIMEOUT;
 use crate::{
     BenchArgs,
-    prompts::Request,
+    prompts::{Input, Request, Task},
     sse,
     trace::{Recorder, Usage},
 };
@@ -16,13 +17,16 @@ use crate::{
 const MAX_SHOWN_CHARACTERS: usize = 300;
 
 pub struct HttpClient {
-    client: reqwest::Client,
-    url: String,
-    model: Option<String>,
+    for_streams: reqwest::Client,
+    /// Reuses its connections, since an encoder's short requests would soon use up the ports.
+    for_replies: reqwest::Client,
+    base: String,
+    pub model: Option<String>,
 }
 
 impl HttpClient {
-    pub async fn connect(base: &str, args: &BenchArgs) -> anyhow::Result<Self> {
+    /// Also gives the task that the server lists for the model.
+    pub async fn connect(base: &str, args: &BenchArgs) -> anyhow::Result<(Self, Option<Task>)> {
         // This fails only when a provider is installed already.
         #[allow(
             deprecated,
@@ -35,24 +39,38 @@ impl HttpClient {
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
-        // A proxy would be measured along with the server. No connection is reused, because llama.cpp closes one
-        // after a stream without saying so, which fails the request that comes next.
-        let client = reqwest::Client::builder()
-            .no_proxy()
-            .pool_max_idle_per_host(0)
-            .connect_timeout(CONNECT_TIMEOUT)
-            .default_headers(headers)
-            .build()?;
-        let model = match &args.model {
-            Some(model) => Some(model.clone()),
-            None => first_model(&client, base).await?,
-        };
-        Ok(Self { client, url: format!("{base}/v1/completions"), model })
+        // A proxy would be measured along with the server.
+        let builder =
+            || reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).default_headers(headers.clone());
+        // llama.cpp closes a connection after a stream without saying so, which fails the request that comes next.
+        let (for_streams, for_replies) = (builder().pool_max_idle_per_host(0).build()?, builder().build()?);
+        let listed = listed_model(&for_streams, base, args.model.as_deref()).await?;
+        let model = args.model.clone().or(listed["id"].as_str().map(str::to_owned));
+        let task = listed["task"].as_str().and_then(|task| Task::from_str(task, true).ok());
+        Ok((Self { for_streams, for_replies, base: base.to_owned(), model }, task))
+    }
+
+    /// Names the model in `body`. A status other than success is an error.
+    pub async fn post(&self, path: &str, mut body: Value) -> anyhow::Result<reqwest::Response> {
+        if let Some(model) = &self.model {
+            body["model"] = json!(model);
+        }
+        let client = if body["stream"] == true { &self.for_streams } else { &self.for_replies };
+        let mut response = client.post(format!("{}{path}", self.base)).json(&body).send().await?;
+        let status = response.status();
+        if !status.is_success() {
+            bail!("HTTP {status}: {}", excerpt(&response.chunk().await?.unwrap_or_default()));
+        }
+        Ok(response)
     }
 
     pub async fn stream(&self, request: &Request, recorder: &mut Recorder) -> anyhow::Result<()> {
-        let mut body = json!({
-            "prompt": request.prompt,
+        let (path, key, input) = match &request.input {
+            Input::Words(prompt) => ("/v1/completions", "prompt", json!(prompt)),
+            Input::Chat(messages) => ("/v1/chat/completions", "messages", json!(messages)),
+        };
+        let body = json!({
+            key: input,
             "max_tokens": request.output_tokens,
             "temperature": 0,
             "ignore_eos": true,
@@ -60,14 +78,7 @@ impl HttpClient {
             "stream": true,
             "stream_options": { "include_usage": true },
         });
-        if let Some(model) = &self.model {
-            body["model"] = json!(model);
-        }
-        let mut response = self.client.post(&self.url).json(&body).send().await?;
-        let status = response.status();
-        if !status.is_success() {
-            bail!("HTTP {status}: {}", excerpt(&response.chunk().await?.unwrap_or_default()));
-        }
+        let mut response = self.post(path, body).await?;
         let mut parser = sse::Parser::default();
         while let Some(bytes) = response.chunk().await? {
             parser.feed(&bytes, |data| record(data, recorder))?;
@@ -76,11 +87,12 @@ impl HttpClient {
     }
 }
 
-/// `None` for a server that lists no models, which then needs no name.
-async fn first_model(client: &reqwest::Client, base: &str) -> anyhow::Result<Option<String>> {
+/// The entry of that name, or the first. Null for a server that lists no models, which then needs no name.
+async fn listed_model(client: &reqwest::Client, base: &str, name: Option<&str>) -> anyhow::Result<Value> {
     let response = client.get(format!("{base}/v1/models")).timeout(CONNECT_TIMEOUT).send().await?;
     let listing: Value = response.json().await.unwrap_or_default();
-    Ok(listing["data"][0]["id"].as_str().map(str::to_owned))
+    let mut entries = listing["data"].as_array().into_iter().flatten();
+    Ok(entries.find(|entry| name.is_none_or(|name| entry["id"] == name)).cloned().unwrap_or_default())
 }
 
 #[derive(Deserialize)]
@@ -93,7 +105,15 @@ struct Chunk {
 #[derive(Deserialize)]
 struct Choice {
     text: Option<String>,
+    delta: Option<Delta>,
     token_ids: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Delta {
+    content: Option<String>,
+    reasoning: Option<String>,
+    reasoning_content: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -117,7 +137,10 @@ fn record(data: &[u8], recorder: &mut Recorder) -> anyhow::Result<()> {
         bail!("the stream ended with {}", excerpt(data));
     }
     for choice in chunk.choices.unwrap_or_default() {
-        let has_text = choice.text.is_some_and(|text| !text.is_empty());
+        let Delta { content, reasoning, reasoning_content } = choice.delta.unwrap_or_default();
+        recorder.text += content.as_deref().unwrap_or_default();
+        let has_text =
+            [choice.text, content, reasoning, reasoning_content].iter().flatten().any(|text| !text.is_empty());
         recorder.arrived(choice.token_ids.map_or(usize::from(has_text), |ids| ids.len()));
     }
     if let Some(usage) = chunk.usage {
@@ -130,7 +153,7 @@ fn record(data: &[u8], recorder: &mut Recorder) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn excerpt(bytes: &[u8]) -> String {
+pub fn excerpt(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim().chars().take(MAX_SHOWN_CHARACTERS).collect()
 }
 
@@ -150,7 +173,7 @@ mod tests {
         ] {
             record(event.as_bytes(), &mut recorder).unwrap();
         }
-        let trace = recorder.finish(&Request { prompt: String::new(), input_tokens: 9, output_tokens: 4 }).unwrap();
+        let trace = recorder.finish(&Request { input: Input::Words(" word".repeat(9)), output_tokens: 4 }).unwrap();
         assert_eq!(trace.arrivals.iter().map(|arrival| arrival.tokens).collect::<Vec<_>>(), [3.0, 1.0]);
         assert_eq!(trace.usage.cached_tokens, 8);
     }
