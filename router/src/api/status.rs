@@ -1,6 +1,10 @@
 //! `/health` and `/livez`.
 
-use axum::{extract::State, http::StatusCode, response::Response};
+use axum::{
+    extract::{RawQuery, State},
+    http::StatusCode,
+    response::Response,
+};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -21,13 +25,24 @@ pub(super) async fn livez() {}
 
 /// Whether requests can be served, whatever the load.
 ///
-/// `/ping` and `/` say the same.
+/// `/ping` and `/` say the same. With `?local`, only the replicas that this server started count.
 #[utoipa::path(get, path = "/health", tag = "status", responses(
     (status = 200, description = "They can"),
     (status = 503, description = "They cannot", body = Unhealthy),
 ))]
-pub(super) async fn health(State(router): State<Router>) -> Response {
-    let Err(cause) = router.health() else { return Response::default() };
-    let body = Unhealthy { error: "unhealthy", error_type: "healthcheck", cause: cause.to_string() };
-    reply::error(StatusCode::SERVICE_UNAVAILABLE, body)
+pub(super) async fn health(State(router): State<Router>, RawQuery(query): RawQuery) -> Response {
+    let cause = match router.health() {
+        Err(cause) => cause.to_string(),
+        Ok(()) if query.as_deref() == Some("local") && !has_own_ready_replica(&router) => {
+            "no replica of this server's own is ready".into()
+        }
+        Ok(()) => return Response::default(),
+    };
+    reply::error(StatusCode::SERVICE_UNAVAILABLE, Unhealthy { error: "unhealthy", error_type: "healthcheck", cause })
+}
+
+/// In a fleet a server is healthy as soon as any other is, which would let a rolling update run ahead of the loading.
+fn has_own_ready_replica(router: &Router) -> bool {
+    let mut replicas = router.models().into_iter().flat_map(|model| model.replicas());
+    replicas.any(|replica| replica.pinned && replica.glance().state.is_ready())
 }
