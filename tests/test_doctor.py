@@ -1,5 +1,6 @@
 """`shardfleet doctor` passes on a sound machine, and otherwise says what to change."""
 
+import ctypes.util
 import socket
 
 import pytest
@@ -66,3 +67,17 @@ def test_a_folder_is_read_as_a_start_would_read_it(smol_copy):
     (smol_copy / "model.safetensors").unlink()
     status, output = outcome()
     assert (status, "safetensors" in output) == (1, True), output
+
+
+def test_docker_is_checked_for_nvidias_toolkit(tiny, tmp_path):
+    def line(device):
+        result = run("doctor", tiny, "--device", device, "--port", *free_ports(1), env={"PATH": str(tmp_path)})
+        return "".join(line for line in result.stdout.splitlines() if line.split()[1] == "docker")
+
+    assert line("cuda") == ""
+    (tmp_path / "docker").touch()
+    assert line("cpu") == ""
+    assert line("cuda").startswith("warn")
+    assert "nvidia-ctk runtime configure" in line("cuda")
+    (tmp_path / "nvidia-container-runtime-hook").touch()
+    assert ("is installed" if ctypes.util.find_library("nvidia-ml") else "libnvidia-ml.so.1") in line("cuda")

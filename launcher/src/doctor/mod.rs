@@ -1,5 +1,6 @@
 //! `shardfleet doctor`: checks what a start depends on, and says how to fix each problem.
 
+mod docker;
 mod gpus;
 mod judge;
 mod probe;
@@ -45,7 +46,8 @@ pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
     let source = args.positional_model.or(args.model_id).map(|model_id| Source { model_id, revision });
     let (hub, machine, shards) = (HubOptions::from_env(), host::Host::probe(), usize::from(args.num_shard));
     let model = probe::model(&hub, source.as_ref());
-    let gpus = gpus::check(machine::wanted_device(args.device, &args.choice)?, &args.choice, shards);
+    let device = machine::wanted_device(args.device, &args.choice)?;
+    let gpus = gpus::check(device, &args.choice, shards);
     let rank_bytes = if gpus.chosen { shared_memory::rank_bytes() } else { SHARED_MEMORY_BYTES };
 
     let mut checks = vec![
@@ -61,6 +63,7 @@ pub async fn run(args: DoctorArgs) -> anyhow::Result<()> {
         checks.push(("model", judge::folder(probe::folder(source.model_id.as_ref(), shards))));
     }
     checks.extend(gpus.lines);
+    checks.extend(docker::check(device).map(|verdict| ("docker", verdict)));
     for (name, verdict) in &checks {
         writeln!(std::io::stdout(), "{}", verdict.line(name))?;
     }
