@@ -18,6 +18,7 @@ mod options;
 mod plan;
 mod profile;
 mod quantize;
+mod reference;
 mod router;
 mod selftest;
 mod serve;
@@ -28,12 +29,14 @@ mod tokenizer;
 
 use std::{io, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::logging::{LogArgs, Role};
 
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("BUILT_FROM"), ")");
+
 #[derive(Parser)]
-#[command(name = "shardfleet", version, about)]
+#[command(name = "shardfleet", version = VERSION, about)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -65,6 +68,14 @@ enum Command {
     Shard(shard::ShardArgs),
     /// Run the tokenizer service alone
     Tokenizer(tokenizer::TokenizerArgs),
+    /// Print a script that completes these commands and flags in a shell
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
+    /// Print docs/flags.md
+    #[command(hide = true)]
+    Flags,
     /// Describe the first visible GPU to a launcher
     #[command(hide = true)]
     FirstGpu,
@@ -85,6 +96,8 @@ impl Command {
             | Self::Chat(_)
             | Self::Models(_)
             | Self::Bench(_)
+            | Self::Completions { .. }
+            | Self::Flags
             | Self::FirstGpu => None,
         }
     }
@@ -111,6 +124,8 @@ impl Command {
             Self::Chat(args) => chat::run(args).await,
             Self::Models(args) => models::run(args).await,
             Self::Bench(args) => shardfleet_loadtest::run(args).await,
+            Self::Completions { shell } => reference::print_completions(shell, Cli::command()),
+            Self::Flags => reference::print_flags(Cli::command()),
             Self::Router(args) => router::run(args).await,
             Self::Shard(args) => shard::run(args).await,
             Self::Tokenizer(args) => tokenizer::run(args).await,
