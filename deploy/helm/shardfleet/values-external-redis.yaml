@@ -1,0 +1,6 @@
+# The Secret has cluster-token and redis-url.
+redis:
+  bundled: false
+
+secrets:
+  existingSecret: shardfleet-secrets
