@@ -32,7 +32,8 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
-        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+        with contextlib.suppress(ConnectionError):  # An interrupted client has gone.
+            self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
 
     def do_GET(self):
         self.reply({"data": self.server.models})
@@ -84,7 +85,7 @@ def bench(server, flags, *more):
 
 
 def results(server, flags, *more, status=0):
-    result = bench(server, flags, "--json", *more)
+    result = bench(server, flags, *more, "--json")
     assert result.returncode == status, result.stdout + result.stderr
     return json.loads(result.stdout)
 
@@ -144,24 +145,14 @@ def test_a_sweep_without_rates_goes_beyond_the_capacity(mock):
     assert shares == pytest.approx([0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 1, 1.15])
 
 
-@pytest.mark.slow
-def test_the_search_ends_between_a_rate_that_met_the_targets_and_one_that_missed(mock):
-    recent = []
-
-    def gate():
-        """Refuses the tenth request within 100 ms, once the client that is alone has had its turn."""
-        recent.append(now := time.monotonic())
-        time.sleep(0.01)
-        return "busy" if len(recent) > 31 and now - recent[-10] < 0.1 else None
-
-    mock.gate = gate
-    found = results(mock, "--search --max-latency 60000 --percentile 100 --requests 30")
-    rates = {each["rate"]: each["meets_targets"] for each in found["workloads"] if each["kind"] == "rate"}
-    missed = [rate for rate, met in rates.items() if not met]
-    assert found["highest_rate"] == max(rate for rate, met in rates.items() if met)
-    assert all(rate - found["highest_rate"] > 0 for rate in missed)
-    capacity = max(each["requests_per_second"] for each in found["workloads"] if each["kind"] == "clients")
-    assert found["highest_rate"] >= 0.95 * min([capacity, *missed]) or len(rates) == 9
+def test_the_search_bisects_from_the_capacity(mock):
+    # After the warm-up each run has 8 requests. Runs 0 and 1 find the capacity.
+    mock.gate = lambda: "busy" if (len(mock.requests) - 2) // 8 in (1, 2, 5) else None
+    found = results(mock, "--search --max-latency 60000 --requests 8")
+    capacity = found["workloads"][0]["requests_per_second"]
+    tried = [(round(32 * each["rate"] / capacity), each["meets_targets"]) for each in found["workloads"][2:]]
+    assert tried == [(16, True), (24, True), (26, True), (27, True), (28, False), (32, False)]
+    assert found["highest_rate"] == pytest.approx(capacity * 27 / 32)
 
 
 def test_targets_that_cannot_be_met_fail(mock):

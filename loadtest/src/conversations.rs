@@ -73,10 +73,14 @@ fn parse(text: &str, fit: Fit) -> anyhow::Result<(Vec<Conversation>, String)> {
         records.map_err(|error| anyhow::anyhow!("{error}. The shape is {SHAPE}, or a conversation a line"))?;
 
     let (mut kept, mut other_roles, mut empty, mut too_long, mut cut) = (Vec::new(), 0, 0, 0, 0);
+    let mut other_role = String::new();
     for record in records {
-        let Some(mut conversation) = record.into_conversation(fit.output_tokens) else {
-            other_roles += 1;
-            continue;
+        let mut conversation = match record.into_conversation(fit.output_tokens) {
+            Ok(conversation) => conversation,
+            Err(role) => {
+                (other_roles, other_role) = (other_roles + 1, role);
+                continue;
+            }
         };
         let (whole, fitting) = (conversation.turns.len(), conversation.turns_within(fit.context_tokens));
         conversation.turns.truncate(fitting);
@@ -95,7 +99,7 @@ fn parse(text: &str, fit: Fit) -> anyhow::Result<(Vec<Conversation>, String)> {
         (cut, "were cut to --context-tokens"),
         (too_long, "were left out, as their first turn is over --context-tokens"),
         (empty, "were left out, as they have no question"),
-        (other_roles, "were left out, as they have roles besides system, human and gpt"),
+        (other_roles, &format!("were left out, for a role such as {other_role:?}, which is not system, human or gpt")),
     ] {
         note.extend((count > 0).then(|| format!("; {count} {what}")));
     }
@@ -109,7 +113,8 @@ fn tokens(text: &str) -> usize {
 
 impl Record {
     /// Published files have conversations that start with a reply, and speakers who speak twice running.
-    fn into_conversation(self, output_tokens: Option<usize>) -> Option<Conversation> {
+    /// The error is a role that cannot be replayed.
+    fn into_conversation(self, output_tokens: Option<usize>) -> Result<Conversation, String> {
         let (mut system, mut turns) = (self.system.filter(|text| !text.is_empty()), Vec::<Turn>::new());
         for Entry { from, value } in self.conversations {
             let text = value.unwrap_or_default();
@@ -121,14 +126,14 @@ impl Record {
                 ("gpt" | "assistant" | "chatgpt" | "bing" | "bard" | "model", last) => {
                     last.into_iter().for_each(|last| last.reply_tokens += tokens(&text).max(1));
                 }
-                _ => return None,
+                _ => return Err(from.chars().take(40).collect()),
             }
         }
         for turn in &mut turns {
             let recorded = if turn.reply_tokens == 0 { UNKNOWN_REPLY_TOKENS } else { turn.reply_tokens };
             turn.reply_tokens = output_tokens.unwrap_or(recorded);
         }
-        Some(Conversation { system, turns })
+        Ok(Conversation { system, turns })
     }
 }
 
@@ -182,6 +187,7 @@ mod tests {
         assert_eq!(kept[0].turns, [Turn { question: "a\n\nb".into(), reply_tokens: 1 }]);
         assert!(note.starts_with("1 conversations of 1 turns; 1 were cut"), "{note}");
         assert_eq!(note.matches("1 were left out").count(), 3, "{note}");
+        assert!(note.contains("\"observation\""), "{note}");
     }
 
     #[test]

@@ -202,7 +202,7 @@ impl Report {
         let spread = |of: Option<Percentiles>| of.map(|p| [p.p50, p.p90, p.p99].map(rounded).join(" / "));
         let is_encoder = self.texts_per_second.is_some();
         let figure = self.figure.value.filter(|_| self.kind == Kind::Workload || is_encoder);
-        let verdict = |(percent, is_met)| format!("{percent:.0}% {}", if is_met { "met" } else { "missed" });
+        let verdict = |(percent, is_met)| format!("{}: {percent:.0}% within", if is_met { "met" } else { "missed" });
         let cached = 100.0 * self.cached_tokens as f64 / self.input_tokens as f64;
         [
             ("workload", Some(self.name.clone() + if self.interrupted { " (interrupted)" } else { "" })),

@@ -153,8 +153,16 @@ fn record(data: &[u8], recorder: &mut Recorder) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// The message of an error in OpenAI's or TGI's shape, or else the start of the body.
 pub fn excerpt(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).trim().chars().take(MAX_SHOWN_CHARACTERS).collect()
+    let body: Value = serde_json::from_slice(bytes).unwrap_or_default();
+    let message = body["error"]["message"].as_str().or(body["error"].as_str());
+    message
+        .map_or_else(|| String::from_utf8_lossy(bytes), Into::into)
+        .trim()
+        .chars()
+        .take(MAX_SHOWN_CHARACTERS)
+        .collect()
 }
 
 #[cfg(test)]

@@ -30,7 +30,7 @@ pub fn page(all: &[Results]) -> anyhow::Result<String> {
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>Load report</title><style>{style}</style></head>
-<body><h1>Load report</h1><p class="note">{targets}Measured by <code>shardfleet bench --seed {seed}</code>.</p>
+<body><h1>Load report</h1><p class="note">{targets}Measured by <code>shardfleet bench</code>, with seed {seed}.</p>
 <div class="grid">{cards}</div>{by_rate}{by_workload}<h2>Every run</h2>{tables}</body></html>
 "#,
         seed = all[0].seed
@@ -97,7 +97,7 @@ fn by_rate(all: &[Results]) -> anyhow::Result<String> {
         plots.push(Plot { target: targets.and_then(target), ..Plot::of_times(title, OFFERED, both) });
     }
     let cost = lines(false, &|report| report.figure.value.zip(report.latency_ms.map(|time| time.p50)));
-    plots.push(Plot::of_times("Latency against throughput", unit, cost));
+    plots.push(Plot::of_times("Median latency by throughput", unit, cost));
     plots.push(match targets {
         Some(targets) => {
             let within = lines(false, &|report| report.rate.zip(report.percent_within_targets));
@@ -136,7 +136,11 @@ fn by_workload(all: &[Results]) -> anyhow::Result<String> {
             Plot { x_names: &["50", "90", "99", "100"], target: all[0].targets.and_then(target), ..plot }
         });
         html += &heading(&format!("Workload: {}", first.name), first.shape.as_deref(), all, target_key(all));
-        html += &format!(r#"{}<div class="grid">{}</div>"#, bars(all, &reports), plot::draw_all(&plots)?);
+        html += &bars(all, &reports);
+        // One request has no spread to show.
+        if first.requests > 1 {
+            html += &format!(r#"<div class="grid">{}</div>"#, plot::draw_all(&plots)?);
+        }
     }
     Ok(html)
 }
@@ -162,7 +166,7 @@ fn table(index: usize, results: &Results) -> String {
     let row = |(number, cells): (usize, Vec<String>)| {
         let tag = if number == 0 { "th" } else { "td" };
         let cell = |text: &String| {
-            let class = if text.ends_with("missed") { r#" class="bad""# } else { "" };
+            let class = if text.starts_with("missed:") { r#" class="bad""# } else { "" };
             format!("<{tag}{class}>{}</{tag}>", escape(text))
         };
         format!("<tr>{}</tr>", cells.iter().map(cell).collect::<String>())

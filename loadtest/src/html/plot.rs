@@ -67,7 +67,10 @@ impl<'a> Plot<'a> {
         let heights = || self.points().map(|point| point.1).chain(self.target);
         let (low, high) = (heights().fold(f64::MAX, f64::min), heights().fold(1e-3, f64::max));
         let (svg, scale) = if self.may_be_logarithmic && low > 0.0 && high > WIDE * low {
-            (self.svg((low / 1.5..high * 1.5).log_scale())?, ", log scale")
+            let range = low / 1.5..high * 1.5;
+            let marks = (-3..9).flat_map(|power| [1.0, 3.0].map(|digit| digit * 10f64.powi(power)));
+            let marks = marks.filter(|mark| range.contains(mark)).collect();
+            (self.svg(range.log_scale().with_key_points(marks))?, ", log scale")
         } else {
             (self.svg(0.0..high * 1.08)?, "")
         };
