@@ -122,6 +122,7 @@ def test_the_rendered_fleet_chats_and_survives_the_loss_of_a_group(cluster, name
     assert replies[0]["choices"] == replies[1]["choices"]
     assert replies[0]["usage"]["completion_tokens"] == 8
     assert [pod.client().post("/v1/chat/completions", chat).status for pod in (routers[0], first)] == [401, 401]
+    assert "\nshardfleet_queue_depth{" in first.client().get("/metrics").text, "the autoscaler reads this of each pod"
 
     # A rolling update must wait for a new group, however healthy the rest of the fleet is.
     hub.flowing.clear()
