@@ -91,7 +91,7 @@ secrets:
   # These two are generated at the first install, and then kept.
   clusterToken: ""
   redisPassword: ""
-  # In place of all the above and of redis.url, a Secret of your own. It has cluster-token; redis-password, or
+  # In place of all the above and of redis.url, a Secret of your own. It has cluster-token; a URL-safe redis-password, or
   # redis-url if Redis is not bundled; and, if you want them, api-key and hf-token.
   existingSecret: ""
 
