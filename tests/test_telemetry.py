@@ -154,6 +154,7 @@ def test_a_request_has_one_log_line_and_one_trace_with_no_prompt_or_key(process,
     assert b"-secret" not in collector.raw
 
 
+@pytest.mark.slow
 def test_rpcs_are_logged_with_their_outcome(process, client):
     path = "/shardfleet.v1.TextGeneration/Generate"
     with ReflectionClient(client.address) as rpc:
@@ -230,12 +231,14 @@ def test_a_request_that_fails_over_is_one_trace_across_processes(services, unhur
 
     at_edge, at_owner = Scrape(client), Scrape(owner.ready())
     assert at_edge.values("shardfleet_failovers_total", replica=lost) == [1]
+    assert at_edge.values("shardfleet_model_failovers_total") == [1]
     assert [each.sum("shardfleet_requests_total") for each in (at_edge, at_owner)] == [1, 0]
     assert [each.sum("vllm:generation_tokens_total") for each in (at_edge, at_owner)] == [0, 300]
     wait_until(lambda: Scrape(owner.ready()).values("shardfleet_restarts_total", replica=lost) == [1], "the restart")
     assert {span.trace for span in collector.spans if span.name == "encode"} == {trace}
 
 
+@pytest.mark.slow
 def test_no_request_waits_for_a_collector_that_never_answers(services, tiny):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         # An export that began would outlast the test, and the queue behind it is full after two requests.
@@ -254,7 +257,9 @@ def test_no_request_waits_for_a_collector_that_never_answers(services, tiny):
 def test_a_collector_may_come_late_take_only_traces_and_get_the_last_ones(services, tiny):
     (port,) = free_ports(1)
     env = {"OTEL_BSP_SCHEDULE_DELAY": "3600000", "OTEL_METRIC_EXPORT_INTERVAL": "20"}
-    process = services.serve(tiny, "--otlp-traces-endpoint", f"grpc://127.0.0.1:{port}", "--disable-log-requests", env=env)
+    process = services.serve(
+        tiny, "--otlp-traces-endpoint", f"grpc://127.0.0.1:{port}", "--disable-log-requests", env=env
+    )
     trace, headers = traced()
     process.ready().post("/v1/completions", completion("1", 1), headers).json()
     warning = "metrics are not reaching the collector at --otlp-endpoint"

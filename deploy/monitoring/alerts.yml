@@ -10,6 +10,15 @@ groups:
           summary: "The router at {{ $labels.instance }} does not answer scrapes"
           description: Read its log. If it was the last one, nothing is being served.
 
+      # A model whose shards have all left has no series of its own.
+      - alert: ShardfleetNothingServed
+        expr: max(shardfleet_ready) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: No router can serve any model
+          description: /health gives the cause.
+
       - alert: ShardfleetModelUnavailable
         expr: max by (model) (shardfleet_model_ready) == 0
         for: 5m
@@ -37,7 +46,7 @@ groups:
         expr: >-
           sum by (model) (rate(shardfleet_requests_total{outcome=~"failed|unavailable"}[5m]))
           / sum by (model) (rate(shardfleet_requests_total[5m])) > 0.05
-        for: 5m
+        for: 10m
         labels: {severity: critical}
         annotations:
           summary: '{{ $value | humanizePercentage }} of the requests to {{ or $labels.model "models that are not up" }} fail'

@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use shardfleet_backend::Error;
 use shardfleet_checkpoint::host::Host;
 use shardfleet_cuda::devices::{self, Gpu, Nvml};
 use shardfleet_proto::shard::{
@@ -14,21 +15,25 @@ use crate::{Device, ShardOptions};
 
 pub struct Service {
     rank: u32,
-    /// The GPU's index; none on the CPU.
-    ordinal: Option<usize>,
+    /// None on the CPU. It is described at the start, so that the driver is never called beside a step.
+    gpu: Option<Result<Gpu, Error>>,
 }
 
 pub fn service(options: &ShardOptions) -> DeviceServer<Service> {
-    let ordinal = if let Device::Cuda(cuda) = &options.device { Some(cuda.ordinal) } else { None };
-    DeviceServer::new(Service { rank: options.assignment.rank as u32, ordinal })
+    let gpu = if let Device::Cuda(cuda) = &options.device { Some(devices::describe(cuda.ordinal)) } else { None };
+    DeviceServer::new(Service { rank: options.assignment.rank as u32, gpu })
 }
 
 #[tonic::async_trait]
 impl device_server::Device for Service {
     async fn memory(&self, _: Request<MemoryRequest>) -> Result<Response<DeviceMemory>, Status> {
-        let read = match self.ordinal {
+        let read = match &self.gpu {
             // NVML can take tens of milliseconds, and this thread also carries the steps.
-            Some(ordinal) => tokio::task::spawn_blocking(move || of_gpu(ordinal)).await.ok().flatten(),
+            Some(Ok(gpu)) => {
+                let gpu = gpu.clone();
+                tokio::task::spawn_blocking(move || of_gpu(&gpu)).await.ok().flatten()
+            }
+            Some(Err(_)) => None,
             None => of_process(),
         };
         let (used_bytes, total_bytes) = read.ok_or_else(|| Status::unavailable("the memory in use cannot be read"))?;
@@ -36,9 +41,9 @@ impl device_server::Device for Service {
     }
 }
 
-fn of_gpu(ordinal: usize) -> Option<(u64, u64)> {
-    static FOUND: OnceLock<Option<(Nvml, Gpu)>> = OnceLock::new();
-    let (nvml, gpu) = FOUND.get_or_init(|| Nvml::open().zip(devices::describe(ordinal).ok())).as_ref()?;
+fn of_gpu(gpu: &Gpu) -> Option<(u64, u64)> {
+    static NVML: OnceLock<Option<Nvml>> = OnceLock::new();
+    let nvml = NVML.get_or_init(Nvml::open).as_ref()?;
     Some((gpu.memory_bytes.saturating_sub(nvml.free_bytes(gpu)?), gpu.memory_bytes))
 }
 

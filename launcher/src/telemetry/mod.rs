@@ -57,6 +57,10 @@ impl Telemetry {
             if args.otlp_service_name.is_some() {
                 tracing::info!("--otlp-service-name is not needed: nothing is exported without --otlp-endpoint");
             }
+            // Clusters set it for every pod, often to a port that speaks HTTP.
+            if std::env::var_os("OTEL_EXPORTER_OTLP_ENDPOINT").is_some() {
+                tracing::info!("OTEL_EXPORTER_OTLP_ENDPOINT is not read: to export, give --otlp-endpoint");
+            }
             return Ok(Self(None));
         };
         let (url, resource) = (collector_url(endpoint)?, resource(args, service));

@@ -1,9 +1,10 @@
 // Live charts. They come from the fleet's own counters, so any router behind a load balancer draws the same ones.
 
-import { byId, format, h, offer, update } from "./dom.js";
+import { byId, format, h, offer, setText, update } from "./dom.js";
 import { generates } from "./fleet.js";
 
-const WINDOW_MS = 120_000;
+/** The charts span the first of these that holds every poll. */
+const SPANS_MS = [30_000, 60_000, 120_000];
 /** Rates span this many polls, which evens out the lag of other routers' reports. */
 const SMOOTHING = 3;
 /** A longer silence, such as a hidden tab's, is a gap in the line. */
@@ -24,11 +25,13 @@ const CHARTS = [
 /** The polls in the window, oldest first. */
 let polls = [];
 
+const span = () => SPANS_MS.find((most) => (polls.at(-1)?.time ?? 0) - (polls[0]?.time ?? 0) <= most);
+
 export function record(fleet) {
   const time = performance.now();
   // Counters start again when a replica changes router.
   const entries = fleet.models.flatMap((model) => model.replicas.map((it) => [`${it.id} ${it.epoch}`, { ...it, model }]));
-  polls = [...polls.filter((poll) => time - poll.time < WINDOW_MS), { time, replicas: new Map(entries) }];
+  polls = [...polls.filter((poll) => time - poll.time < SPANS_MS.at(-1)), { time, replicas: new Map(entries) }];
   const names = [...new Set(fleet.models.map((model) => model.name))];
   offer(byId("scope"), [["", "All models"], ...names.map((name) => [name, name])]);
   draw();
@@ -65,7 +68,7 @@ function lineView(points, values, top, index) {
   points.forEach(({ time }, at) => {
     if (values[at] == null) return;
     if (values[at - 1] == null || time - points[at - 1].time > GAP_MS) runs.push([]);
-    const x = WIDTH * (1 - (points.at(-1).time - time) / WINDOW_MS);
+    const x = WIDTH * (1 - (points.at(-1).time - time) / span());
     runs.at(-1).push([x.toFixed(1), (HEIGHT * (1 - values[at] / top)).toFixed(1)]);
   });
   const stroke = runs.map((run) => `M${run[0]}L${run.join(" ")}`).join("");
@@ -97,5 +100,6 @@ export function draw() {
   const inScope = [...(polls.at(-1)?.replicas.values() ?? [])].filter(({ model }) => !scope || model.name === scope);
   const onlyEncoders = inScope.length > 0 && !inScope.some(({ model }) => generates(model));
   const charts = CHARTS.filter(({ title }) => !onlyEncoders || !["KV cache", "Between tokens"].includes(title));
+  setText(byId("span"), `over the last ${span() / 1000} s`);
   update(byId("charts"), charts.map((chart) => chartView(chart, points)));
 }

@@ -72,6 +72,7 @@ pub(super) struct Snapshot {
     /// Requests that named no served model.
     pub nameless: ModelView,
     replicas: Vec<ReplicaView>,
+    is_healthy: bool,
     redis_answers: Option<bool>,
 }
 
@@ -127,13 +128,16 @@ impl Snapshot {
             }
         }
         let redis_answers = lock(&router.0.roster).as_ref().map(|roster| roster.redis_answers);
-        Self { models, nameless: ModelView::of(&router.0.tallies.nameless), replicas, redis_answers }
+        let (nameless, is_healthy) = (ModelView::of(&router.0.tallies.nameless), router.health().is_ok());
+        Self { models, nameless, replicas, is_healthy, redis_answers }
     }
 
     pub fn write(&self, sink: &mut dyn Sink) {
         self.write_models(sink);
         self.write_replicas(sink);
         self.write_memory(sink);
+        sink.family("shardfleet_ready", Kind::Gauge, "Whether /health passes");
+        sink.number(&[], f64::from(self.is_healthy));
         if let Some(answers) = self.redis_answers {
             sink.family("shardfleet_redis_up", Kind::Gauge, "Whether Redis answers this router");
             sink.number(&[], f64::from(answers));
@@ -227,6 +231,7 @@ type Table<T> = &'static [(&'static str, &'static str, Read<T>)];
 const OF_MODELS: Table<ModelView> = &[
     ("shardfleet_model_ready", "Whether a request would be computed now", Gauge(|m| m.is_ready.into())),
     ("shardfleet_requests_open", "Places taken among --max-concurrent-requests", Gauge(|m| m.open as f64)),
+    ("shardfleet_model_failovers_total", "Sequences that lost a replica", Counter(|m| m.work.failovers as f64)),
     ("shardfleet_request_duration_seconds", "From arrival to end", Histogram(|m| m.requests.duration.buckets())),
     ("shardfleet_request_first_token_seconds", "From arrival to the first token",
         Histogram(|m| m.requests.first_token.buckets())),

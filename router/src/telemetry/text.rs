@@ -12,7 +12,7 @@ use crate::Router;
     responses((status = 200, description = "The metrics", body = String, content_type = "text/plain")))]
 pub(crate) async fn metrics(State(router): State<Router>) -> impl IntoResponse {
     let (snapshot, mut text) =
-        (Snapshot::of(&router), Text { out: String::with_capacity(96 << 10), ..Text::default() });
+        (Snapshot::of(&router), Text { out: String::with_capacity(120 << 10), ..Text::default() });
     snapshot.write(&mut text);
     aliases::write_vllm(&snapshot, &mut text);
     aliases::write_tgi(&snapshot, &mut text);
