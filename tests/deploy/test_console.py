@@ -205,6 +205,17 @@ def test_an_encoder_shows_its_task_and_has_no_cache_or_chat(page):
     page.run("await page.unrouteAll({ behavior: 'ignoreErrors' })")
 
 
+def test_it_works_under_a_prefix_that_a_proxy_strips(page):
+    page.run("""await page.route("**/*", async (route) => {
+        const url = route.request().url();
+        if (!url.includes("/llm/")) return problems.push(`left the prefix: ${url}`) && route.abort();
+        await route.fulfill({ response: await route.fetch({ url: url.replace("/llm/", "/") }) });
+    });
+    await page.goto("/llm/ui")""")
+    page.wait_for(".model h3", NAME)
+    page.run("await page.goto('about:blank'); await page.unrouteAll({ behavior: 'ignoreErrors' })")
+
+
 def test_the_skip_link_themes_and_a_narrow_screen(page):
     page.run("await page.reload()")
     page.press("Tab")

@@ -81,7 +81,7 @@ function chartView(chart, points) {
   const peak = Math.max(0, ...series.flat());
   const top = roundUp(Math.max(chart.least, peak));
   const figures = chart.lines.map(([label], index) => {
-    const value = series[index].at(-1);
+    const value = series[index].findLast((each) => each != null);
     return h("span", { class: `series-${index}` }, h("b", {}, value == null ? "–" : chart.format(value)), label);
   });
   const picture = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img" };
@@ -100,6 +100,8 @@ export function draw() {
   const inScope = [...(polls.at(-1)?.replicas.values() ?? [])].filter(({ model }) => !scope || model.name === scope);
   const onlyEncoders = inScope.length > 0 && !inScope.some(({ model }) => generates(model));
   const charts = CHARTS.filter(({ title }) => !onlyEncoders || !["KV cache", "Between tokens"].includes(title));
+  // An encoder's first result is its only one.
+  if (onlyEncoders) charts[1] = { ...charts[1], title: "Latency" };
   setText(byId("span"), `over the last ${span() / 1000} s`);
   update(byId("charts"), charts.map((chart) => chartView(chart, points)));
 }

@@ -24,10 +24,11 @@ function shardView(replica, shard) {
   const culprit = /^rank (\d+) /.exec(replica.last_failure?.cause ?? "")?.[1];
   const hasFailed = replica.state !== "ready" && culprit === String(rank);
   const state = hasFailed ? "failed" : replica.state;
+  const memory = used != null && `${format.bytes(used)} of ${format.bytes(total)}`;
+  const details = [replica.devices[rank], !address.startsWith("unix:") && address, memory];
   return h("li", { class: "shard", "data-key": rank },
     h("div", {}, h("b", {}, `Rank ${rank}`), badge(state)),
-    h("div", { class: "muted", title: address }, replica.devices[rank] ?? "", address.startsWith("unix:") ? "" : ` ${address}`),
-    h("div", { class: "muted" }, used == null ? "Memory unknown" : `${format.bytes(used)} of ${format.bytes(total)}`));
+    h("div", { class: "muted" }, details.filter(Boolean).join(" · ")));
 }
 
 function failureView({ cause, time }) {
@@ -64,7 +65,7 @@ function modelView(model, showsRouter) {
     h("div", { class: "title" },
       h("h3", {}, model.name),
       badge(model.state),
-      h("span", { class: "tag", "data-key": "task" }, model.task ?? "generate"),
+      model.task !== null && h("span", { class: "tag", "data-key": "task" }, model.task ?? "generate"),
       model.revision && h("code", { class: "muted", title: model.revision }, model.revision.slice(0, 7)),
       h("button", { "data-stop": model.name, "aria-label": `Stop ${model.name}` }, "Stop")),
     model.cause && h("p", { class: "cause" }, model.cause),
