@@ -69,8 +69,10 @@ struct Replica {
 struct Shard {
     rank: usize,
     address: String,
-    /// Of its GPU, or on the CPU its resident memory. Null while it is not known.
+    /// Of its GPU, or on the CPU its resident memory. Absent while it is not known.
+    #[serde(skip_serializing_if = "Option::is_none")]
     memory_used_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     memory_total_bytes: Option<u64>,
 }
 
