@@ -26,7 +26,7 @@ def gpu_run(host, folder, *stages, **variables):
 def test_every_stage_on_two_gpus(host, tmp_path):
     status, report = gpu_run(host, tmp_path, STANDIN_GPUS="9.0:16384,9.0:16384", PATH="/nonexistent")
     assert status == 0
-    for stage in ("selftest", "accuracy", "formats", "ranks", "speed", "scaling"):
+    for stage in ("selftest", "accuracy", "formats", "ranks", "encoders", "speed", "scaling"):
         assert f"| {stage} | passed |" in report
     assert "Two ranks, two GPUs" in report
     assert re.search("64-bit offsets +ok", report)

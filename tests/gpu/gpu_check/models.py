@@ -47,6 +47,10 @@ class Shape:
             "lm_head.weight": (self.vocab, hidden),
         }
 
+    def bounds(self, name: str, size: tuple[int, ...]) -> tuple[float, float]:
+        """Of a tensor's values. At this scale attention is peaked, so a wrong position or head moves the logits far."""
+        return (0.5, 1.5) if len(size) == 1 else (-2.5 / size[1] ** 0.5, 2.5 / size[1] ** 0.5)
+
     def weight_bytes(self) -> int:
         return sum(2 * math.prod(size) for size in self.tensors().values())
 
@@ -101,9 +105,8 @@ class Shape:
         draw = random.Random(self.name)
         with (folder / "model.safetensors").open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
-            for size in self.tensors().values():
-                # At this scale attention is peaked, so a wrong position or head moves the logits far.
-                values = pool(0.5, 1.5) if len(size) == 1 else pool(-2.5 / size[1] ** 0.5, 2.5 / size[1] ** 0.5)
+            for name, size in self.tensors().items():
+                values = pool(*self.bounds(name, size))
                 left, first = 2 * math.prod(size), 2 * draw.randrange(POOL_VALUES)
                 while left:
                     left -= file.write(values[first : first + left])
