@@ -13,6 +13,8 @@ from langchain_openai import OpenAIEmbeddings
 from reference.encoders import LONG, PASSAGES, QUERY, RANDOM, TEXTS
 from support import in_parallel, wait_until
 from support.encoders import check_recorded, check_vectors, embed, recorded
+from support.hub import MODEL_ID, Hub
+from support.process import run
 from support.reflection import ReflectionClient
 
 MODELS = {
@@ -62,6 +64,21 @@ def test_a_request_without_a_model_goes_to_the_first_that_can_serve_it(fleet):
     assert fleet.post("/v1/embeddings", {"input": "a"}).json()["model"] == "embedder"
     assert fleet.post("/v1/rerank", {"query": "a", "documents": ["b"]}).json()["model"] == "reranker"
     assert len(fleet.post("/predict", {"inputs": "a"}).json()) == 3
+    terminal = run("chat", "--url", fleet.url, "--max-tokens", 1, stdin="Hi\n")
+    assert (terminal.returncode, "cannot generate" in terminal.stderr) == (0, False), terminal.stderr
+
+
+def test_a_model_that_is_still_downloading_may_be_the_one_that_can(services, tiny, tmp_path):
+    embedder = RANDOM["bert-first"].write(tmp_path / "embedder")
+    (tmp_path / "two.toml").write_text(f'[[models]]\nmodel_id = "{embedder}"\n[[models]]\nmodel_id = "{MODEL_ID}"')
+    with Hub(tiny) as hub:
+        hub.flowing.clear()
+        flags = ("--device", "cpu", "--port", 0)
+        client = services.start("serve", tmp_path / "two.toml", *flags, env=hub.environment(tmp_path / "cache")).ready()
+        assert "still downloading" in client.chat("Hi").json(503)["error"]["message"]
+        hub.flowing.set()
+        client.wait_for_replicas(2)
+    assert client.chat("Hi", max_tokens=1).json()["model"] == MODEL_ID
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, bail};
 use clap::Args;
 use shardfleet_proto::v1::{
-    GenerateRequest, InfoRequest, Message, Messages, Sampling, Stopping, generate_request::Input,
+    FleetRequest, GenerateRequest, InfoRequest, Message, Messages, Sampling, Stopping, generate_request::Input,
     text_generation_client::TextGenerationClient,
 };
 use tokio::{
@@ -31,7 +31,7 @@ pub struct ChatArgs {
     /// The server's API key, if it has one
     #[arg(long, env = "API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
-    /// The served name [default: the server's first model]
+    /// The served name [default: the server's first model that generates]
     #[arg(long)]
     model: Option<String>,
     /// A system message to start with
@@ -48,7 +48,12 @@ pub struct ChatArgs {
 pub async fn run(args: ChatArgs) -> Result<()> {
     let mut client = TextGenerationClient::new(client::connect(&args.url, args.api_key.as_deref()).await?);
     let info = client.info(InfoRequest { model: args.model.clone().unwrap_or_default() }).await;
-    let model = info.map_err(|status| client::refusal(&args.url, &status))?.into_inner().model;
+    let refused = |status| client::refusal(&args.url, &status);
+    let mut model = info.map_err(refused)?.into_inner().model;
+    if args.model.is_none() {
+        let served = client.fleet(FleetRequest {}).await.map_err(refused)?.into_inner().models;
+        model = served.into_iter().find(|each| each.task == "generate").map_or(model, |each| each.name);
+    }
     let interactive = std::io::stdin().is_terminal();
     if interactive {
         eprintln!("Chatting with {model}. {HELP}");

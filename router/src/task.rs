@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use shardfleet_proto::shard::Group;
 
-use crate::{Router, error::Error, model::Model};
+use crate::{Router, error::Error, lifecycle::Launch, lock, model::Model};
 
 /// What a checkpoint can do.
 #[derive(Clone, Debug, Default)]
@@ -90,6 +90,11 @@ impl Router {
         let hint = match able.min_by_key(|other| other.task.purpose() != purpose) {
             Some(other) if !is_named => return self.model(Some(&other.key.name)),
             Some(other) => format!("{:?} can", other.key.name),
+            // What that one can do is not known yet.
+            None if !is_named && lock(&self.0.launches).values().any(|launch| *launch == Launch::Downloading) => {
+                let verb = purpose.name();
+                return Err(Error::Unavailable(format!("no model can {verb} yet, but one is still downloading")));
+            }
             None => "No model that is served here can".to_owned(),
         };
         let (name, verb, ability) = (&model.key.name, purpose.name(), model.task.purpose().ability());
