@@ -16,6 +16,7 @@ from support.encoders import check_recorded, check_vectors, embed, recorded
 from support.hub import MODEL_ID, Hub
 from support.process import run
 from support.reflection import ReflectionClient
+from support.telemetry import Collector, Scrape
 
 MODELS = {
     "embedder": "bert-first",
@@ -27,13 +28,20 @@ SHORT, DOCUMENTS = TEXTS[:6], ["one", "the harbour", "柏林 🐻", ""]
 
 
 @pytest.fixture(scope="module")
-def process(module_services, tiny, tmp_path_factory):
+def collector():
+    with Collector() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def process(module_services, tiny, tmp_path_factory, collector):
     folder = tmp_path_factory.mktemp("encoders")
     paths = {name: RANDOM[model].write(folder / name) for name, model in MODELS.items()}
     tables = [f'[[models]]\nmodel_id = "{path}"\nserved_model_name = "{name}"\n' for name, path in paths.items()]
     tables.insert(1, f'[[models]]\nmodel_id = "{tiny}"\nserved_model_name = "chat"\n')
     (folder / "fleet.toml").write_text("".join(tables))
-    return module_services.start("serve", folder / "fleet.toml", "--device", "cpu", "--threads", 1, "--port", 0)
+    flags = ("--device", "cpu", "--threads", 1, "--port", 0, "--otlp-endpoint", collector.url)
+    return module_services.start("serve", folder / "fleet.toml", *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "50"})
 
 
 @pytest.fixture(scope="module")
@@ -260,16 +268,20 @@ def test_grpc_gives_what_http_gives(fleet, encoding):
         assert refusal.value.code() == code
 
 
-def test_a_request_is_logged_and_counted_without_its_text(process, fleet):
+def test_a_request_is_logged_counted_and_traced_without_its_text(process, fleet, collector):
     def counted():
-        lines = fleet.get("/metrics").text.splitlines()
-        series = [line for line in lines if line.startswith("shardfleet_prompt_tokens") and '"reranker"' in line]
-        return sum(float(line.split()[-1]) for line in series)
+        return Scrape(fleet).sum("shardfleet_prompt_tokens_total", model="reranker")
 
-    before = counted()
-    body = {"query": "confidential", "documents": DOCUMENTS}
-    tokens = fleet.post("/v1/rerank", body, {"x-request-id": "ranking"}).json()["usage"]["total_tokens"]
+    before, trace = counted(), "5e" * 16
+    headers = {"x-request-id": "ranking", "traceparent": f"00-{trace}-00f067aa0ba902b7-01"}
+    reply = fleet.post("/v1/rerank", {"query": "confidential", "documents": DOCUMENTS}, headers)
+    tokens = reply.json()["usage"]["total_tokens"]
     line = process.event("request", request_id="ranking")
     assert (line["model"], line["outcome"], line["prompt_tokens"]) == ("reranker", "ok", tokens)
     wait_until(lambda: counted() == before + tokens, "the tokens to be counted")
-    assert "confidential" not in process.log
+    assert Scrape(fleet).sum("shardfleet_generated_tokens_total", model="reranker") == 0
+    spans = collector.trace(trace, "rerank reranker", "tokenize", "queue", "prefill")
+    [root] = [span for span in spans if span.name == "rerank reranker"]
+    assert root.attributes["gen_ai.usage.input_tokens"] == tokens
+    assert [span.name for span in spans].count("prefill") == len(DOCUMENTS)
+    assert "confidential" not in process.log + repr(spans)
