@@ -46,7 +46,9 @@ def sanitizer(session: Session) -> None:
     for tool, checks in [("memcheck", "primitives,kernels,graphs"), ("racecheck", "primitives,kernels")]:
         checked = (session.binary, "selftest", "--small", "--stages", checks)
         options = ("--target-processes", "all", "--error-exitcode", 9, "--print-limit", 10)
-        result = session.run(program, "--tool", tool, *options, *checked)
+        # racecheck reports hazards inside cuBLAS's own kernels for Hopper.
+        ours = ("--kernel-name-exclude", "kns=nvjet") if tool == "racecheck" else ()
+        result = session.run(program, "--tool", tool, *options, *ours, *checked)
         session.say(f"{tool} exited with status {result.returncode}.")
         if result.returncode != 0:
             session.quote(result.stdout + result.stderr)
@@ -165,7 +167,8 @@ def formats(session: Session) -> None:
             replies = [*generate(server, prompts), list(server.stream(prompts[1], 48, **REPEATING))]
             if server.replica()["drafts_accepted"] == 0:
                 raise Failed("no draft of a repeating text was accepted")
-        with checked_server(session, model, "--quantize", bits, device="cpu") as cpu:
+        # In 32 bits, the CPU rounds the same weights as a GPU does.
+        with checked_server(session, model, "--quantize", bits, "--dtype=float32", device="cpu") as cpu:
             scores = list(map(cpu.score, joined([*prompts, prompts[1]], replies)))
         verdicts.append(agree(session, f"{shape.name} in {bits} against the CPU", replies, scores))
     if not all(verdicts):
