@@ -286,11 +286,16 @@ impl Engine {
     pub fn report(&self) -> ReplicaReport {
         let Stats { load, steps, restarts, tokens_drafted, drafts_accepted, busy, wanted, .. } = self.stats();
         let (last_failure, last_failure_time) = lock(&self.board.last_failure).clone().unzip();
+        // Borrowed once: a second borrow would wait behind a change of state that waits for the first.
+        let (shards, devices) = {
+            let status = self.board.status.borrow();
+            (status.shards.iter().map(Address::to_string).collect(), status.devices.clone())
+        };
         ReplicaReport {
-            shards: self.board.status.borrow().shards.iter().map(Address::to_string).collect(),
+            shards,
             memory: self.memory(),
             traffic: Some(self.board.tally.traffic()),
-            devices: self.board.status.borrow().devices.clone(),
+            devices,
             epoch: self.epoch,
             restarts,
             queued: load.queued as u64,
@@ -355,6 +360,34 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         if let Some((id, commands)) = &self.cancel {
             _ = commands.send(Command::Cancel(*id));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reports_and_changes_of_state_do_not_deadlock() {
+        let status =
+            Status { state: State::Starting, group: None, shards: Vec::new(), devices: Vec::new(), leader: None };
+        let (status, tally) = (watch::Sender::new(status), ReplicaTally::new(Arc::default()));
+        let (stats, last_failure, changes, memory) = Default::default();
+        let board = Arc::new(Board { status, stats, last_failure, changes, memory, tally });
+        let engine = Arc::new(Engine { commands: mpsc::unbounded_channel().0, board, epoch: 0 });
+
+        let (done, finished) = std::sync::mpsc::channel();
+        let actions: [fn(&Engine); 2] = [|engine| drop(engine.report()), |engine| engine.board.set_state(State::Ready)];
+        for action in actions {
+            let (engine, done) = (engine.clone(), done.clone());
+            std::thread::spawn(move || {
+                (0..20_000).for_each(|_| action(&engine));
+                _ = done.send(());
+            });
+        }
+        for _ in actions {
+            finished.recv_timeout(Duration::from_secs(60)).expect("neither thread is stuck");
         }
     }
 }
