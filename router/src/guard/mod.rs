@@ -167,9 +167,10 @@ enum Dialect {
 
 impl Dialect {
     fn of(request: &Request) -> Self {
+        let path = request.uri().path();
         match request.headers().get(header::CONTENT_TYPE) {
             Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => Self::Grpc,
-            _ if request.uri().path().starts_with("/v1/") => Self::OpenAi,
+            _ if path.starts_with("/v1/") || path == "/v2/rerank" => Self::OpenAi,
             _ => Self::Tgi,
         }
     }
@@ -184,5 +185,19 @@ impl Dialect {
             Self::Tgi => json!({"error": message, "error_type": kind}),
         };
         (status, Json(body)).into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_rerank_route_is_refused_in_the_shape_of_its_other_errors() {
+        let is_openai = |path: &str| {
+            let request = axum::http::Request::post(path).body(Body::empty()).unwrap();
+            matches!(Dialect::of(&request), Dialect::OpenAi)
+        };
+        assert_eq!(["/v1/rerank", "/v2/rerank", "/rerank"].map(is_openai), [true, true, false]);
     }
 }
