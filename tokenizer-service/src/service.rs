@@ -101,6 +101,7 @@ impl tokenizer_server::Tokenizer for Service {
         &self,
         request: Request<EncodePassagesRequest>,
     ) -> Result<Response<EncodePassagesResponse>, Status> {
+        let _span = trace::serving("encode", request.metadata(), ("gen_ai.request.model", &self.model));
         let EncodePassagesRequest { model, passages } = request.into_inner();
         self.check_model(&model)?;
         let passages = passages.unwrap_or_default();
