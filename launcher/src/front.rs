@@ -208,9 +208,7 @@ impl<'a> Front<'a> {
                 let timeout = self.args.grace.graceful_termination_timeout;
                 tracing::info!("draining for up to {} s; a second signal stops at once", timeout.as_secs_f32());
                 tokio::select! {
-                    finished = self.router.drain(timeout) => if !finished {
-                        tracing::warn!("ended requests that outlasted --graceful-termination-timeout");
-                    },
+                    _ = self.router.drain(timeout) => {}
                     _ = signals.next() => {}
                 }
             }

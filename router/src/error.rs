@@ -35,6 +35,10 @@ impl Error {
         Self::Invalid { field: field.into(), problem: problem.into() }
     }
 
+    pub fn empty(field: impl Into<String>) -> Self {
+        Self::invalid(field, "is empty, but at least 1 token is needed")
+    }
+
     pub fn shutting_down() -> Self {
         Self::Unavailable("the server is shutting down".into())
     }

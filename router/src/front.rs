@@ -113,7 +113,7 @@ impl Router {
         }))
     }
 
-    /// Serves a model, beside any others of the same name. Its requests get 503 until a replica has generated a token.
+    /// Serves a model, beside any others of the same name. Its requests get 503 until a replica has passed its probe.
     pub fn add_model(&self, spec: ModelSpec) -> ModelHandle {
         ModelHandle { router: self.clone(), model: self.insert(spec, false) }
     }

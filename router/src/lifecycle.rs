@@ -18,7 +18,7 @@ use crate::{
 /// Starts and stops models for whoever holds the admin key.
 #[tonic::async_trait]
 pub trait Lifecycle: Send + Sync {
-    /// Gives the served name: with `wait` once the model has generated, and otherwise once `request` is accepted.
+    /// Gives the served name: with `wait` once the model is ready, and otherwise once `request` is accepted.
     async fn launch(&self, request: Map<String, Value>, wait: bool) -> Result<String, LifecycleError>;
     /// Drains a model, or gives up its launch, and frees what it held.
     async fn stop(&self, name: &str) -> Result<(), LifecycleError>;
@@ -80,7 +80,7 @@ impl ModelHandle {
         ReplicaHandle(engine)
     }
 
-    /// Waits until the model can encode and one of its own replicas has generated a token. An error is one that
+    /// Waits until the model can encode and one of its own replicas has passed its probe. An error is one that
     /// retrying cannot cure.
     pub async fn ready(&self) -> Result<Group, String> {
         let mut changes = self.model.changes.subscribe();

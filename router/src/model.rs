@@ -295,12 +295,14 @@ impl Model {
     pub async fn encode(&self, field: &str, input: Input) -> Result<Encoded, Error> {
         // A tokenizer may add a start token even to nothing, which would hide the mistake.
         if matches!(&input, Input::Text { text, .. } if text.is_empty()) {
-            return Err(Error::invalid(field, "is empty, but at least 1 token is needed"));
+            return Err(Error::empty(field));
         }
-        Call::current()
-            .during("tokenize", self.encoder.encode(input))
-            .await
-            .map_err(|error| Error::encoding(field, error))
+        self.encode_even_if_empty(field, input).await
+    }
+
+    pub async fn encode_even_if_empty(&self, field: &str, input: Input) -> Result<Encoded, Error> {
+        let encoded = Call::current().during("tokenize", self.encoder.encode(input)).await;
+        encoded.map_err(|error| Error::encoding(field, error))
     }
 }
 

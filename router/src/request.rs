@@ -1,4 +1,4 @@
-//! The one request type. Each API fills in a [`Draft`]; only [`Draft::validate`] makes what an engine accepts.
+//! The one request to generate. Each API fills in a [`Draft`], and [`Draft::validate`] makes what an engine accepts.
 //!
 //! Numbers arrive in wide types, so that a value out of range is reported here by name instead of being rounded,
 //! wrapped or handed to a shard.
@@ -355,11 +355,13 @@ pub(crate) fn check_vocabulary<'a>(
     ids: impl IntoIterator<Item = &'a u32>,
     group: &Group,
 ) -> Result<(), Error> {
+    vocabulary_problem(ids, group).map_or(Ok(()), |problem| Err(Error::invalid(field, problem)))
+}
+
+pub(crate) fn vocabulary_problem<'a>(ids: impl IntoIterator<Item = &'a u32>, group: &Group) -> Option<String> {
     let size = group.vocab_size;
-    match ids.into_iter().find(|&&id| id >= size) {
-        Some(id) => Err(Error::invalid(field, format!("has the token id {id}, but this model's ids are below {size}"))),
-        None => Ok(()),
-    }
+    let id = ids.into_iter().find(|&&id| id >= size)?;
+    Some(format!("has the token id {id}, but this model's ids are below {size}"))
 }
 
 pub(crate) fn at_most(field: &str, given: usize, allowed: usize, unit: &str) -> Result<(), Error> {

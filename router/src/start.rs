@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use shardfleet_proto::shard::Group;
 use shardfleet_tokenizer::Input;
 
 use crate::{
@@ -12,6 +13,7 @@ use crate::{
     generation::{Context, Generation},
     guard::Caller,
     model::Model,
+    quota::Meter,
     replica::Flight,
     request::{Bounds, Draft, Prompt},
     task::Purpose,
@@ -51,14 +53,13 @@ impl Router {
         };
         let grammar = constraint.map(|constraint| constraint.grammar(limits.grammars)).transpose()?;
         model.defaults.fill(&mut draft.sampling);
-        let hardware = format!("{}-{}", group.size, group.device);
+        let hardware = hardware(&group);
         let cache_owner = if options.share_prefix_cache { 0 } else { owner };
         let bounds = Bounds { group, limits, end_tokens: &model.end_tokens, owner, cache_owner };
         let requests = draft.validate(ids, fan, grammar, bounds)?;
         let prompts: Vec<_> = requests.iter().step_by(fan.generated).map(|each| each.tokens.prompt.clone()).collect();
         let prompt_tokens = prompts.iter().map(Vec::len).sum();
-        let meter = self.charge(prompt_tokens).await.inspect_err(|error| call.failed(error))?;
-        call.accepted(prompt_tokens);
+        let meter = self.accept(prompt_tokens).await?;
         call.generates(&requests[0]);
 
         let (name, tokenizer) = (model.key.name.clone(), model.tokenizer.clone());
@@ -83,6 +84,19 @@ impl Router {
         let generation = Generation::new(choices, fan, prompt_tokens, slot, meter);
         Ok((generation, Context { model: name, tokenizer, prompts, characters, hardware, received, queued }))
     }
+
+    /// Charges the caller for a valid request, and records how that went: a 429 alone does not say which limit was met.
+    pub(crate) async fn accept(&self, prompt_tokens: usize) -> Result<Option<Meter>, Error> {
+        let call = Call::current();
+        let meter = self.charge(prompt_tokens).await.inspect_err(|error| call.failed(error))?;
+        call.accepted(prompt_tokens);
+        Ok(meter)
+    }
+}
+
+/// The shard count and the device, such as "1-cpu".
+pub(crate) fn hardware(group: &Group) -> String {
+    format!("{}-{}", group.size, group.device)
 }
 
 pub(crate) fn queued_too_long(most: Duration) -> Error {

@@ -8,7 +8,6 @@ use crate::{
     Router,
     error::Error,
     request::{Prompt, check_vocabulary},
-    telemetry::Call,
 };
 
 pub(crate) struct Tokenized {
@@ -30,14 +29,12 @@ impl Router {
     ) -> Result<Tokenized, Error> {
         let model = self.model(model)?;
         let _slot = self.take_slot(&model, 1)?;
-        let failed = |error| Error::encoding(field, error);
         let (ids, text, add_special_tokens) = match prompt {
             Prompt::Tokens(_) => return Err(Error::invalid(field, "is tokenized already")),
             Prompt::Text { text, add_special_tokens } if with_spans => (Vec::new(), text, add_special_tokens),
             Prompt::Text { text, add_special_tokens } => {
                 let input = Input::Text { text: text.clone(), add_special_tokens };
-                let encoded = Call::current().during("tokenize", model.encoder.encode(input)).await;
-                (encoded.map_err(failed)?.ids, text, add_special_tokens)
+                (model.encode_even_if_empty(field, input).await?.ids, text, add_special_tokens)
             }
             Prompt::Chat(conversation) => {
                 let encoded = model.encode(field, Input::Chat(conversation.for_template(&model.dialect).0)).await?;
@@ -51,7 +48,7 @@ impl Router {
             let (ids, spans) = model.tokenizer.spans(&text, add_special_tokens)?.into_iter().unzip();
             Ok(Tokenized { ids, text, spans })
         };
-        self.work(find_spans).await?.map_err(failed)
+        self.work(find_spans).await?.map_err(|error| Error::encoding(field, error))
     }
 
     pub(crate) async fn detokenize(

@@ -1,4 +1,5 @@
-//! The public APIs. Each module only translates: its requests into a `Draft`, and chunks and errors into its replies.
+//! The public APIs. Each module only translates: its requests into a `Draft` or an encoder's `Inputs`, and results and
+//! errors into its replies.
 
 mod body;
 mod encoders;

@@ -34,6 +34,10 @@ pub(super) fn headers<const N: usize>(
     pairs.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)))
 }
 
+pub(super) fn millis(time: Duration) -> String {
+    time.as_millis().to_string()
+}
+
 /// Those of TGI's headers that are known before the first token.
 pub(super) fn early_headers(context: &Context) -> HeaderMap {
     headers([("x-compute-type", context.hardware.clone()), ("x-compute-characters", context.characters.to_string())])
@@ -43,7 +47,6 @@ pub(super) fn early_headers(context: &Context) -> HeaderMap {
 /// TGI's headers for a reply that has just ended. `finish` is that of its first choice.
 pub(super) fn whole_headers(context: &Context, finish: Finish, usage: Usage) -> HeaderMap {
     let (total, inference) = (context.received.elapsed(), finish.started.elapsed());
-    let millis = |time: Duration| time.as_millis().to_string();
     let mut all = early_headers(context);
     all.extend(headers([
         ("x-compute-time", total.as_secs_f64().to_string()),

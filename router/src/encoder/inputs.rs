@@ -6,7 +6,7 @@ use shardfleet_tokenizer::{EncodedPassage, Passage, Passages, Tokenizer};
 use crate::{
     error::Error,
     model::Model,
-    request::{RequestLimits, at_most, check_vocabulary, within},
+    request::{RequestLimits, at_most, check_vocabulary, vocabulary_problem, within},
     telemetry::Call,
 };
 
@@ -63,7 +63,7 @@ impl Inputs {
         let query = self.query.as_ref().filter(|query| query.is_empty()).map(|_| "query".to_owned());
         let empty =
             query.or_else(|| self.list.iter().position(is_empty).map(|at| place(self.field, at, self.list.len())));
-        empty.map_or(Ok(()), |field| Err(Error::invalid(field, "is empty, but at least 1 token is needed")))
+        empty.map_or(Ok(()), |field| Err(Error::empty(field)))
     }
 
     pub(super) fn characters(&self) -> usize {
@@ -162,8 +162,8 @@ fn framed(mut ids: Vec<u32>, tokenizer: &Tokenizer, group: &Group, cut: &Passage
              LangChain's OpenAIEmbeddings sends OpenAI's ids unless it is given check_embedding_ctx_length=False"
         ));
     };
-    if let Some(id) = ids.iter().find(|&&id| id >= group.vocab_size) {
-        return Err(format!("has the token id {id}, but this model's ids are below {}", group.vocab_size));
+    if let Some(problem) = vocabulary_problem(&ids, group) {
+        return Err(problem);
     }
     let excess = ids.len().saturating_sub(cut.max_tokens as usize).min(text);
     let first = before.len() + if cut.keep_end { 0 } else { text - excess };

@@ -8,8 +8,13 @@ use shardfleet_tokenizer::EncodedPassage;
 
 use super::Inputs;
 use crate::{
-    Router, error::Error, guard::Caller, model::Model, replica::Flight, request::ValidRequest, start::queued_too_long,
-    telemetry::Call,
+    Router,
+    error::Error,
+    guard::Caller,
+    model::Model,
+    replica::Flight,
+    request::ValidRequest,
+    start::{hardware, queued_too_long},
 };
 
 /// One item for each input, unless they have been ranked.
@@ -41,9 +46,7 @@ impl Router {
         let characters = inputs.characters();
         let passages = inputs.encode(model, &group, &options.limits).await?;
         let tokens = passages.iter().map(|passage| passage.ids.len()).sum();
-        let call = Call::current();
-        self.charge(tokens).await.inspect_err(|error| call.failed(error))?;
-        call.accepted(tokens);
+        self.accept(tokens).await?;
 
         let (queued, rules) = (Instant::now(), Arc::default());
         let request = |EncodedPassage { ids, second_segment, .. }| ValidRequest {
@@ -81,7 +84,7 @@ impl Router {
             started.get_or_insert(start);
             (items[index], room) = (row, room + length);
         }
-        let (model, hardware) = (model.key.name.clone(), format!("{}-{}", group.size, group.device));
+        let (model, hardware) = (model.key.name.clone(), hardware(&group));
         let started = started.unwrap_or(queued);
         Ok(Answer { items, receipt: Receipt { model, tokens, characters, hardware, received, queued, started } })
     }

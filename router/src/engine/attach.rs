@@ -1,5 +1,5 @@
 //! One attempt to take charge of a group: claim every rank, check that they are one whole group, finish what an
-//! earlier router left half sent, and generate a token.
+//! earlier router left half sent, and run a probe.
 
 use std::time::Duration;
 

@@ -5,8 +5,6 @@ pub(super) mod cohere;
 pub(super) mod openai;
 pub(super) mod tei;
 
-use std::time::Duration;
-
 use axum::{
     Json,
     http::HeaderMap,
@@ -16,7 +14,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{body::Body, reply};
+use super::{
+    body::Body,
+    reply::{self, millis},
+};
 use crate::{
     encoder::{Cut, Input, Receipt},
     error::Error,
@@ -110,7 +111,6 @@ async fn respond<T: Serialize>(
     body: impl FnOnce(&Receipt) -> T + Send + 'static,
 ) -> Response {
     let Receipt { received, queued, started, .. } = receipt;
-    let millis = |time: Duration| time.as_millis().to_string();
     let headers: HeaderMap = reply::headers([
         ("x-compute-type", receipt.hardware.clone()),
         ("x-compute-time", millis(received.elapsed())),
