@@ -76,6 +76,20 @@ def test_a_request_without_a_model_goes_to_the_first_that_can_serve_it(fleet):
     assert (terminal.returncode, "cannot generate" in terminal.stderr) == (0, False), terminal.stderr
 
 
+def test_the_token_routes_default_to_the_model_that_completions_use(fleet):
+    def ids(**fields):
+        return fleet.post("/tokenize", {"prompt": "Hello", **fields}).json()["tokens"]
+
+    assert ids() == ids(model="tgi") == ids(model="chat") != ids(model="embedder")
+    assert fleet.get("/tokenizer_info").json()["chat_template"]
+    spans = fleet.post("/tokenize", {"inputs": "Hello", "model": "embedder"}).json()
+    assert [span["id"] for span in spans] == ids(model="embedder")
+
+
+def test_top_n_is_not_ignored_where_it_is_no_field(fleet):
+    assert "/v1/rerank" in fleet.post("/rerank", {"query": "a", "texts": ["b", "c"], "top_n": 1}).json(422)["error"]
+
+
 def test_a_model_that_is_still_downloading_may_be_the_one_that_can(services, tiny, tmp_path):
     embedder = RANDOM["bert-first"].write(tmp_path / "embedder")
     (tmp_path / "two.toml").write_text(f'[[models]]\nmodel_id = "{embedder}"\n[[models]]\nmodel_id = "{MODEL_ID}"')

@@ -23,6 +23,7 @@ use crate::{
     quota::{KeyLimits, Quotas},
     replica::Routing,
     request::RequestLimits,
+    task::Purpose,
     telemetry::{Call, Tallies},
 };
 
@@ -229,8 +230,8 @@ impl Router {
         lock(&self.0.models).clone()
     }
 
-    /// The model of that name. No name, an empty one and the placeholders of TGI's clients all mean the first.
-    /// Of several revisions it is the least busy that can serve, and the newest of equals.
+    /// The model of that name. No name, an empty one and the placeholders of TGI's clients all mean the first that
+    /// generates, or else the first. Of several revisions it is the least busy that can serve, and the newest of equals.
     pub(crate) fn model(&self, name: Option<&str>) -> Result<Arc<Model>, Error> {
         let (models, mut name) = (self.models(), name.unwrap_or_default());
         if models.iter().all(|model| model.key.name != name) {
@@ -238,7 +239,8 @@ impl Router {
                 return Err(Error::Unavailable(launch.excuse()));
             }
             if matches!(name, "" | "tgi" | "dummy") {
-                name = &models.first().ok_or_else(no_models)?.key.name;
+                let generating = models.iter().find(|model| model.task.purpose() == Purpose::Generate);
+                name = &generating.or(models.first()).ok_or_else(no_models)?.key.name;
             } else if lock(&self.0.roster).as_ref().is_some_and(|roster| roster.may_have(name)) {
                 return Err(Error::Unavailable(format!(
                     "this router has not found the model {name:?} yet: see /v1/fleet"

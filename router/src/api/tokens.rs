@@ -67,8 +67,9 @@ pub(super) async fn tokenize(State(router): State<Router>, body: axum::body::Bod
 }
 
 async fn as_tgi(router: &Router, body: Body) -> Result<Response, Error> {
-    let text = required("inputs", body.parse::<TokenizeRequest>()?.inputs)?;
-    let tokenized = router.tokenize(None, "inputs", Prompt::Text { text, add_special_tokens: true }, true).await?;
+    let TokenizeRequest { model, inputs, .. } = body.parse()?;
+    let prompt = Prompt::Text { text: required("inputs", inputs)?, add_special_tokens: true };
+    let tokenized = router.tokenize(model.as_deref(), "inputs", prompt, true).await?;
     Ok(reply::render(true, move || Json(TokenizeReply::Tgi(spans(&tokenized))).into_response()).await)
 }
 
@@ -151,7 +152,7 @@ pub(super) struct TokenizerInfo {
     chat_template: Option<String>,
 }
 
-/// Describes the first model's tokenizer.
+/// Describes the default model's tokenizer.
 ///
 /// With it, lm-eval tokenizes through this server and needs no copy of the tokenizer.
 #[utoipa::path(get, path = "/tokenizer_info", tag = "tokens", responses(

@@ -146,6 +146,11 @@ struct Rank {
 ))]
 pub(in crate::api) async fn rerank(State(router): State<Router>, body: axum::body::Body) -> Result<Response, Failure> {
     let body = Body::read(body, router.options().payload_limit).await?;
+    if body.has("top_n") {
+        return Err(
+            Error::invalid("top_n", "is not a field of /rerank: send it to /v1/rerank, with `documents`").into()
+        );
+    }
     let RankRequest { model, query, texts, raw_scores, return_text } = body.parse()?;
     let (query, texts) = (required("query", query)?, required("texts", texts)?);
     let mut kept = if return_text == Some(true) { texts.clone() } else { Vec::new() };

@@ -32,7 +32,7 @@ pub(in crate::api) struct Info {
     docker_label: Option<String>,
 }
 
-/// Describes the first model and the limits on a request.
+/// Describes the default model and the limits on a request.
 #[utoipa::path(get, path = "/info", tag = "tgi", responses(
     (status = 200, description = "The description", body = Info),
     (status = 503, description = "The model is starting", body = Failure),
