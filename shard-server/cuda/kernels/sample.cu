@@ -46,7 +46,8 @@ template <class Visit> DEVICE void for_each_index(u32 count, Visit visit) {
 
 // One block reads a whole row, so a pass takes as long as its loads wait. Each thread has several on the way.
 template <class Visit> DEVICE void for_each_logit(const float* logits, u32 vocab, Visit visit) {
-    constexpr u32 AT_ONCE = 16;
+    // Sixteen would spill registers.
+    constexpr u32 AT_ONCE = 8;
     for (u32 first = threadIdx.x; first < vocab; first += AT_ONCE * SAMPLE_THREADS) {
         float loaded[AT_ONCE];
 #pragma unroll
