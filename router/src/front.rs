@@ -231,7 +231,8 @@ impl Router {
     }
 
     /// The model of that name. No name, an empty one and the placeholders of TGI's clients all mean the first that
-    /// generates, or else the first. Of several revisions it is the least busy that can serve, and the newest of equals.
+    /// generates, or else the first. Of several revisions it is the least busy that can serve, and the newest
+    /// of equals.
     pub(crate) fn model(&self, name: Option<&str>) -> Result<Arc<Model>, Error> {
         let (models, mut name) = (self.models(), name.unwrap_or_default());
         if models.iter().all(|model| model.key.name != name) {
