@@ -136,9 +136,8 @@ def test_token_ids_give_what_their_text_gives(fleet):
     for side in ("left", "right"):
         cut = {"truncate": True, "truncation_direction": side}
         assert embed(fleet, [ids[0], TEXTS[1], *ids[2:]], **cut) == embed(fleet, TEXTS, **cut)
-    assert (
-        fleet.post("/detokenize", {"tokens": ids[1]}).json()["prompt"] == "[CLS] what is the capital of france? [SEP]"
-    )
+    decoded = fleet.post("/detokenize", {"model": "embedder", "tokens": ids[1]}).json()["prompt"]
+    assert decoded == "[CLS] what is the capital of france? [SEP]"
 
 
 def test_langchain(fleet, monkeypatch):
