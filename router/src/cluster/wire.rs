@@ -27,6 +27,7 @@ pub(super) fn encode_submission(replica: &str, submission: Submission) -> Forwar
         crashes,
         whole,
         second_segment,
+        payload: None,
     }
 }
 

@@ -121,7 +121,7 @@ fn catch_up(claims: &[(Rank, Attached)]) -> Result<(u64, Duration), Loss> {
 /// Generates one token, or an encoder's row, away from any client's request, and leaves no sequence open.
 async fn probe(link: &mut Link, backlog: Duration) -> Result<(), Loss> {
     let rules = SamplingRules { repetition_penalty: 1.0, top_p: 1.0, typical_p: 1.0, ..Default::default() };
-    let open = Some(Open { tokens: vec![0], prompt_length: 1, rules: Some(rules), second_segment: None });
+    let open = Some(Open { tokens: vec![0], prompt_length: 1, rules: Some(rules), ..Open::default() });
     let sample = link.group().row_width == 0;
     let work = Work { sequence: PROBE, open, new_blocks: vec![0], start: 0, count: 1, sample, ..Work::default() };
     link.send(Step { work: vec![work], ..Default::default() });
