@@ -1,5 +1,5 @@
-//! A model as files: fetching them, reading the configuration and weights, and the arithmetic of fitting them in
-//! memory. A checkpoint is data, so nothing in it runs and none of its sizes or paths is trusted.
+//! A model as files: fetching them, and reading the configuration and weights. A checkpoint is data, so
+//! nothing in it runs and none of its sizes or paths is trusted.
 //!
 //! This crate knows nothing of devices or serving.
 
@@ -9,7 +9,6 @@ mod error;
 pub mod host;
 mod hub;
 mod json;
-pub mod plan;
 mod size;
 mod slice;
 mod weights;

@@ -65,7 +65,7 @@ impl KeyArgs {
 }
 
 fn alternatives(text: &str) -> Result<usize, String> {
-    use shardfleet_checkpoint::plan::MAX_ALTERNATIVES;
+    use shardfleet_planner::MAX_ALTERNATIVES;
     text.parse()
         .ok()
         .filter(|count| *count <= MAX_ALTERNATIVES)

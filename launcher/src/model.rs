@@ -1,7 +1,8 @@
 //! From a model's name and the flags to its files and a plan that fits this machine.
 
 use anyhow::{Result, bail};
-use shardfleet_checkpoint::{Checkpoint, Embedding, Files, Head, HubOptions, ModelConfig, Source, fetch, plan::Plan};
+use shardfleet_checkpoint::{Checkpoint, Embedding, Files, Head, HubOptions, ModelConfig, Source, fetch};
+use shardfleet_planner::Plan;
 use shardfleet_router::Task;
 use shardfleet_shard::Isa;
 

@@ -11,7 +11,8 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum, value_parser};
-use shardfleet_checkpoint::{DType, HubOptions, Source, plan::Wishes};
+use shardfleet_checkpoint::{DType, HubOptions, Source};
+use shardfleet_planner::PlanOptions;
 use shardfleet_proto::transport::ClusterToken;
 use shardfleet_shard::MAX_DRAFT;
 use shardfleet_tokenizer::Tokenizer;
@@ -139,8 +140,8 @@ impl ReplicaArgs {
         }
     }
 
-    pub fn wishes(&self) -> Wishes {
-        Wishes {
+    pub fn wishes(&self) -> PlanOptions {
+        PlanOptions {
             max_input_tokens: self.max_input_tokens.or(self.max_input_length),
             max_total_tokens: self.max_total_tokens,
             max_batch_prefill_tokens: self.max_batch_prefill_tokens,

@@ -4,11 +4,8 @@ use std::io::Write;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
-use shardfleet_checkpoint::{
-    DType, Files, ModelConfig, fetch,
-    host::Host,
-    plan::{Hardware, Plan, plan},
-};
+use shardfleet_checkpoint::{DType, Files, ModelConfig, fetch, host::Host};
+use shardfleet_planner::{Hardware, Plan, plan};
 
 use crate::{
     hosting::resources::{Resources, share_of, turn_of},

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rustix::thread::{CpuSet, sched_setaffinity};
-use shardfleet_checkpoint::plan::Hardware;
+use shardfleet_planner::Hardware;
 use shardfleet_proto::transport::{Address, Listener};
 use shardfleet_router::{Registration, ShardRecord};
 use shardfleet_shard::{Assignment, Device, Failure, Phase, ShardOptions};

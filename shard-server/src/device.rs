@@ -6,7 +6,7 @@ use std::{
 };
 
 use shardfleet_backend::{BLOCK_SIZE, Backend, MAX_ALTERNATIVES, Precision};
-use shardfleet_checkpoint::{DType, Slice, Weights, plan};
+use shardfleet_checkpoint::{DType, Slice, Weights};
 use shardfleet_cpu::{Cpu, Segment, SharedMemory};
 use shardfleet_cuda::{Cuda, NCCL_ADVICE};
 use shardfleet_proto::shard::{Gpu, Group, StepResult};
@@ -21,7 +21,8 @@ use crate::{
     warm_up::WarmUp,
 };
 
-const _: () = assert!(BLOCK_SIZE == plan::BLOCK_SIZE && MAX_ALTERNATIVES == plan::MAX_ALTERNATIVES);
+const _: () =
+    assert!(BLOCK_SIZE == shardfleet_planner::BLOCK_SIZE && MAX_ALTERNATIVES == shardfleet_planner::MAX_ALTERNATIVES);
 
 pub fn run(
     options: &ShardOptions,

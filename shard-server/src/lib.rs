@@ -22,9 +22,10 @@ mod warm_up;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 pub use drafts::MAX_DRAFT;
-use shardfleet_checkpoint::{DType, ModelConfig, plan::Budgets};
+use shardfleet_checkpoint::{DType, ModelConfig};
 pub use shardfleet_cpu::Isa;
 use shardfleet_grammar::Grammars;
+use shardfleet_planner::Budgets;
 use shardfleet_proto::transport::{Address, ClusterToken, Listener};
 pub use status::{Cause, Failure, Phase};
 use tokio::sync::{mpsc, oneshot};

@@ -3,8 +3,9 @@
 use std::{alloc::System, fs, path::Path};
 
 use safetensors::{Dtype, tensor::TensorView};
-use shardfleet_checkpoint::{DType, ModelConfig, plan::Budgets};
+use shardfleet_checkpoint::{DType, ModelConfig};
 use shardfleet_cpu::Cpu;
+use shardfleet_planner::Budgets;
 use shardfleet_proto::shard::{LogprobKind, Open, SamplingRules, Step, Work};
 use shardfleet_shard::{
     Assignment, Isa,

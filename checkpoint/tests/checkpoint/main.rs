@@ -4,6 +4,5 @@ mod config;
 mod fetch;
 mod fixtures;
 mod mock_hub;
-mod plan;
 mod quantization;
 mod weights;

@@ -1,10 +1,7 @@
 //! Quantisation settings in their published spellings, and the slices and sizes that follow from them.
 
 use serde_json::{Value, json};
-use shardfleet_checkpoint::{
-    DType, Method, ModelConfig, Packing, Quantize, Slice, ZeroPoints,
-    plan::{Hardware, Wishes, plan},
-};
+use shardfleet_checkpoint::{Method, ModelConfig, Packing, Quantize, Slice, ZeroPoints};
 
 use crate::fixtures::{assert_error, config_folder, model};
 
@@ -97,15 +94,4 @@ fn mlp_columns_split_between_groups_while_there_are_enough() {
     };
     assert_eq!(cuts(29_568, 2), [115 * 128, 231 * 128]);
     assert_eq!(cuts(256, 3), [64, 160, 256]);
-}
-
-#[test]
-fn rounded_weights_take_their_bits_and_four_bytes_a_group() {
-    let (hardware, norms) = (Hardware::Cpu { memory_bytes: 1 << 34, cores: 1 }, 61 * 576 * 4);
-    let (layers, embedding) = (30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 49152 * 576);
-    for (mode, layer_bytes) in [(Quantize::Int8, layers / 64 * 68), (Quantize::Int4, layers / 32 * 20)] {
-        let plan =
-            plan(&model(json!({})).quantized(mode).unwrap(), DType::Bf16, &hardware, &Wishes::default()).unwrap();
-        assert_eq!(plan.shards[0].weights_bytes, layer_bytes + embedding / 64 * 68 + norms);
-    }
 }

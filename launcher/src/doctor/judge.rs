@@ -5,7 +5,8 @@ use std::{
     net::SocketAddr,
 };
 
-use shardfleet_checkpoint::{Size, host::Host, plan::ROUTER_BYTES};
+use shardfleet_checkpoint::{Size, host::Host};
+use shardfleet_planner::ROUTER_BYTES;
 
 use super::probe::{Cache, Features, Hub, Model};
 

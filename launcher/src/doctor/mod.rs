@@ -8,7 +8,8 @@ mod probe;
 use std::io::Write;
 
 use judge::Verdict;
-use shardfleet_checkpoint::{HubOptions, Source, host, plan::SHARED_MEMORY_BYTES};
+use shardfleet_checkpoint::{HubOptions, Source, host};
+use shardfleet_planner::SHARED_MEMORY_BYTES;
 
 use crate::{
     machine::{self, GpuChoice, shared_memory},

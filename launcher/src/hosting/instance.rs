@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::{Error, Result, anyhow};
-use shardfleet_checkpoint::plan::{Hardware, Plan};
+use shardfleet_planner::{Hardware, Plan};
 use shardfleet_router::{ModelHandle, ModelSpec, ReplicaHandle};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;

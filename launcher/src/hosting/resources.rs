@@ -7,11 +7,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity};
-use shardfleet_checkpoint::{
-    DType, ModelConfig,
-    plan::{Hardware, Plan, ShardPlan},
-};
+use shardfleet_checkpoint::{DType, ModelConfig};
 use shardfleet_cuda::devices::Gpu;
+use shardfleet_planner::{Hardware, Plan, ShardPlan};
 
 use super::{LaunchArgs, lock};
 use crate::{

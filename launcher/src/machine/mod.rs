@@ -10,12 +10,12 @@ pub use options::{GpuArgs, GpuChoice};
 use shardfleet_checkpoint::{
     DType, ModelConfig,
     host::{self, Host},
-    plan::{Hardware, Plan, plan},
 };
 use shardfleet_cuda::{
     devices::{self, Gpu},
     libraries::{self, Kind},
 };
+use shardfleet_planner::{Hardware, Plan, plan};
 
 use crate::options::{Device, ReplicaArgs};
 

@@ -3,11 +3,9 @@
 use std::env;
 
 use anyhow::{Result, bail, ensure};
-use shardfleet_checkpoint::{
-    DType, ModelConfig,
-    plan::{Hardware, Plan, PlanError, Wishes, plan},
-};
+use shardfleet_checkpoint::{DType, ModelConfig};
 use shardfleet_cuda::devices::Gpu;
+use shardfleet_planner::{Hardware, Plan, PlanError, PlanOptions, plan};
 
 use super::{GpuArgs, find::VISIBLE};
 use crate::{options::ReplicaArgs, supervisor::RankSpec};
@@ -54,7 +52,7 @@ pub fn plan_for(
     args: &ReplicaArgs,
 ) -> Result<Result<Plan, PlanError>> {
     let (dtype, note) = precision(config, stored, args.dtype.is_some(), without_bf16)?;
-    let outcome = plan(config, dtype, hardware, &Wishes { threads: None, ..args.wishes() });
+    let outcome = plan(config, dtype, hardware, &PlanOptions { threads: None, ..args.wishes() });
     Ok(outcome.map(|mut plan| {
         plan.notes.extend(note);
         plan.notes.extend(args.wishes().threads.map(|_| "--threads has no effect on GPUs".to_owned()));

@@ -1,26 +1,28 @@
 //! Derives the budgets. Each follows from the size of the KV pool, and memory grows with it, so one search finds all.
 
-use super::{BLOCK_SIZE, Budgets, Hardware, Plan, PlanError, ShardPlan, Wishes, memory::Shard, wishes::MAX_BUDGET};
-use crate::{DType, ModelConfig, RopeScaling, Size, Slice};
+use crate::{
+    BLOCK_SIZE, Budgets, Hardware, Plan, PlanError, PlanOptions, ShardPlan, memory::Shard, options::MAX_BUDGET,
+};
+use shardfleet_checkpoint::{DType, ModelConfig, RopeScaling, Size, Slice};
 
 /// A CPU cannot work through a larger pool at a useful speed, and other programs want the memory.
 const CPU_POOL_TOKENS: usize = 65_536;
 /// A derived context shorter than this would start a server that is of no use.
-pub(super) const USEFUL_TOKENS: usize = 256;
+pub(crate) const USEFUL_TOKENS: usize = 256;
 
 #[derive(Clone, Copy)]
-pub(super) struct Problem<'a> {
+pub(crate) struct Problem<'a> {
     pub config: &'a ModelConfig,
     pub dtype: DType,
     pub hardware: Hardware,
-    pub wishes: Wishes,
+    pub options: PlanOptions,
 }
 
 impl Problem<'_> {
     pub fn check(&self) -> Result<(), PlanError> {
-        self.wishes.check(self.config)?;
+        self.options.check(self.config)?;
         let Hardware::Gpus { count, fraction, .. } = self.hardware else { return Ok(()) };
-        Err(PlanError::Contradiction(match self.wishes.num_shard {
+        Err(PlanError::Contradiction(match self.options.num_shard {
             _ if count == 0 => "--gpu-count must be at least 1".to_owned(),
             _ if !(fraction > 0.0 && fraction <= 1.0) => {
                 format!("the fraction of GPU memory to use must be above 0 and at most 1, not {fraction}")
@@ -39,7 +41,7 @@ impl Problem<'_> {
 
     /// The shard counts to try, in order.
     pub fn shard_counts(&self) -> std::ops::RangeInclusive<usize> {
-        match (self.wishes.num_shard, self.hardware) {
+        match (self.options.num_shard, self.hardware) {
             (Some(count), _) => count..=count,
             (None, Hardware::Cpu { .. }) => 1..=1,
             (None, Hardware::Gpus { count, .. }) => 1..=count.min(self.most_shards()),
@@ -59,15 +61,15 @@ impl Problem<'_> {
         Some(plan)
     }
 
-    /// The smallest pool that honours the wishes.
+    /// The smallest pool that honours the options.
     pub fn least_pool(&self) -> usize {
         if let Some(encoder) = &self.config.encoder {
             return self.encoder_budgets(encoder).max_batch_total_tokens;
         }
-        let Wishes { max_input_tokens: input, max_total_tokens: total, .. } = self.wishes;
-        let needed = [total, input.map(|input| input + 1), self.wishes.max_batch_prefill_tokens];
+        let PlanOptions { max_input_tokens: input, max_total_tokens: total, .. } = self.options;
+        let needed = [total, input.map(|input| input + 1), self.options.max_batch_prefill_tokens];
         let needed = needed.into_iter().flatten().fold(1, usize::max);
-        let wanted = match self.wishes.max_batch_total_tokens {
+        let wanted = match self.options.max_batch_total_tokens {
             Some(given) => given / BLOCK_SIZE * BLOCK_SIZE,
             None => total.unwrap_or(USEFUL_TOKENS.min(self.config.max_position_embeddings)),
         };
@@ -88,22 +90,22 @@ impl Problem<'_> {
         if let Some(encoder) = &self.config.encoder {
             return self.encoder_budgets(encoder);
         }
-        let (wishes, (prefill, batch_size)) = (&self.wishes, self.usual_step());
-        let max_total_tokens = wishes.max_total_tokens.unwrap_or(self.config.max_position_embeddings.min(pool));
+        let (options, (prefill, batch_size)) = (&self.options, self.usual_step());
+        let max_total_tokens = options.max_total_tokens.unwrap_or(self.config.max_position_embeddings.min(pool));
         Budgets {
-            max_input_tokens: wishes.max_input_tokens.unwrap_or(max_total_tokens - 1),
+            max_input_tokens: options.max_input_tokens.unwrap_or(max_total_tokens - 1),
             max_total_tokens,
-            max_batch_prefill_tokens: wishes.max_batch_prefill_tokens.unwrap_or(prefill.min(pool)),
+            max_batch_prefill_tokens: options.max_batch_prefill_tokens.unwrap_or(prefill.min(pool)),
             max_batch_total_tokens: pool,
             // Each running sequence writes to a block of its own.
-            max_batch_size: wishes.max_batch_size.unwrap_or(batch_size.min(pool / BLOCK_SIZE)),
+            max_batch_size: options.max_batch_size.unwrap_or(batch_size.min(pool / BLOCK_SIZE)),
         }
     }
 
     /// A plan without notes, whether or not it fits.
     pub fn plan_with(&self, num_shard: usize, pool: usize) -> Plan {
-        let Self { config, dtype, hardware, wishes } = *self;
-        let threads = wishes.threads.unwrap_or(match hardware {
+        let Self { config, dtype, hardware, options } = *self;
+        let threads = options.threads.unwrap_or(match hardware {
             Hardware::Cpu { cores, .. } => (cores / num_shard).max(1),
             Hardware::Gpus { .. } => 1,
         });
@@ -133,7 +135,7 @@ impl Problem<'_> {
     /// The pool, and why it is that size.
     fn choose_pool(&self, num_shard: usize) -> (usize, &'static str) {
         let least = self.least_pool();
-        if self.wishes.max_batch_total_tokens.is_some() {
+        if self.options.max_batch_total_tokens.is_some() {
             return (least, "rounded to whole KV blocks");
         }
         let most = largest_pool(least, |pool| self.fits(num_shard, pool));
@@ -162,7 +164,7 @@ impl Problem<'_> {
             ));
         }
         match self.hardware {
-            Hardware::Gpus { count, .. } if self.wishes.num_shard.is_none() => {
+            Hardware::Gpus { count, .. } if self.options.num_shard.is_none() => {
                 notes.push(format!("--num-shard {}: the fewest of the {count} GPUs that fit", plan.num_shard));
             }
             Hardware::Cpu { cores, .. } if plan.num_shard * plan.threads > cores => notes.push(format!(
@@ -175,7 +177,7 @@ impl Problem<'_> {
     }
 
     fn notes(&self, plan: &Plan, pool_reason: &str) -> Vec<String> {
-        let (wishes, budgets, context) = (&self.wishes, &plan.budgets, self.config.max_position_embeddings);
+        let (options, budgets, context) = (&self.options, &plan.budgets, self.config.max_position_embeddings);
         let mut notes = self.notes_on_placement(plan);
         if let RopeScaling::Long { original_context: short, .. } = self.config.rope.scaling
             && budgets.max_total_tokens > short
@@ -185,19 +187,19 @@ impl Problem<'_> {
             ));
         }
         let pool = budgets.max_batch_total_tokens;
-        if wishes.max_batch_total_tokens != Some(pool) {
+        if options.max_batch_total_tokens != Some(pool) {
             let bytes = Size(plan.shards.iter().map(|shard| shard.kv_bytes).fold(0, u64::saturating_add));
             notes.push(format!("--max-batch-total-tokens {pool} ({bytes} of KV): {pool_reason}"));
         }
-        if wishes.max_total_tokens.is_none() && budgets.max_total_tokens < context {
+        if options.max_total_tokens.is_none() && budgets.max_total_tokens < context {
             notes.push(format!(
                 "--max-total-tokens {pool}: reduced from the model's context of {context} to what the KV pool holds"
             ));
         }
         let (prefill, batch_size) = self.usual_step();
         for (flag, given, usual, value) in [
-            ("--max-batch-prefill-tokens", wishes.max_batch_prefill_tokens, prefill, budgets.max_batch_prefill_tokens),
-            ("--max-batch-size", wishes.max_batch_size, batch_size, budgets.max_batch_size),
+            ("--max-batch-prefill-tokens", options.max_batch_prefill_tokens, prefill, budgets.max_batch_prefill_tokens),
+            ("--max-batch-size", options.max_batch_size, batch_size, budgets.max_batch_size),
         ] {
             if given.is_none() && value < usual {
                 notes.push(format!("{flag} {value}: reduced from {usual} to what the KV pool holds"));
@@ -208,7 +210,7 @@ impl Problem<'_> {
 }
 
 /// The largest whole number of blocks that `fits`, in tokens, given that `least` does.
-pub(super) fn largest_pool(least: usize, fits: impl Fn(usize) -> bool) -> usize {
+pub(crate) fn largest_pool(least: usize, fits: impl Fn(usize) -> bool) -> usize {
     let (mut fitting, mut too_many) = (least / BLOCK_SIZE, MAX_BUDGET / BLOCK_SIZE + 1);
     while too_many - fitting > 1 {
         let middle = fitting.midpoint(too_many);

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::{Hardware, Plan, ROUTER_BYTES};
-use crate::Size;
+use crate::{Hardware, Plan, ROUTER_BYTES};
+use shardfleet_checkpoint::Size;
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::memory::{Shard, wide};
-use crate::{Head, Mlp, Quantization};
+use crate::memory::{Shard, wide};
+use shardfleet_checkpoint::{Head, Mlp, Quantization};
 
 /// The group sizes that kernels have.
 const KERNEL_GROUPS: [usize; 3] = [128, 64, 32];
@@ -13,7 +13,7 @@ const GPU_SLAB_BYTES: u128 = 128 << 20;
 
 impl Shard<'_> {
     /// Its slice of every matrix, and its norms and biases in f32.
-    pub(super) fn weights(&self) -> u128 {
+    pub(crate) fn weights(&self) -> u128 {
         let Self { config, slice, .. } = self;
         let (block, hidden, form) = (config.block, config.hidden_size, config.quantization);
         let attended = slice.heads.start * config.head_dim..slice.heads.end * config.head_dim;
@@ -47,7 +47,7 @@ impl Shard<'_> {
 
     /// A GPU multiplies many rows by a packed matrix through a 16-bit copy of a slab of it. Act-order also takes a
     /// copy of the `rows` inputs, in the matrix's order.
-    pub(super) fn gpu_unpacking(&self, rows: u128) -> u128 {
+    pub(crate) fn gpu_unpacking(&self, rows: u128) -> u128 {
         let Self { config, slice, .. } = self;
         let vocabulary = config.quantize().map_or(0, |_| wide(slice.vocab.len()));
         let outputs = self.qkv_outputs().max(self.mlp_outputs()).max(vocabulary);

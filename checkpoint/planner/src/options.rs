@@ -1,10 +1,10 @@
 //! The values that an operator gave, and the ways in which they can contradict one another.
 
-use super::PlanError;
-use crate::{ModelConfig, Slice};
+use crate::PlanError;
+use shardfleet_checkpoint::{ModelConfig, Slice};
 
 /// Keeps every count of tokens within the 32 bits of the step protocol.
-pub(super) const MAX_BUDGET: usize = 1 << 30;
+pub(crate) const MAX_BUDGET: usize = 1 << 30;
 const MAX_THREADS: usize = 4096;
 
 const INPUT: &str = "--max-input-tokens";
@@ -15,7 +15,7 @@ const THREADS: &str = "--threads";
 
 /// The flags that were given. What is `None` gets derived.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Wishes {
+pub struct PlanOptions {
     pub max_input_tokens: Option<usize>,
     pub max_total_tokens: Option<usize>,
     pub max_batch_prefill_tokens: Option<usize>,
@@ -26,8 +26,8 @@ pub struct Wishes {
     pub threads: Option<usize>,
 }
 
-impl Wishes {
-    pub(super) fn flags(&self) -> [(&'static str, Option<usize>); 7] {
+impl PlanOptions {
+    pub(crate) fn flags(&self) -> [(&'static str, Option<usize>); 7] {
         [
             ("--num-shard", self.num_shard),
             (THREADS, self.threads),

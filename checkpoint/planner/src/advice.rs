@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::{
-    BLOCK_SIZE, Budgets, Hardware, Plan, ROUTER_BYTES, ShardPlan, Wishes,
+use crate::{
+    BLOCK_SIZE, Budgets, Hardware, Plan, PlanOptions, ROUTER_BYTES, ShardPlan,
     solve::{Problem, USEFUL_TOKENS, largest_pool},
 };
-use crate::{DType, ModelConfig, Quantization, Quantize, Size};
+use shardfleet_checkpoint::{DType, ModelConfig, Quantization, Quantize, Size};
 
 /// A prefill budget and batch size that need hardly any workspace.
 const SMALL_STEP: (usize, usize) = (64, 8);
@@ -27,13 +27,13 @@ pub struct Suggestion {
     pub dtype: DType,
     pub quantize: Option<Quantize>,
     pub hardware: Hardware,
-    pub wishes: Wishes,
+    pub options: PlanOptions,
     /// What they give.
     pub budgets: Budgets,
 }
 
 impl Shortfall {
-    pub(super) fn of(asked: &Problem<'_>) -> Self {
+    pub(crate) fn of(asked: &Problem<'_>) -> Self {
         let least = asked.plan_with(*asked.shard_counts().end(), asked.least_pool());
         let rounded = |mode| asked.config.quantized(mode).filter(|config| fewer_bits(config, asked.config));
         let (int8, int4) = (rounded(Quantize::Int8), rounded(Quantize::Int4));
@@ -47,13 +47,13 @@ impl Shortfall {
             more_memory(asked, &least),
         ];
         let suggestions = candidates.into_iter().flatten().filter_map(|changed| {
-            let Problem { dtype, hardware, wishes, .. } = changed;
+            let Problem { dtype, hardware, options, .. } = changed;
             Some(Suggestion {
                 change: describe(asked, &changed),
                 dtype,
                 quantize: changed.config.quantize(),
                 hardware,
-                wishes,
+                options,
                 budgets: solved(&changed)?.budgets,
             })
         });
@@ -61,7 +61,7 @@ impl Shortfall {
     }
 }
 
-pub(super) fn solved(problem: &Problem<'_>) -> Option<Plan> {
+pub(crate) fn solved(problem: &Problem<'_>) -> Option<Plan> {
     problem.check().ok()?;
     problem.solve()
 }
@@ -89,25 +89,25 @@ fn smaller_budgets<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
 
 /// `asked`, cut down to need no more than `pool` tokens of KV, and to a `step` of prefill budget and batch size.
 fn shrink<'a>(asked: &Problem<'a>, pool: usize, step: Option<(usize, usize)>) -> Problem<'a> {
-    let mut wishes = asked.wishes;
+    let mut options = asked.options;
     if let Some((prefill, batch_size)) = step {
         let usual = asked.usual_step();
         let cap = |given: Option<usize>, usual, most| if given.unwrap_or(usual) > most { Some(most) } else { given };
-        wishes.max_batch_prefill_tokens = cap(wishes.max_batch_prefill_tokens, usual.0, prefill);
-        wishes.max_batch_size = cap(wishes.max_batch_size, usual.1, batch_size);
+        options.max_batch_prefill_tokens = cap(options.max_batch_prefill_tokens, usual.0, prefill);
+        options.max_batch_size = cap(options.max_batch_size, usual.1, batch_size);
     }
     if pool < USEFUL_TOKENS {
         // A pool this small is never derived.
-        wishes.max_batch_total_tokens.get_or_insert(pool);
+        options.max_batch_total_tokens.get_or_insert(pool);
     }
-    let pool = wishes.max_batch_total_tokens.map_or(pool, |given| given.min(pool));
+    let pool = options.max_batch_total_tokens.map_or(pool, |given| given.min(pool));
     for given in
-        [&mut wishes.max_batch_total_tokens, &mut wishes.max_total_tokens, &mut wishes.max_batch_prefill_tokens]
+        [&mut options.max_batch_total_tokens, &mut options.max_total_tokens, &mut options.max_batch_prefill_tokens]
     {
         *given = given.map(|tokens| tokens.min(pool));
     }
-    wishes.max_input_tokens = wishes.max_input_tokens.map(|tokens| tokens.min(pool - 1));
-    Problem { wishes, ..*asked }
+    options.max_input_tokens = options.max_input_tokens.map(|tokens| tokens.min(pool - 1));
+    Problem { options, ..*asked }
 }
 
 fn narrower_dtype<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
@@ -134,7 +134,7 @@ fn more_gpus<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
     let Hardware::Gpus { count, memory_bytes, fraction } = asked.hardware else { return None };
     let with = |shards: usize| Problem {
         hardware: Hardware::Gpus { count: count.max(shards), memory_bytes, fraction },
-        wishes: Wishes { num_shard: Some(shards), ..asked.wishes },
+        options: PlanOptions { num_shard: Some(shards), ..asked.options },
         ..*asked
     };
     (1..=asked.most_shards()).map(with).find(|problem| solved(problem).is_some())
@@ -143,7 +143,7 @@ fn more_gpus<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
 /// Enough memory for one request of the full length.
 fn more_memory<'a>(asked: &Problem<'a>, least: &Plan) -> Option<Problem<'a>> {
     let context = asked.config.max_position_embeddings.next_multiple_of(BLOCK_SIZE);
-    let is_open = asked.wishes.max_total_tokens.or(asked.wishes.max_batch_total_tokens).is_none();
+    let is_open = asked.options.max_total_tokens.or(asked.options.max_batch_total_tokens).is_none();
     let pool = asked.least_pool().max(if is_open { context } else { 0 });
     let needed = asked.hardware.needed_bytes(&asked.plan_with(least.num_shard, pool).shards);
     let hardware = match asked.hardware {
@@ -177,7 +177,7 @@ fn describe(asked: &Problem<'_>, changed: &Problem<'_>) -> String {
     if let Some(mode) = changed.config.quantize().filter(|&mode| Some(mode) != asked.config.quantize()) {
         words.push(format!("--quantize {}", mode.name()));
     }
-    for ((flag, after), (_, before)) in changed.wishes.flags().into_iter().zip(asked.wishes.flags()) {
+    for ((flag, after), (_, before)) in changed.options.flags().into_iter().zip(asked.options.flags()) {
         words.extend(after.filter(|_| after != before).map(|value| format!("{flag} {value}")));
     }
     words.join(" ")

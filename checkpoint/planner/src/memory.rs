@@ -1,7 +1,7 @@
 //! What one shard takes of its device. The formulas here mirror what the back ends allocate.
 
-use super::{Budgets, Hardware, ShardPlan};
-use crate::{DType, ModelConfig, Slice};
+use crate::{Budgets, Hardware, ShardPlan};
+use shardfleet_checkpoint::{DType, ModelConfig, Slice};
 
 const MIB: u128 = 1 << 20;
 /// The router's share of a machine's memory.
@@ -19,7 +19,7 @@ const MOST_GPU_LOGIT_ROWS: u128 = 256;
 const MOST_SAMPLED_ROWS: u128 = 128;
 
 /// One rank of a group. Sizes are worked out in `u128`, which no config or flag can overflow.
-pub(super) struct Shard<'a> {
+pub(crate) struct Shard<'a> {
     pub config: &'a ModelConfig,
     pub dtype: DType,
     pub hardware: &'a Hardware,
@@ -106,6 +106,6 @@ impl Shard<'_> {
     }
 }
 
-pub(super) fn wide(count: usize) -> u128 {
+pub(crate) fn wide(count: usize) -> u128 {
     count as u128
 }

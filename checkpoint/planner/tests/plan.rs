@@ -1,11 +1,12 @@
 //! Budgets, sizes and advice.
 
+#[path = "../../tests/checkpoint/fixtures.rs"]
+mod fixtures;
+
 use proptest::{option, prelude::*};
 use serde_json::json;
-use shardfleet_checkpoint::{
-    DType, ModelConfig,
-    plan::{BLOCK_SIZE, Budgets, Hardware, Plan, PlanError, ROUTER_BYTES, Wishes, plan},
-};
+use shardfleet_checkpoint::{DType, ModelConfig, Quantize};
+use shardfleet_planner::{BLOCK_SIZE, Budgets, Hardware, Plan, PlanError, PlanOptions, ROUTER_BYTES, plan};
 
 use crate::fixtures::{assert_error, model, seeded};
 
@@ -32,27 +33,27 @@ fn gpus(count: usize, gibibytes: u64) -> Hardware {
     Hardware::Gpus { count, memory_bytes: gibibytes * GIB, fraction: 0.9 }
 }
 
-/// Reads flags as they appear in messages, on top of `wishes`.
-fn given(mut wishes: Wishes, flags: &str) -> Wishes {
+/// Reads flags as they appear in messages, on top of `options`.
+fn given(mut options: PlanOptions, flags: &str) -> PlanOptions {
     let words: Vec<_> = flags.split_whitespace().collect();
     for pair in words.windows(2) {
-        let wish = match pair[0] {
-            "--max-input-tokens" => &mut wishes.max_input_tokens,
-            "--max-total-tokens" => &mut wishes.max_total_tokens,
-            "--max-batch-prefill-tokens" => &mut wishes.max_batch_prefill_tokens,
-            "--max-batch-total-tokens" => &mut wishes.max_batch_total_tokens,
-            "--max-batch-size" => &mut wishes.max_batch_size,
-            "--num-shard" => &mut wishes.num_shard,
-            "--threads" => &mut wishes.threads,
+        let option = match pair[0] {
+            "--max-input-tokens" => &mut options.max_input_tokens,
+            "--max-total-tokens" => &mut options.max_total_tokens,
+            "--max-batch-prefill-tokens" => &mut options.max_batch_prefill_tokens,
+            "--max-batch-total-tokens" => &mut options.max_batch_total_tokens,
+            "--max-batch-size" => &mut options.max_batch_size,
+            "--num-shard" => &mut options.num_shard,
+            "--threads" => &mut options.threads,
             _ => continue,
         };
-        *wish = Some(pair[1].parse().unwrap());
+        *option = Some(pair[1].parse().unwrap());
     }
-    wishes
+    options
 }
 
 fn smol_plan(memory_bytes: u64, flags: &str) -> Result<Plan, PlanError> {
-    plan(&model(json!({})), DType::Bf16, &cpu(memory_bytes), &given(Wishes::default(), flags))
+    plan(&model(json!({})), DType::Bf16, &cpu(memory_bytes), &given(PlanOptions::default(), flags))
 }
 
 fn budgets(plan: &Plan) -> [usize; 5] {
@@ -122,13 +123,13 @@ fn contradictions_name_both_sides() {
         assert_error(smol_plan(GIB, &format!("{flag} 0")), &[flag, "not 0"]);
         assert_error(smol_plan(GIB, &format!("{flag} {}", usize::MAX)), &[flag]);
     }
-    let three = Wishes { num_shard: Some(3), ..Wishes::default() };
+    let three = PlanOptions { num_shard: Some(3), ..PlanOptions::default() };
     assert_error(plan(&qwen2_72b(), DType::Bf16, &gpus(2, 80), &three), &["--num-shard 3", "--gpu-count is 2"]);
 }
 
 #[test]
 fn llama_2_13b_needs_a_second_gpu_of_24_gib() {
-    let on = |hardware| plan(&llama_2_13b(), DType::F16, &hardware, &Wishes::default());
+    let on = |hardware| plan(&llama_2_13b(), DType::F16, &hardware, &PlanOptions::default());
     assert_error(on(gpus(1, 24)), &["16-bit weights (float16) do not fit", "24.24 GiB", "--gpu-count 2 --num-shard 2"]);
     assert_error(on(gpus(1, 24)), &["\n  --quantize int8  (", "\n  --quantize int4  ("]);
     assert_eq!(on(gpus(8, 24)).unwrap().num_shard, 2);
@@ -137,8 +138,8 @@ fn llama_2_13b_needs_a_second_gpu_of_24_gib() {
 #[test]
 fn qwen2_72b_matches_the_calculation_by_hand() {
     for shards in [2u64, 4] {
-        let wishes = Wishes { num_shard: Some(shards as usize), ..Wishes::default() };
-        let plan = plan(&qwen2_72b(), DType::Bf16, &gpus(shards as usize, 80), &wishes).unwrap();
+        let options = PlanOptions { num_shard: Some(shards as usize), ..PlanOptions::default() };
+        let plan = plan(&qwen2_72b(), DType::Bf16, &gpus(shards as usize, 80), &options).unwrap();
         let attention = 2 * 8192 * 8192 + 2 * 8192 * (8 * 128);
         let mlp = 3 * 8192 * 29568;
         let embeddings = 2 * 152_064 * 8192;
@@ -152,9 +153,20 @@ fn qwen2_72b_matches_the_calculation_by_hand() {
         }
         // The pool is all that is left of 72 GiB: one block more does not fit.
         assert!(plan.shards[0].total_bytes() <= 72 * GIB, "{plan}");
-        let more = Wishes { max_batch_total_tokens: Some(pool as usize + 16), ..wishes };
+        let more = PlanOptions { max_batch_total_tokens: Some(pool as usize + 16), ..options };
         assert!(self::plan(&qwen2_72b(), DType::Bf16, &plan.hardware, &more).is_err(), "{plan}");
         assert_eq!(plan.budgets.max_total_tokens as u64, pool.min(32768));
+    }
+}
+
+#[test]
+fn rounded_weights_take_their_bits_and_four_bytes_a_group() {
+    let (hardware, norms) = (Hardware::Cpu { memory_bytes: 1 << 34, cores: 1 }, 61 * 576 * 4);
+    let (layers, embedding) = (30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 49152 * 576);
+    for (mode, layer_bytes) in [(Quantize::Int8, layers / 64 * 68), (Quantize::Int4, layers / 32 * 20)] {
+        let plan =
+            plan(&model(json!({})).quantized(mode).unwrap(), DType::Bf16, &hardware, &PlanOptions::default()).unwrap();
+        assert_eq!(plan.shards[0].weights_bytes, layer_bytes + embedding / 64 * 68 + norms);
     }
 }
 
@@ -166,12 +178,12 @@ fn each_kind_of_advice_is_given_where_it_helps() {
     );
     assert_error(smol_plan(GIB, "--max-batch-size 100000"), &["--max-batch-size 128"]);
     assert_error(smol_plan(200 * MIB, ""), &["256.6 MiB", "MiB of free memory"]);
-    assert_error(plan(&model(json!({})), DType::F32, &cpu(600 * MIB), &Wishes::default()), &["--dtype bfloat16"]);
+    assert_error(plan(&model(json!({})), DType::F32, &cpu(600 * MIB), &PlanOptions::default()), &["--dtype bfloat16"]);
 }
 
-fn any_wishes() -> impl Strategy<Value = Wishes> {
+fn any_options() -> impl Strategy<Value = PlanOptions> {
     let tokens = || option::weighted(0.3, prop_oneof![2..300usize, 2..4096usize, 2..300_000usize]);
-    (tokens(), tokens(), tokens(), tokens(), tokens(), option::of(1..5usize)).prop_map(|it| Wishes {
+    (tokens(), tokens(), tokens(), tokens(), tokens(), option::of(1..5usize)).prop_map(|it| PlanOptions {
         max_input_tokens: it.0,
         max_total_tokens: it.1,
         max_batch_prefill_tokens: it.2,
@@ -189,21 +201,21 @@ fn any_setting() -> impl Strategy<Value = (ModelConfig, Hardware)> {
     prop_oneof![small, large, (Just(bert), (300..900u64).prop_map(|mebibytes| cpu(mebibytes * MIB)))]
 }
 
-fn assert_sound(plan: &Plan, wishes: &Wishes) {
+fn assert_sound(plan: &Plan, options: &PlanOptions) {
     let Budgets { max_input_tokens: input, max_total_tokens: total, max_batch_total_tokens: pool, .. } = plan.budgets;
     let generates = plan.task == "generate";
     assert!(if generates { input < total } else { input == total && input <= plan.budgets.max_batch_prefill_tokens });
     assert!(0 < input && total <= pool && pool.is_multiple_of(BLOCK_SIZE), "{plan}");
     assert!((1..=pool).contains(&plan.budgets.max_batch_prefill_tokens) && plan.budgets.max_batch_size > 0, "{plan}");
     let exact = [
-        wishes.max_input_tokens,
-        wishes.max_total_tokens.filter(|_| generates || wishes.max_input_tokens.is_none()),
-        wishes.max_batch_prefill_tokens,
+        options.max_input_tokens,
+        options.max_total_tokens.filter(|_| generates || options.max_input_tokens.is_none()),
+        options.max_batch_prefill_tokens,
         None,
-        wishes.max_batch_size,
+        options.max_batch_size,
     ];
     assert!(exact.into_iter().zip(budgets(plan)).all(|(given, got)| given.is_none_or(|it| it == got)), "{plan}");
-    assert!(wishes.max_batch_total_tokens.is_none_or(|given| given.abs_diff(pool) < BLOCK_SIZE), "{plan}");
+    assert!(options.max_batch_total_tokens.is_none_or(|given| given.abs_diff(pool) < BLOCK_SIZE), "{plan}");
     let mut totals = plan.shards.iter().map(|shard| shard.total_bytes());
     match plan.hardware {
         Hardware::Cpu { memory_bytes, .. } => assert!(totals.sum::<u64>() + ROUTER_BYTES <= memory_bytes),
@@ -217,14 +229,14 @@ proptest! {
     #![proptest_config(proptest::test_runner::Config { cases: 1000, ..seeded() })]
 
     #[test]
-    fn a_plan_fits_and_so_does_every_suggestion((config, hardware) in any_setting(), wishes in any_wishes(), wide: bool) {
-        match plan(&config, if wide { DType::F32 } else { DType::F16 }, &hardware, &wishes) {
-            Ok(plan) => assert_sound(&plan, &wishes),
+    fn a_plan_fits_and_so_does_every_suggestion((config, hardware) in any_setting(), options in any_options(), wide: bool) {
+        match plan(&config, if wide { DType::F32 } else { DType::F16 }, &hardware, &options) {
+            Ok(plan) => assert_sound(&plan, &options),
             Err(PlanError::Contradiction(_)) => {}
             Err(PlanError::DoesNotFit(shortfall)) => {
                 prop_assert!(!shortfall.suggestions.is_empty());
                 for suggestion in &shortfall.suggestions {
-                    let typed = given(wishes, &suggestion.change);
+                    let typed = given(options, &suggestion.change);
                     let config = suggestion.quantize.and_then(|mode| config.quantized(mode)).unwrap_or(config.clone());
                     let plan = plan(&config, suggestion.dtype, &suggestion.hardware, &typed).unwrap();
                     prop_assert_eq!(plan.budgets, suggestion.budgets);

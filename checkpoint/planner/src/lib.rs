@@ -5,18 +5,18 @@
 mod advice;
 mod encoder;
 mod memory;
+mod options;
 mod solve;
 mod table;
 mod weights;
-mod wishes;
 
 use serde::Serialize;
 
-use crate::{DType, ModelConfig, Quantize, Slice};
 pub use advice::{Shortfall, Suggestion};
 pub use memory::{ROUTER_BYTES, SHARED_MEMORY_BYTES};
+pub use options::PlanOptions;
+use shardfleet_checkpoint::{DType, ModelConfig, Quantize, Slice};
 use solve::Problem;
-pub use wishes::Wishes;
 
 /// Tokens in a KV block.
 pub const BLOCK_SIZE: usize = 16;
@@ -86,9 +86,9 @@ pub enum PlanError {
     DoesNotFit(Box<Shortfall>),
 }
 
-/// Works out what `wishes` leaves open, or says what would fit instead.
-pub fn plan(config: &ModelConfig, dtype: DType, hardware: &Hardware, wishes: &Wishes) -> Result<Plan, PlanError> {
-    let problem = Problem { config, dtype, hardware: *hardware, wishes: *wishes };
+/// Works out what `options` leaves open, or says what would fit instead.
+pub fn plan(config: &ModelConfig, dtype: DType, hardware: &Hardware, options: &PlanOptions) -> Result<Plan, PlanError> {
+    let problem = Problem { config, dtype, hardware: *hardware, options: *options };
     problem.check()?;
     problem.solve().ok_or_else(|| PlanError::DoesNotFit(Box::new(Shortfall::of(&problem))))
 }
