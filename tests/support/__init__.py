@@ -5,10 +5,13 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+ROOT = Path(__file__).parents[2]
 
 # How long something that must happen may take.
 PATIENCE = 90.0

@@ -9,10 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support import PATIENCE, process
+from support import PATIENCE, ROOT, process
 from support.process import BINARY, run
-
-ROOT = Path(__file__).parents[1]
 
 
 def test_the_version_names_a_commit_of_this_repository():

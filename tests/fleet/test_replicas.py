@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from support import digits, wait_until
+from support import ROOT, digits, wait_until
 from support.client import ENDLESS, read_reply
 from support.process import BINARY, run
 
-LOADTEST = Path(__file__).parents[1] / "loadtest"
+LOADTEST = ROOT / "loadtest"
 SEEDED = {"temperature": 1, "logprobs": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.1}
 LONG = 200
 

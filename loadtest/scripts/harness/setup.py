@@ -9,8 +9,9 @@ import urllib.parse
 import venv
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-PEERS = ROOT / "loadtest" / "peers"
+ROOT = Path(__file__).resolve().parents[3]
+SCRIPTS = ROOT / "loadtest" / "scripts"
+PEERS = SCRIPTS / "peers"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardfleet"
 
 

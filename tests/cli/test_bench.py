@@ -13,14 +13,13 @@ import threading
 import time
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 
-from support import PATIENCE, wait_until
+from support import PATIENCE, ROOT, wait_until
 from support.process import BINARY, environment, run
 
-CONVERSATIONS = Path(__file__).parents[1] / "loadtest" / "conversations.json"
+CONVERSATIONS = ROOT / "loadtest" / "conversations.json"
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from reference import families
 from reference.models import edit_json, linked_copy
 from reference.templates import CONVERSATIONS, TOOLS
+from support import ROOT
 from support.hub import MODEL_ID, Hub
 from support.process import Services
 from support.reflection import TOKENIZER, ReflectionClient
@@ -120,7 +121,7 @@ GLM_SPECIAL = [
     "<|user|>",
     "<|assistant|>",
 ]
-PROSE = (Path(__file__).parent / "reference" / "prose.txt").read_text()
+PROSE = (ROOT / "tests" / "reference" / "prose.txt").read_text()
 SCRAPS = [
     "猫",
     "🦀",
