@@ -1,7 +1,7 @@
 //! Quantisation settings in their published spellings, and the slices and sizes that follow from them.
 
 use serde_json::{Value, json};
-use shardfleet_checkpoint::{Method, ModelConfig, Packing, Quantize, Slice, ZeroPoints};
+use shardfleet_checkpoint::{DType, Method, ModelConfig, Packing, Quantize, Slice, ZeroPoints};
 
 use crate::fixtures::{assert_error, config_folder, model};
 
