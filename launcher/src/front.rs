@@ -12,7 +12,7 @@ use shardfleet_proto::transport::{Address, ClusterToken, Listener};
 use shardfleet_router::{
     ClusterOptions, GenerationDefaults, ModelKey, ModelSpec, ReplicaSpec, Resolver, Router, RouterOptions, Routing,
 };
-use shardfleet_tokenizer::Encoder;
+use shardfleet_tokenizer::AsyncTokenizer;
 use tokio::{net::TcpListener, task::JoinHandle};
 
 use crate::{
@@ -112,8 +112,8 @@ impl ModelMaker {
             tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
         }
         let encoder = match &self.tokenizer_url {
-            Some(address) => Encoder::remote(address, self.cluster_token.as_ref(), &key.name)?,
-            None => Encoder::local(tokenizer.clone()),
+            Some(address) => AsyncTokenizer::remote(address, self.cluster_token.as_ref(), &key.name)?,
+            None => AsyncTokenizer::local(tokenizer.clone()),
         };
         Ok(ModelSpec {
             key,

@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use shardfleet_proto::shard::ScoredToken;
-use shardfleet_tokenizer::{Decoder, Tokenizer};
+use shardfleet_tokenizer::{DecodeStream, Tokenizer};
 
 use crate::{
     chat::{Parser, Reading},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub(crate) struct Detokenizer {
-    decoder: Decoder,
+    decoder: DecodeStream,
     /// Special tokens that the parser must see, with their text.
     tags: Vec<(u32, &'static str)>,
     stops: StopMatcher,

@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use shardfleet_proto::shard::Group;
-use shardfleet_tokenizer::{Encoded, Encoder, Input, Tokenizer};
+use shardfleet_tokenizer::{AsyncTokenizer, Encoded, Input, Tokenizer};
 use tokio::sync::watch;
 
 use crate::{
@@ -49,7 +49,7 @@ pub struct ModelSpec {
     pub title: Option<String>,
     pub task: Task,
     pub tokenizer: Tokenizer,
-    pub encoder: Encoder,
+    pub encoder: AsyncTokenizer,
     pub end_tokens: Vec<u32>,
     pub defaults: GenerationDefaults,
     /// The most open requests of this model alone.
@@ -61,7 +61,7 @@ pub(crate) struct Model {
     pub title: Option<String>,
     pub task: Task,
     pub tokenizer: Tokenizer,
-    pub encoder: Encoder,
+    pub encoder: AsyncTokenizer,
     pub end_tokens: Vec<u32>,
     pub defaults: GenerationDefaults,
     pub dialect: Dialect,

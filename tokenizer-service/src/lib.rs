@@ -2,8 +2,9 @@
 //!
 //! Prompts come out exactly as transformers would build them. This crate knows nothing of scheduling or HTTP.
 
-mod decoder;
-mod encoder;
+mod async_tokenizer;
+mod decode_stream;
+mod files;
 mod passages;
 mod python;
 mod service;
@@ -20,8 +21,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-pub use decoder::Decoder;
-pub use encoder::Encoder;
+pub use async_tokenizer::AsyncTokenizer;
+pub use decode_stream::DecodeStream;
 pub use service::serve;
 pub use shardfleet_proto::tokenizer::{EncodedPassage, Passage, Passages};
 pub use tokenizer::Tokenizer;

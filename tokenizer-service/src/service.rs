@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 
-use crate::{Decoder, Encoder, Tokenizer, encoder::Lane, wire};
+use crate::{AsyncTokenizer, DecodeStream, Tokenizer, async_tokenizer::WorkQueue, wire};
 
 /// More ids than this are decoded off the async threads.
 const INLINE_IDS: usize = 1024;
@@ -26,8 +26,8 @@ const UNREAD_REPLIES: usize = 16;
 
 /// Serves `tokenizer` under the name `model`, with gRPC health and reflection, until the future is dropped.
 pub async fn serve(listener: Listener, model: String, tokenizer: Tokenizer) -> Result<(), tonic::transport::Error> {
-    let encoder = Encoder::local(tokenizer.clone());
-    let service = Service { model, tokenizer, encoder, long_decodes: Arc::new(Lane::new(1)) };
+    let async_tokenizer = AsyncTokenizer::local(tokenizer.clone());
+    let service = Service { model, tokenizer, async_tokenizer, long_decodes: Arc::new(WorkQueue::new(1)) };
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<TokenizerServer<Service>>().await;
     let reflection = || {
@@ -46,8 +46,8 @@ pub async fn serve(listener: Listener, model: String, tokenizer: Tokenizer) -> R
 struct Service {
     model: String,
     tokenizer: Tokenizer,
-    encoder: Encoder,
-    long_decodes: Arc<Lane>,
+    async_tokenizer: AsyncTokenizer,
+    long_decodes: Arc<WorkQueue>,
 }
 
 type Replies = mpsc::Sender<Result<DecodeResponse, Status>>;
@@ -61,12 +61,12 @@ impl Service {
         Err(Status::not_found(format!("this tokenizer serves {served:?}, not {asked:?}: check --served-model-name")))
     }
 
-    fn decoder(&self, request: &DecodeRequest) -> Result<Decoder, Status> {
+    fn decoder(&self, request: &DecodeRequest) -> Result<DecodeStream, Status> {
         self.check_model(&request.model)?;
         Ok(self.tokenizer.decoder(&[], request.skip_special_tokens))
     }
 
-    async fn feed(&self, mut decoder: Decoder, ids: Vec<u32>) -> Result<(Decoder, String), Status> {
+    async fn feed(&self, mut decoder: DecodeStream, ids: Vec<u32>) -> Result<(DecodeStream, String), Status> {
         let inline = ids.len() <= INLINE_IDS;
         let work = move || {
             let text = ids.into_iter().map(|id| decoder.push(id)).collect();
@@ -84,7 +84,7 @@ impl Service {
             open = Some(decoder);
             reply(text).await?;
         }
-        reply(open.as_mut().map(Decoder::finish).unwrap_or_default()).await
+        reply(open.as_mut().map(DecodeStream::finish).unwrap_or_default()).await
     }
 }
 
@@ -93,7 +93,7 @@ impl tokenizer_server::Tokenizer for Service {
     async fn encode(&self, request: Request<EncodeRequest>) -> Result<Response<EncodeResponse>, Status> {
         let _span = trace::serving("encode", request.metadata(), ("gen_ai.request.model", &self.model));
         self.check_model(&request.get_ref().model)?;
-        let encoded = self.encoder.encode(wire::input(request.into_inner())?).await.map_err(wire::status)?;
+        let encoded = self.async_tokenizer.encode(wire::input(request.into_inner())?).await.map_err(wire::status)?;
         Ok(Response::new(EncodeResponse { ids: encoded.ids, rendered: encoded.rendered.unwrap_or_default() }))
     }
 
@@ -112,7 +112,7 @@ impl tokenizer_server::Tokenizer for Service {
                 "the reply could hold over {MOST_IDS} ids: send fewer passages"
             )));
         }
-        let passages = self.encoder.encode_passages(passages).await.map_err(wire::status)?;
+        let passages = self.async_tokenizer.encode_passages(passages).await.map_err(wire::status)?;
         Ok(Response::new(EncodePassagesResponse { passages }))
     }
 

@@ -1,17 +1,10 @@
 //! The files beside `tokenizer.json`: named special tokens and the sources of chat templates.
 
-use std::{
-    fs::File,
-    io::{ErrorKind, Read},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::{Error, tiktoken};
-
-/// Several times the largest published `tokenizer.json`.
-const MAX_FILE_BYTES: u64 = 256 << 20;
+use crate::{Error, files::read_text, tiktoken};
 
 /// The templates that transformers chooses between. It reaches any other only by an explicit name.
 pub(crate) const DEFAULT: &str = "default";
@@ -149,29 +142,4 @@ fn embedded_templates(config: &Map<String, Value>, path: &Path) -> Result<Vec<Te
 pub(crate) fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
     let Some(text) = read_text(path)? else { return Ok(Map::new()) };
     serde_json::from_str(&text).map_err(|e| Error::load(path, format!("not a JSON object: {e}")))
-}
-
-/// A text file without its byte-order mark, or `None` if there is no such file.
-pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Error> {
-    let file = match path.metadata() {
-        Err(e) if e.kind() == ErrorKind::NotFound && path.is_symlink() => {
-            return Err(Error::load(path, "it is a link to a file that is not there: mount or copy that too"));
-        }
-        Err(e) if e.kind() == ErrorKind::NotFound => return Ok(None),
-        // Opening a pipe would wait for ever.
-        Ok(metadata) if !metadata.is_file() => return Err(Error::load(path, "it is not a regular file")),
-        _ => File::open(path).map_err(|e| Error::load(path, e))?,
-    };
-    let mut text = String::new();
-    file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text).map_err(|e| Error::load(path, e))?;
-    if text.len() as u64 > MAX_FILE_BYTES {
-        return Err(Error::load(path, format!("it is over {} MiB, so not a tokenizer file", MAX_FILE_BYTES >> 20)));
-    }
-    if text.starts_with("version https://git-lfs") {
-        return Err(Error::load(path, "it is a Git LFS pointer: run `git lfs pull` in its folder"));
-    }
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(Some(text))
 }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, path::Path};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, settings::read_text, spelling::letter_of};
+use crate::{Error, files::read_text, spelling::letter_of};
 
 /// The file holds only the tokens. How text is cut into words, and how it starts, belong to this class.
 pub(crate) const CLASS: &str = "ChatGLM4Tokenizer";

@@ -5,7 +5,7 @@ use std::{ops::Range, path::Path, sync::Arc};
 use serde_json::{Map, Value};
 
 use crate::{
-    Decoder, Encoded, EncodedPassage, Error, Input, Passages, passages,
+    DecodeStream, Encoded, EncodedPassage, Error, Input, Passages, passages,
     settings::{Settings, TemplateSource},
     template::Templates,
     vocabulary::Vocabulary,
@@ -78,7 +78,7 @@ impl Tokenizer {
         self.end_token
     }
 
-    /// Encodes on this thread, which a long prompt holds for a while; async code wants an [`crate::Encoder`].
+    /// Encodes on this thread, which a long prompt holds for a while; async code wants an [`crate::AsyncTokenizer`].
     pub fn encode(&self, input: &Input) -> Result<Encoded, Error> {
         match input {
             Input::Text { text, add_special_tokens } => {
@@ -121,8 +121,8 @@ impl Tokenizer {
     }
 
     /// A decoder for the tokens that follow `context`, which decides whether the first keeps its leading space.
-    pub fn decoder(&self, context: &[u32], skip_special_tokens: bool) -> Decoder {
-        Decoder::new(self.vocabulary.clone(), context, skip_special_tokens)
+    pub fn decoder(&self, context: &[u32], skip_special_tokens: bool) -> DecodeStream {
+        DecodeStream::new(self.vocabulary.clone(), context, skip_special_tokens)
     }
 
     pub fn is_special(&self, id: u32) -> bool {

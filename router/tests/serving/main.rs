@@ -16,7 +16,7 @@ use shardfleet_router::{
     GenerationDefaults, KeyLimits, ModelHandle, ModelKey, ModelSpec, ReplicaSpec, RequestLimits, Router, RouterOptions,
     Routing,
 };
-use shardfleet_tokenizer::{Encoder, Tokenizer};
+use shardfleet_tokenizer::{AsyncTokenizer, Tokenizer};
 use shards::{END, Shards};
 use tempfile::TempDir;
 use tokio::{net::TcpListener, task::JoinHandle};
@@ -91,7 +91,7 @@ impl Server {
             log_requests: true,
         });
         let tokenizer = byte_tokenizer(dir.path());
-        let encoder = Encoder::local(tokenizer.clone());
+        let encoder = AsyncTokenizer::local(tokenizer.clone());
         let spec = ModelSpec {
             key: ModelKey { name: "fake".into(), model_id: "fake".into(), revision: None },
             tokenizer,

@@ -5,7 +5,7 @@ use shardfleet_proto::{
     tokenizer::{DecodeRequest, tokenizer_client::TokenizerClient},
     transport::{Address, ClusterToken, Listener},
 };
-use shardfleet_tokenizer::{Chat, Encoder, Error, Input, Tokenizer, serve};
+use shardfleet_tokenizer::{AsyncTokenizer, Chat, Error, Input, Tokenizer, serve};
 use tokio_stream::StreamExt;
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 
@@ -29,7 +29,8 @@ async fn remote_results_and_errors_equal_local_ones() {
     let inputs =
         [text("a b"), Input::Chat(full), Input::Chat(chat(&[("user", "")])), Input::Chat(chat(&[("bad", "")]))];
     for tokenizer in [with_template(template).unwrap(), load(&byte_level(), &[]).unwrap()] {
-        let remote = Encoder::remote(&start("127.0.0.1:0", None, tokenizer.clone()).await, None, "model").unwrap();
+        let remote =
+            AsyncTokenizer::remote(&start("127.0.0.1:0", None, tokenizer.clone()).await, None, "model").unwrap();
         for input in &inputs {
             assert_eq!(format!("{:?}", remote.encode(input.clone()).await), format!("{:?}", tokenizer.encode(input)));
         }
@@ -41,7 +42,7 @@ async fn a_service_that_is_away_or_refuses_is_unavailable_and_may_come_later() {
     let dir = tempfile::tempdir().unwrap();
     let address = format!("unix:{}/socket", dir.path().display());
     let token: ClusterToken = "secret".parse().unwrap();
-    let remote = |token, model| Encoder::remote(&address.parse().unwrap(), token, model).unwrap();
+    let remote = |token, model| AsyncTokenizer::remote(&address.parse().unwrap(), token, model).unwrap();
     let early = remote(Some(&token), "model");
     assert!(matches!(early.encode(text("a")).await, Err(Error::Unavailable(reason)) if reason.contains(&address)));
 

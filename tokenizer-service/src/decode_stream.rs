@@ -9,7 +9,7 @@ const CONTEXT_TOKENS: usize = 4;
 
 /// Turns a stream of ids into pieces of text that never split a character and that join to the whole decoding.
 #[derive(Clone)]
-pub struct Decoder {
+pub struct DecodeStream {
     vocabulary: Arc<Vocabulary>,
     skip_special_tokens: bool,
     /// The start of a character that later tokens may complete.
@@ -18,7 +18,7 @@ pub struct Decoder {
     spaces_to_drop: usize,
 }
 
-impl Decoder {
+impl DecodeStream {
     pub(crate) fn new(vocabulary: Arc<Vocabulary>, context: &[u32], skip_special_tokens: bool) -> Self {
         let spaces_to_drop = vocabulary.spelling.leading_spaces;
         let mut decoder = Self { vocabulary, skip_special_tokens, held: Vec::new(), first: true, spaces_to_drop };

@@ -14,24 +14,24 @@ use crate::{Encoded, EncodedPassage, Error, Input, Passages, Tokenizer, wire};
 
 /// Prompts up to this size take milliseconds. Larger ones queue apart, so that they never delay these.
 const SMALL_BYTES: usize = 32 << 10;
-/// Prompts waiting or running in one lane; more are refused.
-const LANE_CAPACITY: usize = 4096;
+/// Prompts waiting or running in one queue; more are refused.
+const QUEUE_CAPACITY: usize = 4096;
 const REMOTE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Encodes prompts without holding up the async threads. Clones share their limits.
 #[derive(Clone)]
-pub struct Encoder(Arc<Kind>);
+pub struct AsyncTokenizer(Arc<Kind>);
 
 enum Kind {
-    Local { tokenizer: Tokenizer, small: Lane, large: Lane },
+    Local { tokenizer: Tokenizer, small: WorkQueue, large: WorkQueue },
     Remote(Box<Remote>),
 }
 
-impl Encoder {
+impl AsyncTokenizer {
     pub fn local(tokenizer: Tokenizer) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // Encoding takes about a hundred times a prompt's size in memory, so few large ones run at once.
-        let (small, large) = (Lane::new(cores.max(2)), Lane::new((cores / 4).clamp(1, 4)));
+        let (small, large) = (WorkQueue::new(cores.max(2)), WorkQueue::new((cores / 4).clamp(1, 4)));
         Self(Arc::new(Kind::Local { tokenizer, small, large }))
     }
 
@@ -49,9 +49,9 @@ impl Encoder {
     pub async fn encode(&self, input: Input) -> Result<Encoded, Error> {
         match &*self.0 {
             Kind::Local { tokenizer, small, large } => {
-                let lane = if size(&input) <= SMALL_BYTES { small } else { large };
+                let queue = if size(&input) <= SMALL_BYTES { small } else { large };
                 let tokenizer = tokenizer.clone();
-                lane.run(move || tokenizer.encode(&input)).await?
+                queue.run(move || tokenizer.encode(&input)).await?
             }
             Kind::Remote(remote) => remote.encode(input).await,
         }
@@ -60,10 +60,10 @@ impl Encoder {
     pub async fn encode_passages(&self, passages: Passages) -> Result<Vec<EncodedPassage>, Error> {
         match &*self.0 {
             Kind::Local { tokenizer, small, large } => {
-                let lane =
+                let queue =
                     if passages.texts.iter().map(String::len).sum::<usize>() <= SMALL_BYTES { small } else { large };
                 let tokenizer = tokenizer.clone();
-                lane.run(move || tokenizer.encode_passages(&passages)).await?
+                queue.run(move || tokenizer.encode_passages(&passages)).await?
             }
             Kind::Remote(remote) => remote.encode_passages(passages).await,
         }
@@ -71,18 +71,18 @@ impl Encoder {
 }
 
 /// A bounded first-come queue in front of a few blocking threads.
-pub(crate) struct Lane {
+pub(crate) struct WorkQueue {
     places: Semaphore,
     threads: Arc<Semaphore>,
 }
 
-impl Lane {
+impl WorkQueue {
     pub fn new(threads: usize) -> Self {
-        Self { places: Semaphore::new(LANE_CAPACITY), threads: Arc::new(Semaphore::new(threads)) }
+        Self { places: Semaphore::new(QUEUE_CAPACITY), threads: Arc::new(Semaphore::new(threads)) }
     }
 
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
-        let full = |_| Error::Unavailable(format!("{LANE_CAPACITY} prompts are already waiting; try again"));
+        let full = |_| Error::Unavailable(format!("{QUEUE_CAPACITY} prompts are already waiting; try again"));
         let _place = self.places.try_acquire().map_err(full)?;
         let thread = self.threads.clone().acquire_owned().await.expect("the semaphore is never closed");
         let task = tokio::task::spawn_blocking(move || {
@@ -134,10 +134,10 @@ impl Remote {
         Some(reply.await?.passages).filter(|passages| passages.len() == count).ok_or_else(miscounted)
     }
 
-    async fn call<Request: Clone, Reply, Call: Future<Output = Result<Response<Reply>, Status>>>(
+    async fn call<Request: Clone, Reply, Pending: Future<Output = Result<Response<Reply>, Status>>>(
         &self,
         request: Request,
-        send: impl Fn(TokenizerClient<Connection>, Request) -> Call,
+        send: impl Fn(TokenizerClient<Connection>, Request) -> Pending,
     ) -> Result<Reply, Error> {
         let call = async {
             match send(self.client.clone(), request.clone()).await {
@@ -165,33 +165,33 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let file = r#"{"model": {"type": "WordLevel", "vocab": {"?": 0, "a": 1}, "unk_token": "?"}}"#;
         std::fs::write(dir.path().join("tokenizer.json"), file).unwrap();
-        let encoder = Encoder::local(Tokenizer::load(dir.path()).unwrap());
-        let Kind::Local { large, .. } = &*encoder.0 else { unreachable!() };
+        let tokenizer = AsyncTokenizer::local(Tokenizer::load(dir.path()).unwrap());
+        let Kind::Local { large, .. } = &*tokenizer.0 else { unreachable!() };
         let busy = large.threads.acquire_many(large.threads.available_permits() as u32).await.unwrap();
 
         let text = |length| Input::Text { text: "a".repeat(length), add_special_tokens: true };
-        let mut huge = Box::pin(encoder.encode(text(SMALL_BYTES + 1)));
+        let mut huge = Box::pin(tokenizer.encode(text(SMALL_BYTES + 1)));
         tokio::select! {
             biased;
             _ = &mut huge => panic!("the large prompt should be waiting"),
-            small = encoder.encode(text(1)) => assert_eq!(small.unwrap().ids, [1]),
+            small = tokenizer.encode(text(1)) => assert_eq!(small.unwrap().ids, [1]),
         }
-        assert_eq!(large.places.available_permits(), LANE_CAPACITY - 1);
+        assert_eq!(large.places.available_permits(), QUEUE_CAPACITY - 1);
         drop(busy);
         assert_eq!(huge.await.unwrap().ids, [0]);
     }
 
     #[tokio::test]
-    async fn abandoned_work_keeps_its_thread_and_a_full_lane_refuses() {
-        let lane = Lane::new(1);
+    async fn abandoned_work_keeps_its_thread_and_a_full_queue_refuses() {
+        let queue = WorkQueue::new(1);
         let (release, wait) = mpsc::channel::<()>();
-        let abandoned = tokio::time::timeout(Duration::from_millis(10), lane.run(move || wait.recv())).await;
+        let abandoned = tokio::time::timeout(Duration::from_millis(10), queue.run(move || wait.recv())).await;
         assert!(abandoned.is_err());
-        assert_eq!(lane.threads.available_permits(), 0);
+        assert_eq!(queue.threads.available_permits(), 0);
         drop(release);
-        assert_eq!(lane.run(|| 7).await.unwrap(), 7);
+        assert_eq!(queue.run(|| 7).await.unwrap(), 7);
 
-        let _all = lane.places.try_acquire_many(LANE_CAPACITY as u32).unwrap();
-        assert!(matches!(lane.run(|| ()).await, Err(Error::Unavailable(_))));
+        let _all = queue.places.try_acquire_many(QUEUE_CAPACITY as u32).unwrap();
+        assert!(matches!(queue.run(|| ()).await, Err(Error::Unavailable(_))));
     }
 }
