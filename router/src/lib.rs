@@ -1,61 +1,49 @@
 //! The router: public APIs in front, and behind them one engine for each replica.
 //!
-//! A request passes through these modules in order:
+//! Its folders are layers. Each may use only those below it in this list:
 //!
-//! 1. `api` turns an OpenAI, TGI or gRPC call into a `request::Draft`.
-//! 2. `start` finds the model, takes a concurrency slot and has the prompt encoded; `request` validates the rest.
-//!    `chat` fits tools to the model's template, and `constraint` makes the grammar.
-//! 3. `replica` chooses where each choice runs, and moves it if that replica is lost. `cluster` forwards it if another
-//!    router drives the replica.
-//! 4. `engine` schedules it and exchanges steps with the shards. It sees token ids, never text.
-//! 5. `generation` gathers its choices on the client's own task. `detokenizer` turns the ids of each into text, applies
-//!    stop strings, and has `chat` separate reasoning and tool calls.
-//!
-//! A request to an encoder takes `encoder` in place of 2 and 5. `task` says which model can serve which request.
-//! `telemetry` watches all of it.
+//! | Layer | Job |
+//! |---|---|
+//! | `server` | Makes the layers, and listens |
+//! | `api`, `console` | Wire formats, in and out |
+//! | `guard` | Keys, TLS and timeouts; makes the `RequestContext` |
+//! | `tasks` | Validates, tokenizes, runs, and assembles the reply |
+//! | `chat`, `structured_output` | Messages, tools, the formats of calls and thoughts; grammars |
+//! | `admission` | The limit on open requests, and quotas |
+//! | `cluster` | Redis, leases, and forwarding to other routers |
+//! | `catalog` | Served names, models and revisions |
+//! | `replica` | Load balancing and failover |
+//! | `engine` | One replica's steps, around the scheduler crate |
+//! | `sequence` | What the layers above pass down and get back |
+//! | `telemetry`, and the loose files | Used by all, and know none |
 
 mod admission;
 mod api;
+mod catalog;
 mod chat;
+mod clock;
 mod cluster;
 mod console;
-mod constraint;
-mod defaults;
-mod detokenizer;
-mod encoder;
+mod context;
 mod engine;
 mod error;
-mod front;
-mod generation;
 mod guard;
-mod lifecycle;
-mod model;
-mod quota;
 mod replica;
-mod request;
+mod sequence;
 mod server;
-mod start;
-mod stop;
-mod task;
+mod stop_strings;
+mod structured_output;
+mod sync;
+mod tasks;
 mod telemetry;
-mod tokenize;
+mod validate;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+pub use admission::KeyLimits;
+pub use catalog::{GenerationDefaults, Launch, Lifecycle, LifecycleError, ModelHandle, ModelSpec, ReplicaHandle, Task};
 pub use cluster::{ClusterOptions, Registration, Resolver, ShardRecord, Store};
-pub use defaults::GenerationDefaults;
 pub use engine::ReplicaSpec;
-pub use front::{Router, RouterOptions};
 pub use guard::{GuardOptions, Guards};
-pub use lifecycle::{Launch, Lifecycle, LifecycleError, ModelHandle, ReplicaHandle};
-pub use model::{ModelKey, ModelSpec};
-pub use quota::KeyLimits;
-pub use replica::Routing;
-pub use request::RequestLimits;
-pub use task::Task;
+pub use replica::{ModelKey, Routing};
+pub use server::{Router, RouterOptions};
+pub use tasks::RequestLimits;
 pub use telemetry::{Buckets, Kind, Labels, Sink};
-
-/// One request's panic must not take the others with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

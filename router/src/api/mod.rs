@@ -1,70 +1,82 @@
-//! The public APIs. Each module only translates: its requests into a `Draft` or an encoder's `Inputs`, and results and
-//! errors into its replies.
+//! The public APIs. Each only translates: its requests into a task's parameters, and results and errors into its replies.
 
-mod body;
-mod encoders;
-mod fleet;
+mod admin;
+mod cohere;
 mod grpc;
-mod models;
+mod http;
 mod openai;
 mod openapi;
-mod reply;
-mod status;
-mod structured;
+mod refusal;
+mod sagemaker;
+mod tei;
 mod tgi;
 mod tokens;
 
+use std::sync::{Arc, OnceLock};
+
 use axum::{
-    extract::Request,
+    extract::{FromRef, Request},
     http::{StatusCode, header::CONTENT_TYPE},
     response::Response,
-    routing::{get, post},
 };
-pub(crate) use body::parse_json;
 pub(crate) use grpc::keep_health_true;
+pub(crate) use http::body::PayloadLimit;
+pub(crate) use refusal::refuser_of;
 use tonic_health::server::HealthReporter;
 
-use crate::{Router, console, telemetry};
+use crate::{
+    catalog::{Catalog, Lifecycle},
+    cluster::Cluster,
+    console,
+    tasks::Tasks,
+};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+/// Every HTTP API.
+const APIS: &[fn() -> Api] = &[openai::api, cohere::api, tei::api, tgi::api, sagemaker::api, tokens::api, admin::api];
+
+/// One API's routes, and its part of the OpenAPI document.
+struct Api {
+    routes: axum::Router<AppState>,
+    document: fn() -> utoipa::openapi::OpenApi,
+}
+
+/// What handlers can ask for. Most take only a part.
+#[derive(Clone)]
+pub(crate) struct AppState {
+    pub tasks: Arc<Tasks>,
+    pub cluster: Arc<Cluster>,
+    /// Set where a supervisor can launch models.
+    pub lifecycle: Arc<OnceLock<Arc<dyn Lifecycle>>>,
+    pub payload_limit: PayloadLimit,
+}
+
+impl FromRef<AppState> for Arc<Tasks> {
+    fn from_ref(app: &AppState) -> Self {
+        app.tasks.clone()
+    }
+}
+
+impl FromRef<AppState> for Arc<Catalog> {
+    fn from_ref(app: &AppState) -> Self {
+        app.tasks.catalog.clone()
+    }
+}
+
+impl FromRef<AppState> for PayloadLimit {
+    fn from_ref(app: &AppState) -> Self {
+        app.payload_limit
+    }
+}
+
 /// Every route and gRPC service, and the means to keep gRPC health true.
-pub(crate) fn routes(router: Router) -> (axum::Router, HealthReporter) {
-    let (grpc, health) = grpc::routes(router.clone());
-    let http = axum::Router::new()
-        .route("/v1/chat/completions", post(openai::chat::chat))
-        .route("/v1/completions", post(openai::completions::completions))
-        .route("/v1/embeddings", post(encoders::openai::embeddings))
-        .route("/v1/rerank", post(encoders::cohere::rerank))
-        .route("/v2/rerank", post(encoders::cohere::rerank))
-        .route("/embed", post(encoders::tei::embed))
-        .route("/predict", post(encoders::tei::predict))
-        .route("/rerank", post(encoders::tei::rerank))
-        .route("/v1/models", get(models::list).post(models::launch))
-        .route("/v1/models/{*id}", get(models::one).delete(models::stop))
-        .route("/v1/cluster/auth", get(models::auth))
-        .route("/", get(status::health).post(tgi::root))
-        .route("/invocations", post(tgi::invocations))
-        .route("/generate", post(tgi::generate))
-        .route("/generate_stream", post(tgi::generate_stream))
-        .route("/tokenize", post(tokens::tokenize))
-        .route("/chat_tokenize", post(tokens::chat_tokenize))
-        .route("/detokenize", post(tokens::detokenize))
-        .route("/tokenizer_info", get(tokens::tokenizer_info))
-        .route("/info", get(tgi::info::info))
-        .route("/ping", get(status::health))
-        .route("/health", get(status::health))
-        .route("/livez", get(status::livez))
-        .route("/v1/fleet", get(fleet::fleet))
-        .route("/metrics", get(telemetry::text::metrics))
-        .route("/ui", get(console::page))
-        .route("/ui/", get(console::without_slash))
-        .route("/ui/{file}", get(console::file))
-        .route("/openapi.json", get(openapi::document))
-        .route("/api-doc/openapi.json", get(openapi::document))
-        .route("/docs", get(openapi::page))
-        .method_not_allowed_fallback(wrong_method)
-        .with_state(router);
+pub(crate) fn routes(app: AppState) -> (axum::Router, HealthReporter) {
+    let (grpc, health) = grpc::routes(app.clone());
+    let (routes, documents): (Vec<_>, _) = APIS.iter().map(|api| api()).map(|api| (api.routes, api.document)).unzip();
+    let http = routes.into_iter().fold(axum::Router::new(), axum::Router::merge).with_state(app);
+    let http =
+        http.merge(openapi::routes(documents)).merge(console::routes()).method_not_allowed_fallback(wrong_method);
     (http.merge(grpc).fallback(no_such_route), health)
 }
 

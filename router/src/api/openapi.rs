@@ -1,48 +1,38 @@
 //! The OpenAPI document, generated from the types that the routes read and write, and a page that lists it.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use axum::{Json, response::Html};
+use axum::{
+    Json,
+    extract::State,
+    response::{Html, IntoResponse, Response},
+    routing::get,
+};
 use serde_json::{Value, json};
-use utoipa::OpenApi;
-
-use super::{encoders, fleet, models, openai, status, tgi, tokens};
+use utoipa::{OpenApi, openapi};
 
 #[derive(OpenApi)]
-#[openapi(
-    info(title = "shardfleet", description = "OpenAI's API and Text Generation Inference's. Null means absent."),
-    paths(
-        openai::chat::chat,
-        openai::completions::completions,
-        encoders::openai::embeddings,
-        encoders::cohere::rerank,
-        encoders::tei::embed,
-        encoders::tei::predict,
-        encoders::tei::rerank,
-        models::list,
-        models::launch,
-        models::one,
-        models::stop,
-        models::auth,
-        tgi::generate,
-        tgi::generate_stream,
-        tgi::root,
-        tgi::invocations,
-        tgi::info::info,
-        tokens::tokenize,
-        tokens::chat_tokenize,
-        tokens::detokenize,
-        tokens::tokenizer_info,
-        status::health,
-        status::livez,
-        fleet::fleet,
-        crate::telemetry::text::metrics,
-    )
-)]
-struct Api;
+#[openapi(info(
+    title = "shardfleet",
+    description = "OpenAI's API and Text Generation Inference's. Null means absent."
+))]
+struct Head;
 
-static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
-    let mut document = json!(Api::openapi());
+/// The document is made when it is first asked for, so that no start waits for it.
+type Document = Arc<LazyLock<Value, Box<dyn FnOnce() -> Value + Send>>>;
+
+/// `parts` has the document of each API.
+pub(super) fn routes(parts: Vec<fn() -> openapi::OpenApi>) -> axum::Router {
+    let lazy: Document = Arc::new(LazyLock::new(Box::new(|| merge(parts))));
+    axum::Router::new()
+        .route("/openapi.json", get(document))
+        .route("/api-doc/openapi.json", get(document))
+        .route("/docs", get(page))
+        .with_state(lazy)
+}
+
+fn merge(parts: Vec<fn() -> openapi::OpenApi>) -> Value {
+    let mut document = json!(parts.into_iter().fold(Head::openapi(), |all, part| all.merge_from(part())));
     document["components"]["securitySchemes"] = json!({"apiKey": {"type": "http", "scheme": "bearer"}});
     // A key is needed only if the server was given one.
     document["security"] = json!([{}, {"apiKey": []}]);
@@ -52,7 +42,7 @@ static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
         *schema = sent_event(schema.take());
     }
     document
-});
+}
 
 /// OpenAPI describes a server-sent event by its fields, of which `data` holds the JSON.
 fn sent_event(schema: Value) -> Value {
@@ -60,28 +50,31 @@ fn sent_event(schema: Value) -> Value {
     json!({"type": "object", "properties": {"data": data}})
 }
 
-pub(super) async fn document() -> Json<&'static Value> {
-    Json(&DOCUMENT)
+async fn document(State(document): State<Document>) -> Response {
+    Json(&**document).into_response()
 }
 
 /// Plain HTML, since a server may have no way out to the scripts of Swagger UI.
-pub(super) async fn page() -> Html<String> {
+async fn page(State(document): State<Document>) -> Html<String> {
     let escape = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;");
-    let entries = |object: &'static Value| object.as_object().into_iter().flatten();
     let details = |title: String, body: &Value| {
         format!("<details><summary>{}</summary><pre>{}</pre></details>", escape(&title), escape(&format!("{body:#}")))
     };
-    let routes = entries(&DOCUMENT["paths"]).flat_map(|(path, methods)| {
+    let routes = entries(&document["paths"]).flat_map(|(path, methods)| {
         entries(methods).map(move |(method, route)| {
             let summary = route["summary"].as_str().unwrap_or_default();
             details(format!("{} {path}: {summary}", method.to_uppercase()), route)
         })
     });
-    let types = entries(&DOCUMENT["components"]["schemas"]).map(|(name, schema)| details(name.clone(), schema));
+    let types = entries(&document["components"]["schemas"]).map(|(name, schema)| details(name.clone(), schema));
     Html(format!(
         "<!doctype html><html lang=en><meta charset=utf-8><title>shardfleet API</title><h1>shardfleet API</h1>\
          <p>From <a href=openapi.json>openapi.json</a>.<h2>Routes</h2>{}<h2>Types</h2>{}",
         routes.collect::<String>(),
         types.collect::<String>(),
     ))
+}
+
+fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten()
 }

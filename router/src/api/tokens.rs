@@ -1,21 +1,46 @@
 //! `/tokenize` in TGI's shape and in vLLM's, TGI's `/chat_tokenize`, and vLLM's `/detokenize` and `/tokenizer_info`.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::State,
     response::{IntoResponse, Response},
+    routing::{get, post},
 };
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{OpenApi, ToSchema};
 
 use super::{
-    body::{Body, required},
+    Api,
+    http::{
+        body::{Body, UnreadBody, required},
+        reply,
+    },
     openai::{self, chat::ChatInput},
-    reply, tgi,
+    tgi,
 };
-use crate::{Router, error::Error, request::Prompt, tokenize::Tokenized};
+use crate::{
+    context::RequestContext,
+    error::Error,
+    tasks::{
+        Prompt, Tasks,
+        tokenize::{self, Tokenized},
+    },
+};
+
+#[derive(OpenApi)]
+#[openapi(paths(tokenize, chat_tokenize, detokenize, tokenizer_info))]
+struct Paths;
+
+pub(super) fn api() -> Api {
+    let routes = axum::Router::new()
+        .route("/tokenize", post(tokenize))
+        .route("/chat_tokenize", post(chat_tokenize))
+        .route("/detokenize", post(detokenize))
+        .route("/tokenizer_info", get(tokenizer_info));
+    Api { routes, document: Paths::openapi }
+}
 
 /// TGI's request has `inputs`. vLLM's has `prompt`, or the `messages` and other fields of a chat request.
 #[derive(Deserialize, ToSchema)]
@@ -58,31 +83,37 @@ fn spans(Tokenized { ids, text, spans }: &Tokenized) -> Vec<Span> {
     (status = 422, description = "`inputs` was refused", body = tgi::Failure),
     (status = "default", description = "Refused", body = openai::Failure),
 ))]
-pub(super) async fn tokenize(State(router): State<Router>, body: axum::body::Body) -> Response {
-    match Body::read(body, router.options().payload_limit).await {
-        Ok(body) if body.has("inputs") => as_tgi(&router, body).await.map_err(tgi::Failure::from).into_response(),
-        Ok(body) => as_vllm(&router, body).await.map_err(openai::Failure::from).into_response(),
+async fn tokenize(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
+) -> Response {
+    match body.read().await {
+        Ok(body) if body.has("inputs") => {
+            as_tgi(&tasks, &context, body).await.map_err(tgi::Failure::from).into_response()
+        }
+        Ok(body) => as_vllm(&tasks, &context, body).await.map_err(openai::Failure::from).into_response(),
         Err(error) => openai::Failure::from(error).into_response(),
     }
 }
 
-async fn as_tgi(router: &Router, body: Body) -> Result<Response, Error> {
+async fn as_tgi(tasks: &Tasks, context: &RequestContext, body: Body) -> Result<Response, Error> {
     let TokenizeRequest { model, inputs, .. } = body.parse()?;
     let prompt = Prompt::Text { text: required("inputs", inputs)?, add_special_tokens: true };
-    let tokenized = router.tokenize(model.as_deref(), "inputs", prompt, true).await?;
+    let tokenized = tokenize::tokenize(tasks, context, model.as_deref(), "inputs", prompt, true).await?;
     Ok(reply::render(true, move || Json(TokenizeReply::Tgi(spans(&tokenized))).into_response()).await)
 }
 
-async fn as_vllm(router: &Router, body: Body) -> Result<Response, Error> {
+async fn as_vllm(tasks: &Tasks, context: &RequestContext, body: Body) -> Result<Response, Error> {
     let request: TokenizeRequest = body.parse()?;
     let (field, prompt) = match request.prompt {
         Some(text) => ("prompt", Prompt::Text { text, add_special_tokens: request.add_special_tokens != Some(false) }),
         None if body.has("messages") => ("messages", ChatInput::parse(&body)?.prompt()?),
         None => return Err(Error::invalid("prompt", "is required, or else `messages` or `inputs`")),
     };
-    let model = router.model(request.model.as_deref())?;
+    let model = tasks.catalog.find(request.model.as_deref(), &context.record)?;
     let max_model_len = model.group()?.max_total_tokens;
-    let tokens = router.tokenize(Some(&model.key.name), field, prompt, false).await?.ids;
+    let tokens = tokenize::tokenize(tasks, context, Some(&model.key.name), field, prompt, false).await?.ids;
     let render = move || {
         let names = || tokens.iter().map(|&id| model.tokenizer.token_name(id).unwrap_or_default()).collect();
         let token_strs = (request.return_token_strs == Some(true)).then(names);
@@ -102,13 +133,16 @@ struct ChatTokenizeReply {
     (status = 200, description = "The prompt", body = ChatTokenizeReply),
     (status = "default", description = "Refused", body = tgi::Failure),
 ))]
-pub(super) async fn chat_tokenize(
-    State(router): State<Router>,
-    body: axum::body::Body,
+async fn chat_tokenize(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
 ) -> Result<Response, tgi::Failure> {
-    let body = Body::read(body, router.options().payload_limit).await?;
+    let body = body.read().await?;
     let model = body.parse::<TokenizeRequest>()?.model;
-    let tokenized = router.tokenize(model.as_deref(), "messages", ChatInput::parse(&body)?.prompt()?, true).await?;
+    let tokenized =
+        tokenize::tokenize(&tasks, &context, model.as_deref(), "messages", ChatInput::parse(&body)?.prompt()?, true)
+            .await?;
     let render = move || {
         Json(ChatTokenizeReply { tokenize_response: spans(&tokenized), templated_text: tokenized.text }).into_response()
     };
@@ -134,13 +168,16 @@ pub(super) struct DetokenizeReply {
     (status = 200, description = "The text", body = DetokenizeReply),
     (status = "default", description = "Refused", body = openai::Failure),
 ))]
-pub(super) async fn detokenize(
-    State(router): State<Router>,
-    body: axum::body::Body,
+async fn detokenize(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
 ) -> Result<Json<DetokenizeReply>, openai::Failure> {
-    let request: DetokenizeRequest = Body::read(body, router.options().payload_limit).await?.parse()?;
+    let request: DetokenizeRequest = body.read().await?.parse()?;
     let (ids, skip) = (required("tokens", request.tokens)?, request.skip_special_tokens == Some(true));
-    Ok(Json(DetokenizeReply { prompt: router.detokenize(request.model.as_deref(), "tokens", ids, skip).await? }))
+    Ok(Json(DetokenizeReply {
+        prompt: tokenize::detokenize(&tasks, &context, request.model.as_deref(), "tokens", ids, skip).await?,
+    }))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -159,8 +196,8 @@ pub(super) struct TokenizerInfo {
     (status = 200, description = "The description", body = TokenizerInfo),
     (status = 503, description = "There is no model yet", body = openai::Failure),
 ))]
-pub(super) async fn tokenizer_info(State(router): State<Router>) -> Result<Json<TokenizerInfo>, openai::Failure> {
-    let tokenizer = &router.model(None)?.tokenizer;
+async fn tokenizer_info(State(tasks): State<Arc<Tasks>>) -> Result<Json<TokenizerInfo>, openai::Failure> {
+    let tokenizer = &tasks.catalog.model(None)?.tokenizer;
     let [bos_token, eos_token, pad_token, unk_token] =
         ["bos_token", "eos_token", "pad_token", "unk_token"].map(|name| tokenizer.named_token(name).map(String::from));
     let chat_template = tokenizer.default_template().map(String::from);

@@ -1,16 +1,16 @@
 //! Conversations, whichever API they came by: messages and tools on the way in, and reasoning, content and tool calls
 //! on the way out.
 
-mod dialect;
+mod format;
 mod message;
 mod parser;
-mod reading;
+mod reply;
 mod tools;
 
-pub(crate) use dialect::Dialect;
+pub(crate) use format::ChatFormat;
 pub(crate) use message::{Content, Message, PastCall, PastFunction};
-pub(crate) use parser::{Call, Parser, Said};
-pub(crate) use reading::Reading;
+pub(crate) use parser::{MessageDelta, Parser, ToolCallDelta};
+pub(crate) use reply::ReplyFormat;
 use serde_json::{Map, Value};
 use shardfleet_tokenizer::Chat;
 pub(crate) use tools::{ToolChoice, Tools};
@@ -58,9 +58,9 @@ impl Conversation {
         })
     }
 
-    /// What to give the template of a model that speaks `dialect`, and the tools to expect in its reply.
-    pub fn for_template(mut self, dialect: &Dialect) -> (Chat, Tools) {
-        dialect.fit(&mut self.chat, &self.tools);
+    /// What to give the template of a model with this `chat_format`, and the tools to expect in its reply.
+    pub fn for_template(mut self, chat_format: &ChatFormat) -> (Chat, Tools) {
+        chat_format.fit(&mut self.chat, &self.tools);
         (self.chat, self.tools)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-use crate::{error::Error, request::at_most};
+use crate::{error::Error, validate::at_most};
 
 const MAX_TOOLS: usize = 512;
 pub(super) const MAX_NAME_BYTES: usize = 128;

@@ -20,11 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::wire;
-use crate::{
-    Router,
-    engine::{Submission, Ticket},
-    lock,
-};
+use crate::{catalog::Catalog, engine::EventStream, replica::RemoteRouter, sequence::Submission, sync::lock};
 
 const RECONNECT: Duration = Duration::from_millis(250);
 
@@ -48,23 +44,23 @@ struct Contact {
 impl Peer {
     /// Starts to watch it. It counts as gone whenever it has said nothing for `patience`.
     pub(super) fn watch(
-        router: &Router,
+        catalog: &Arc<Catalog>,
         (id, address): (String, Address),
         token: Option<ClusterToken>,
         patience: Duration,
     ) -> Arc<Self> {
-        let forgotten = router.0.closing.child_token();
+        let forgotten = catalog.closing.child_token();
         let peer = Arc::new(Self { id, address, contact: Mutex::new(Err(None)), forgotten });
-        let (watched, router) = (peer.clone(), router.clone());
+        let (watched, catalog) = (peer.clone(), catalog.clone());
         tokio::spawn(peer.forgotten.clone().run_until_cancelled_owned(async move {
             loop {
                 let lost = watched.forgotten.child_token();
-                let Err(cause) = watched.follow(&router, token.as_ref(), patience, &lost).await;
+                let Err(cause) = watched.follow(&catalog, token.as_ref(), patience, &lost).await;
                 let before = std::mem::replace(&mut *lock(&watched.contact), Err(Some(cause.clone())));
                 lost.cancel();
                 if !matches!(before, Err(Some(_))) {
                     tracing::warn!(router = watched.id, address = %watched.address, cause, "cannot reach a router");
-                    router.0.changes.send_replace(());
+                    catalog.changes.send_replace(());
                 }
                 sleep(RECONNECT).await;
             }
@@ -74,7 +70,7 @@ impl Peer {
 
     async fn follow(
         &self,
-        router: &Router,
+        catalog: &Catalog,
         token: Option<&ClusterToken>,
         patience: Duration,
         lost: &CancellationToken,
@@ -84,8 +80,11 @@ impl Peer {
         let connection = timeout(patience, self.address.connect(token)).await.map_err(silent)?;
         let mut client = PeerClient::new(connection.map_err(|error| error.to_string())?)
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let hello =
-            WatchRequest { protocol_version: PROTOCOL_VERSION, router: router.0.id.clone(), expected: self.id.clone() };
+        let hello = WatchRequest {
+            protocol_version: PROTOCOL_VERSION,
+            router: catalog.router_id.clone(),
+            expected: self.id.clone(),
+        };
         let mut reports = timeout(patience, client.watch(hello)).await.map_err(silent)?.map_err(refused)?.into_inner();
         let mut last_states = None;
         loop {
@@ -98,7 +97,7 @@ impl Peer {
             // Load is left out: routers that woke each other for it would never rest.
             if states != last_states {
                 last_states = states;
-                router.0.changes.send_replace(());
+                catalog.changes.send_replace(());
             }
         }
     }
@@ -123,17 +122,24 @@ impl Peer {
         self.with_contact(|contact| !contact.draining) == Some(true)
     }
 
-    pub fn report(&self, replica: &str) -> Option<Arc<ReplicaReport>> {
-        self.with_contact(|contact| contact.replicas.get(replica).cloned())?
-    }
-
     pub fn reports(&self) -> Vec<Arc<ReplicaReport>> {
         self.with_contact(|contact| contact.replicas.values().cloned().collect()).unwrap_or_default()
     }
+}
+
+#[tonic::async_trait]
+impl RemoteRouter for Peer {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn report(&self, replica: &str) -> Option<Arc<ReplicaReport>> {
+        self.with_contact(|contact| contact.replicas.get(replica).cloned())?
+    }
 
     /// A task reads the stream as fast as it comes, so that a slow client cannot stall a connection that others share.
-    pub fn forward(&self, replica: &str, submission: Submission) -> Ticket {
-        let (events, ticket) = Ticket::detached();
+    fn forward(&self, replica: &str, submission: Submission) -> EventStream {
+        let (events, received) = EventStream::detached();
         if let Some((mut client, lost)) = self.with_contact(|contact| (contact.client.clone(), contact.lost.clone())) {
             let request = wire::encode_submission(replica, submission);
             let trace = opentelemetry::Context::current();
@@ -153,10 +159,10 @@ impl Peer {
                 }
             });
         }
-        ticket
+        received
     }
 
-    pub async fn prepare(&self, replica: &str, grammar: Grammar) -> Result<(), Status> {
+    async fn prepare(&self, replica: &str, grammar: Grammar) -> Result<(), Status> {
         let gone = || Status::unavailable("the replica's router is gone");
         let contact = self.with_contact(|contact| (contact.client.clone(), contact.lost.clone()));
         let (mut client, lost) = contact.ok_or_else(gone)?;

@@ -9,8 +9,8 @@ use redis::Script;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shardfleet_proto::{shard::PROTOCOL_VERSION, transport::Address};
 
-use super::Store;
-use crate::model::ModelKey;
+use super::store::Store;
+use crate::replica::ModelKey;
 
 static REGISTER: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("register.lua")));
 static SYNC: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("sync.lua")));
@@ -110,8 +110,9 @@ pub(super) struct Listing {
     pub draining: bool,
 }
 
+/// The leases that a router wants to keep, to release and to claim, by replica.
 #[derive(Default, Serialize)]
-pub(super) struct Wishes {
+pub(super) struct LeaseRequests {
     /// With their epochs.
     pub keep: HashMap<String, String>,
     pub release: Vec<String>,
@@ -134,11 +135,16 @@ type Records = BTreeMap<String, String>;
 
 impl Store {
     /// A router's heartbeat. Without an address, it leaves.
-    pub(super) async fn sync(&self, router: &str, address: Option<&Address>, wishes: &Wishes) -> Option<Snapshot> {
+    pub(super) async fn sync(
+        &self,
+        router: &str,
+        address: Option<&Address>,
+        requests: &LeaseRequests,
+    ) -> Option<Snapshot> {
         let record = address.map(|address| stamped(&RouterRecord { address: address.to_string() }));
         let mut call = SYNC.arg(self.key(""));
         call.arg(router).arg(record.unwrap_or_default()).arg(self.lease.as_millis() as u64);
-        call.arg(serde_json::json!(wishes).to_string());
+        call.arg(serde_json::json!(requests).to_string());
         let (settled, routers, shards, leases) = self.call(&call).await?;
         Some(Snapshot { settled, ..Snapshot::read(routers, shards, leases) })
     }

@@ -17,28 +17,28 @@ use shardfleet_proto::{
 use tonic::{Request, Response, Status, service::Routes};
 
 use super::wire;
-use crate::{Router, replica::Replica};
+use crate::{catalog::Catalog, replica::Replica};
 
 /// Bounds one message.
 const MOST_EVENTS: usize = 64;
 
 struct Service {
-    router: Router,
+    catalog: Arc<Catalog>,
     report_interval: Duration,
 }
 
-pub(super) fn routes(router: Router, report_interval: Duration) -> Routes {
-    Routes::new(PeerServer::new(Service { router, report_interval }).max_decoding_message_size(MAX_MESSAGE_BYTES))
+pub(super) fn routes(catalog: Arc<Catalog>, report_interval: Duration) -> Routes {
+    Routes::new(PeerServer::new(Service { catalog, report_interval }).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
-fn driven(router: &Router) -> BTreeMap<String, Arc<Replica>> {
-    let replicas = router.models().into_iter().flat_map(|model| model.replicas());
+fn driven(catalog: &Catalog) -> BTreeMap<String, Arc<Replica>> {
+    let replicas = catalog.replicas();
     replicas.filter(|replica| replica.engine().is_some()).map(|replica| (replica.id.clone(), replica)).collect()
 }
 
 impl Service {
     fn replica(&self, id: &str) -> Result<Arc<Replica>, Status> {
-        driven(&self.router).remove(id).ok_or_else(|| Status::unavailable("this router does not drive that replica"))
+        driven(&self.catalog).remove(id).ok_or_else(|| Status::unavailable("this router does not drive that replica"))
     }
 }
 
@@ -49,7 +49,7 @@ impl Peer for Service {
 
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
         let (WatchRequest { protocol_version, router: caller, expected }, id) =
-            (request.into_inner(), &self.router.0.id);
+            (request.into_inner(), &self.catalog.router_id);
         if protocol_version != PROTOCOL_VERSION {
             return Err(Status::failed_precondition(format!(
                 "router {caller} speaks protocol version {protocol_version} and router {id} {PROTOCOL_VERSION}"
@@ -58,13 +58,13 @@ impl Peer for Service {
         if expected != *id {
             return Err(Status::not_found(format!("router {id} has that address: give each its own --advertise")));
         }
-        let (mut changes, interval) = (self.router.0.changes.subscribe(), self.report_interval);
+        let (mut changes, interval) = (self.catalog.changes.subscribe(), self.report_interval);
         changes.mark_changed();
-        let reports = unfold((self.router.clone(), changes), move |(router, mut changes)| async move {
+        let reports = unfold((self.catalog.clone(), changes), move |(catalog, mut changes)| async move {
             _ = tokio::time::timeout(interval, changes.changed()).await;
-            let replicas = driven(&router).values().map(|replica| replica.report()).collect();
-            let report = Report { replicas, draining: router.is_draining() };
-            (!router.0.closing.is_cancelled()).then_some((Ok(report), (router, changes)))
+            let replicas = driven(&catalog).values().map(|replica| replica.report()).collect();
+            let report = Report { replicas, draining: catalog.is_draining() };
+            (!catalog.closing.is_cancelled()).then_some((Ok(report), (catalog, changes)))
         });
         Ok(Response::new(reports.boxed()))
     }
@@ -73,14 +73,14 @@ impl Peer for Service {
         let replica = self.replica(&request.get_ref().replica)?;
         let span = trace::serving("forward", request.metadata(), ("shardfleet.replica", &replica.id));
         let submission = wire::decode_submission(request.into_inner());
-        let stay = replica.submit(submission.ok_or_else(|| Status::invalid_argument("the sequence cannot run"))?);
-        let batches = unfold(Some((stay, span)), |open| async {
-            let (mut stay, span) = open?;
-            let mut events = vec![stay.next().await];
-            events.extend(std::iter::from_fn(|| stay.try_next()).take(MOST_EVENTS - 1));
+        let active = replica.submit(submission.ok_or_else(|| Status::invalid_argument("the sequence cannot run"))?);
+        let batches = unfold(Some((active, span)), |open| async {
+            let (mut active, span) = open?;
+            let mut events = vec![active.next().await];
+            events.extend(std::iter::from_fn(|| active.try_next()).take(MOST_EVENTS - 1));
             let goes_on = !events.iter().any(|event| event.is_last());
             let events = events.into_iter().map(wire::encode_event).collect();
-            Some((Ok(ForwardEvents { events }), goes_on.then_some((stay, span))))
+            Some((Ok(ForwardEvents { events }), goes_on.then_some((active, span))))
         });
         Ok(Response::new(batches.boxed()))
     }

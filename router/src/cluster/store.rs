@@ -8,7 +8,7 @@ use std::{
 use redis::{AsyncConnectionConfig, Client, ErrorKind, FromRedisValue, RedisResult, aio::MultiplexedConnection};
 use redis::{RedisError, ScriptInvocation};
 
-use crate::lock;
+use crate::sync::lock;
 
 /// Part of every key, and raised by any change to what they hold that an older release would misread.
 const FORMAT: u32 = 1;

@@ -1,16 +1,17 @@
 //! Submissions and events as they pass between routers.
 
-use std::sync::Arc;
-
-use shardfleet_proto::shard::{Advance, ForwardEvent, ForwardRequest, SamplingRules, forward_event::Kind};
+use shardfleet_proto::shard::{Advance, EncodeInput, ForwardEvent, ForwardRequest, forward_event::Kind, payload::Task};
 use shardfleet_scheduler::{Finish, Request, Resume};
 
-use crate::engine::{Event, Submission, Update, next_request_id};
+use crate::sequence::{Event, Payload, Scheduling, SequenceSpec, Submission, Update, next_request_id};
 
 pub(super) fn encode_submission(replica: &str, submission: Submission) -> ForwardRequest {
-    let Submission { id: _, fingerprint, tokens, second_segment, resume, rules, seed } = submission;
-    let Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole } = tokens;
+    let Submission { id: _, spec: SequenceSpec { scheduling, payload }, resume } = submission;
+    let Scheduling { fingerprint, request } = scheduling;
+    let Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole } = request;
     let Resume { output, scored, crashes } = resume;
+    // The other router may be of a release that reads only these.
+    let (rules, second_segment) = Payload::flatten(payload.to_wire());
     ForwardRequest {
         replica: replica.to_owned(),
         fingerprint,
@@ -21,13 +22,13 @@ pub(super) fn encode_submission(replica: &str, submission: Submission) -> Forwar
         priority: priority.into(),
         cache_salt,
         owner,
-        rules: Some(SamplingRules { seed, ..Arc::unwrap_or_clone(rules) }),
+        rules,
         output,
         scored: scored as u32,
         crashes,
         whole,
         second_segment,
-        payload: None,
+        payload: Some(payload.to_wire()),
     }
 }
 
@@ -39,24 +40,23 @@ pub(super) fn decode_submission(request: ForwardRequest) -> Option<Submission> {
     if scored >= prompt.len() || output.len() >= max_tokens.max(1) || (whole && max_tokens > 0) {
         return None;
     }
-    let (rules, priority) = (request.rules?, request.priority.try_into().ok()?);
-    Some(Submission {
-        id: next_request_id(),
-        fingerprint,
-        tokens: Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole },
-        second_segment: request.second_segment,
-        resume: Resume { output, scored, crashes },
-        seed: rules.seed,
-        rules: Arc::new(rules),
-    })
+    let task = match request.payload {
+        Some(payload) => payload.task?,
+        None if whole => Task::Encode(EncodeInput { second_segment: request.second_segment }),
+        None => Task::Generate(request.rules?),
+    };
+    let priority = request.priority.try_into().ok()?;
+    let request = Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole };
+    let spec = SequenceSpec { scheduling: Scheduling { fingerprint, request }, payload: task.into() };
+    Some(Submission { id: next_request_id(), spec, resume: Resume { output, scored, crashes } })
 }
 
 pub(super) fn encode_event(event: Event) -> ForwardEvent {
     let kind = match event {
         Event::Started => Kind::Started(true),
         Event::Advanced(Update { prompt_scores, token, row, finish, cached_tokens }) => Kind::Advance(Advance {
-            prompt_scores,
-            token,
+            prompt_scores: prompt_scores.into_iter().map(Into::into).collect(),
+            token: token.map(Into::into),
             row,
             ended_by_token: finish.map(|finish| finish == Finish::EndToken),
             cached_tokens: cached_tokens as u32,
@@ -73,8 +73,8 @@ pub(super) fn decode_event(event: ForwardEvent) -> Option<Event> {
         Kind::Started(_) => Event::Started,
         Kind::Advance(Advance { prompt_scores, token, row, ended_by_token, cached_tokens }) => {
             Event::Advanced(Update {
-                prompt_scores,
-                token,
+                prompt_scores: prompt_scores.into_iter().map(Into::into).collect(),
+                token: token.map(Into::into),
                 row,
                 finish: ended_by_token.map(|by_token| if by_token { Finish::EndToken } else { Finish::Length }),
                 cached_tokens: cached_tokens as usize,
@@ -84,4 +84,25 @@ pub(super) fn decode_event(event: ForwardEvent) -> Option<Event> {
         Kind::Stuck(problem) => Event::Stuck(problem),
         Kind::Poisonous(_) => Event::Poisonous,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sequence::{Group, SamplingParams};
+
+    #[test]
+    fn a_payload_reaches_a_router_of_either_release_whole() {
+        let generate = Payload::generate(SamplingParams { top_k: 5, ..SamplingParams::GREEDY }).with_seed(7);
+        for (payload, whole) in [(generate, false), (Payload::encode(Some(2)), true)] {
+            let request = Request { prompt: vec![1, 2, 3], whole, ..Request::default() };
+            let spec = SequenceSpec::new(&Group::default(), request, payload.clone());
+            let sent = encode_submission("r", Submission { id: next_request_id(), spec, resume: Resume::default() });
+            let flat_only = ForwardRequest { payload: None, ..sent.clone() };
+            let oneof_only = ForwardRequest { rules: None, second_segment: None, ..sent };
+            for received in [flat_only, oneof_only] {
+                assert_eq!(decode_submission(received).unwrap().spec.payload.to_wire(), payload.to_wire());
+            }
+        }
+    }
 }

@@ -4,6 +4,7 @@ use axum::{
     extract::{Path, rejection::PathRejection},
     http::{StatusCode, header},
     response::{IntoResponse, Redirect, Response},
+    routing::get,
 };
 
 /// Nothing inline runs and nothing is fetched elsewhere, so even markup that reached the page would be inert.
@@ -23,16 +24,20 @@ const FILES: &[(&str, &str, &str)] = &[
     ("admin.js", SCRIPT, include_str!("admin.js")),
 ];
 
-pub(crate) async fn page() -> Response {
+pub(crate) fn routes() -> axum::Router {
+    axum::Router::new().route("/ui", get(page)).route("/ui/", get(without_slash)).route("/ui/{file}", get(file))
+}
+
+async fn page() -> Response {
     serve("text/html; charset=utf-8", include_str!("index.html"))
 }
 
 /// The page's links are relative, so that it works under a proxy's prefix.
-pub(crate) async fn without_slash() -> Redirect {
+async fn without_slash() -> Redirect {
     Redirect::temporary("../ui")
 }
 
-pub(crate) async fn file(name: Result<Path<String>, PathRejection>) -> Response {
+async fn file(name: Result<Path<String>, PathRejection>) -> Response {
     match name.ok().and_then(|Path(name)| FILES.iter().find(|(known, ..)| *known == name)) {
         Some((_, kind, body)) => serve(kind, body),
         None => (StatusCode::NOT_FOUND, "the console has no such file").into_response(),

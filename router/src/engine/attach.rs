@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use shardfleet_proto::{
     shard::{
-        Attach, Attached, Group, Open, PROTOCOL_VERSION, RouterMessage, SamplingRules, Step, Work, router_message,
+        Attach, Attached, Group, Open, PROTOCOL_VERSION, RouterMessage, Step, Work, router_message,
         shard_client::ShardClient, shard_message,
     },
     transport::{Address, Connection, MAX_MESSAGE_BYTES},
@@ -19,6 +19,7 @@ use super::{
     link::{Link, Loss, Rank},
     wire,
 };
+use crate::sequence::Payload;
 
 /// A frozen shard's kernel still accepts connections.
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -71,7 +72,8 @@ async fn claim(address: &Address, connection: Connection, spec: &ReplicaSpec) ->
     match inbox.message().await.map_err(failed)?.and_then(|message| message.kind) {
         Some(shard_message::Kind::Attached(attached)) => {
             let (cost, device) = (attached.cost.unwrap_or_default(), attached.device.clone());
-            Ok((Rank { address: address.clone(), client, outbox, inbox, cost, device }, attached))
+            let reads_payload = attached.reads_payload;
+            Ok((Rank { address: address.clone(), client, outbox, inbox, cost, device, reads_payload }, attached))
         }
         _ => Err(Loss::Broken(format!("{address} did not accept the router's claim"))),
     }
@@ -120,9 +122,8 @@ fn catch_up(claims: &[(Rank, Attached)]) -> Result<(u64, Duration), Loss> {
 
 /// Generates one token, or an encoder's row, away from any client's request, and leaves no sequence open.
 async fn probe(link: &mut Link, backlog: Duration) -> Result<(), Loss> {
-    let rules = SamplingRules { repetition_penalty: 1.0, top_p: 1.0, typical_p: 1.0, ..Default::default() };
-    let open = Some(Open { tokens: vec![0], prompt_length: 1, rules: Some(rules), ..Open::default() });
-    let sample = link.group().row_width == 0;
+    let (payload, sample) = Payload::probe(link.group());
+    let open = Some(Open { tokens: vec![0], prompt_length: 1, payload: Some(payload.to_wire()), ..Open::default() });
     let work = Work { sequence: PROBE, open, new_blocks: vec![0], start: 0, count: 1, sample, ..Work::default() };
     link.send(Step { work: vec![work], ..Default::default() });
     link.extend_deadline(backlog);

@@ -24,6 +24,8 @@ use tokio::{
 };
 use tonic::{Code, Status, Streaming};
 
+use super::wire;
+
 /// A step may take this many times its expected time, on top of `step_timeout`.
 const SLOWDOWN_ALLOWED: f64 = 10.0;
 /// The router waits this much longer than a shard, whose own report of a missed deadline says more.
@@ -65,6 +67,7 @@ pub(super) struct Rank {
     pub inbox: Streaming<ShardMessage>,
     pub cost: StepCost,
     pub device: String,
+    pub reads_payload: bool,
 }
 
 impl Rank {
@@ -125,6 +128,9 @@ impl Link {
 
     /// Gives `step` its id and deadline, and sends it to every rank.
     pub fn send(&mut self, mut step: Step) {
+        if !self.ranks.iter().all(|rank| rank.reads_payload) {
+            wire::flatten_payloads(&mut step);
+        }
         let expected = self.ranks.iter().map(|rank| expected_seconds(&rank.cost, &step)).fold(0.0, f64::max);
         let seconds = self.step_timeout.as_secs_f64() + SLOWDOWN_ALLOWED * expected;
         step.deadline_ms = ((seconds * 1e3) as u32).max(1);

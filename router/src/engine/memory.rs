@@ -9,21 +9,21 @@ use shardfleet_proto::{
 };
 use tokio::time::timeout;
 
-use super::{Board, ReplicaSpec};
-use crate::lock;
+use super::{ReplicaSpec, Shared};
+use crate::sync::lock;
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
-/// Keeps `board.memory` fresh while the replica is ready, and empty while it is not.
-pub(super) async fn watch(spec: &ReplicaSpec, board: &Board) -> Infallible {
-    let mut status = board.status.subscribe();
+/// Keeps `shared.memory` fresh while the replica is ready, and empty while it is not.
+pub(super) async fn watch(spec: &ReplicaSpec, shared: &Shared) -> Infallible {
+    let mut status = shared.status.subscribe();
     loop {
-        // The sender lives in the board, so waiting cannot fail.
+        // The sender lives in the shared, so waiting cannot fail.
         _ = status.wait_for(|now| now.state.is_ready()).await;
         let answers = join_all(spec.shards.iter().map(|shard| timeout(INTERVAL, ask(spec, shard)))).await;
-        *lock(&board.memory) = answers.into_iter().flatten().flatten().collect();
+        *lock(&shared.memory) = answers.into_iter().flatten().flatten().collect();
         if timeout(INTERVAL, status.wait_for(|now| !now.state.is_ready())).await.is_ok() {
-            lock(&board.memory).clear();
+            lock(&shared.memory).clear();
         }
     }
 }

@@ -7,30 +7,34 @@
 //! submission and one cancellation, and receives at most one update for each of its tokens.
 
 mod attach;
-mod jobs;
 mod link;
 mod memory;
 mod prepare;
-mod task;
+mod pump;
+mod sequences;
+mod state;
 mod wire;
 
 use std::{
-    sync::{
-        Arc, Mutex, MutexGuard,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
 use shardfleet_proto::{
-    shard::{DeviceMemory, Group, ReplicaReport, SamplingRules, ScoredToken, shard_client::ShardClient},
+    shard::{DeviceMemory, Group, ReplicaReport, shard_client::ShardClient},
     transport::{Address, ClusterToken, Connection},
 };
-use shardfleet_scheduler::{Finish, Load, Request, RequestId, Resume};
+use shardfleet_scheduler::{Load, RequestId};
+pub(crate) use state::State;
 use tokio::sync::{mpsc, watch};
 use tracing::Instrument;
 
-use crate::{front::unix_seconds, lock, telemetry::ReplicaTally};
+use crate::{
+    clock::unix_seconds,
+    sequence::{Event, Submission},
+    sync::lock,
+    telemetry::ReplicaMetrics,
+};
 
 /// How to reach a group of shards, and how long to wait for it.
 #[derive(Clone, Debug)]
@@ -44,71 +48,6 @@ pub struct ReplicaSpec {
     pub step_timeout: Duration,
     /// How long a group may be away before it counts as down.
     pub restart_timeout: Duration,
-}
-
-/// What a replica is doing. All but `Ready` fail `/health`; the text is what a refused client reads.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub(crate) enum State {
-    #[error("the model is starting")]
-    Starting,
-    #[error("the model is ready")]
-    Ready,
-    /// Requests wait, new ones too.
-    #[error("the model's shards are restarting: {0}")]
-    Restarting(String),
-    #[error("the model's shards did not come back within --restart-timeout: {0}")]
-    Down(String),
-    #[error("this router is fenced: another with a higher or equal --epoch has taken the shards: {0}")]
-    Fenced(String),
-    /// Only an operator can cure it.
-    #[error("the model's shards cannot be used: {0}")]
-    Refused(String),
-    /// For good.
-    #[error("{0}")]
-    Failed(String),
-    /// One of the last four, in the words of the router that drives it.
-    #[error("{0}")]
-    Reported(String),
-}
-
-impl State {
-    pub fn is_ready(&self) -> bool {
-        *self == Self::Ready
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Starting => "starting",
-            Self::Ready => "ready",
-            Self::Restarting(_) => "restarting",
-            Self::Down(_) | Self::Reported(_) => "down",
-            Self::Fenced(_) => "fenced",
-            Self::Refused(_) => "refused",
-            Self::Failed(_) => "failed",
-        }
-    }
-
-    /// How far it is from serving; 0 is ready.
-    pub fn distance(&self) -> u8 {
-        match self {
-            Self::Ready => 0,
-            Self::Restarting(_) => 1,
-            Self::Starting => 2,
-            Self::Down(_) | Self::Fenced(_) | Self::Reported(_) => 3,
-            Self::Refused(_) | Self::Failed(_) => 4,
-        }
-    }
-
-    /// The state that another router has reported by its name and text.
-    pub fn reported(name: &str, text: Option<String>) -> Self {
-        let text = text.unwrap_or_default();
-        match name {
-            "ready" => Self::Ready,
-            "starting" => Self::Starting,
-            "restarting" => Self::Restarting(text.split_once(": ").map_or("", |(_, cause)| cause).to_owned()),
-            _ => Self::Reported(text),
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -138,57 +77,6 @@ pub(crate) struct Stats {
     pub wanted: Duration,
 }
 
-/// Ids rise over the whole process, so a request keeps its place in the order when it changes replica.
-pub(crate) fn next_request_id() -> RequestId {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    RequestId(NEXT.fetch_add(1, Ordering::Relaxed))
-}
-
-/// A sequence, as a replica is given it.
-pub(crate) struct Submission {
-    pub id: RequestId,
-    /// Of the group that it was validated against.
-    pub fingerprint: String,
-    pub tokens: Request,
-    /// For an encoder, where the second text of a pair starts.
-    pub second_segment: Option<u32>,
-    pub resume: Resume,
-    pub rules: Arc<SamplingRules>,
-    /// In place of the one in `rules`, which choices share.
-    pub seed: u64,
-}
-
-/// What a step gave a request.
-pub(crate) struct Update {
-    pub prompt_scores: Vec<ScoredToken>,
-    pub token: Option<ScoredToken>,
-    /// What an encoder made of it.
-    pub row: Vec<f32>,
-    pub finish: Option<Finish>,
-    pub cached_tokens: usize,
-}
-
-/// What becomes of a submission.
-pub(crate) enum Event {
-    /// It has left the queue.
-    Started,
-    Advanced(Update),
-    /// It must go on elsewhere. It is implicated if it had work in flight when the shards failed.
-    Lost {
-        implicated: bool,
-    },
-    /// Its grammar cannot go on, for this reason.
-    Stuck(String),
-    /// It keeps crashing the shards.
-    Poisonous,
-}
-
-impl Event {
-    pub fn is_last(&self) -> bool {
-        !matches!(self, Self::Started | Self::Advanced(Update { finish: None, .. }))
-    }
-}
-
 type Events = mpsc::UnboundedSender<Event>;
 
 enum Command {
@@ -197,18 +85,18 @@ enum Command {
     Stop,
 }
 
-/// What the task publishes.
-struct Board {
+/// What the task publishes, and its handle reads.
+struct Shared {
     status: watch::Sender<Status>,
     stats: Mutex<Stats>,
     /// What went wrong last, and when.
     last_failure: Mutex<Option<(String, u64)>>,
     changes: watch::Sender<()>,
     memory: Mutex<Vec<DeviceMemory>>,
-    tally: Arc<ReplicaTally>,
+    metrics: Arc<ReplicaMetrics>,
 }
 
-impl Board {
+impl Shared {
     fn state(&self) -> State {
         self.status.borrow().state.clone()
     }
@@ -238,7 +126,7 @@ impl Board {
 
 pub(crate) struct Engine {
     commands: mpsc::UnboundedSender<Command>,
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     epoch: u64,
 }
 
@@ -251,50 +139,50 @@ impl Engine {
         spec: ReplicaSpec,
         leased: bool,
         changes: watch::Sender<()>,
-        tally: Arc<ReplicaTally>,
+        metrics: Arc<ReplicaMetrics>,
     ) -> Self {
         let status =
             Status { state: State::Starting, group: None, shards: Vec::new(), devices: Vec::new(), leader: None };
         let (status, epoch) = (watch::Sender::new(status), spec.epoch);
         let (stats, last_failure, memory) = Default::default();
-        let board = Arc::new(Board { status, stats, last_failure, changes, memory, tally });
+        let shared = Arc::new(Shared { status, stats, last_failure, changes, memory, metrics });
         let (commands, inbox) = mpsc::unbounded_channel();
-        let task = task::Task::new(spec, leased, inbox, board.clone());
+        let task = pump::Pump::new(spec, leased, inbox, shared.clone());
         tokio::spawn(task.run().instrument(tracing::info_span!("engine", model, replica)));
-        Self { commands, board, epoch }
+        Self { commands, shared, epoch }
     }
 
     pub fn state(&self) -> State {
-        self.board.state()
+        self.shared.state()
     }
 
     /// With the group attached last.
     pub fn state_and_group(&self) -> (State, Option<Arc<Group>>) {
-        let status = self.board.status.borrow();
+        let status = self.shared.status.borrow();
         (status.state.clone(), status.group.clone())
     }
 
     pub fn stats(&self) -> Stats {
-        *self.board.stats()
+        *self.shared.stats()
     }
 
     pub fn memory(&self) -> Vec<DeviceMemory> {
-        lock(&self.board.memory).clone()
+        lock(&self.shared.memory).clone()
     }
 
     /// The part of a replica's report that only its engine knows.
     pub fn report(&self) -> ReplicaReport {
         let Stats { load, steps, restarts, tokens_drafted, drafts_accepted, busy, wanted, .. } = self.stats();
-        let (last_failure, last_failure_time) = lock(&self.board.last_failure).clone().unzip();
+        let (last_failure, last_failure_time) = lock(&self.shared.last_failure).clone().unzip();
         // Borrowed once: a second borrow would wait behind a change of state that waits for the first.
         let (shards, devices) = {
-            let status = self.board.status.borrow();
+            let status = self.shared.status.borrow();
             (status.shards.iter().map(Address::to_string).collect(), status.devices.clone())
         };
         ReplicaReport {
             shards,
             memory: self.memory(),
-            traffic: Some(self.board.tally.traffic()),
+            traffic: Some(self.shared.metrics.traffic()),
             devices,
             epoch: self.epoch,
             restarts,
@@ -314,32 +202,32 @@ impl Engine {
     }
 
     pub fn note_failure(&self, cause: String) {
-        *lock(&self.board.last_failure) = Some((cause, unix_seconds()));
+        *lock(&self.shared.last_failure) = Some((cause, unix_seconds()));
     }
 
-    pub fn submit(&self, submission: Submission) -> Ticket {
-        let (id, (events, mut ticket)) = (submission.id, Ticket::detached());
-        // If the task has ended, the sender is dropped here and the ticket reports a loss.
+    pub fn submit(&self, submission: Submission) -> EventStream {
+        let (id, (events, mut stream)) = (submission.id, EventStream::detached());
+        // If the task has ended, the sender is dropped here and the stream reports a loss.
         _ = self.commands.send(Command::Submit(Box::new(submission), events));
-        ticket.cancel = Some((id, self.commands.clone()));
-        ticket
+        stream.cancel = Some((id, self.commands.clone()));
+        stream
     }
 
     /// Ends the task, which loses every request.
     pub fn stop(&self, reason: String) {
-        self.board.set_state(State::Failed(reason));
+        self.shared.set_state(State::Failed(reason));
         _ = self.commands.send(Command::Stop);
     }
 }
 
-/// A submitted request. Dropping it cancels the request.
-pub(crate) struct Ticket {
+/// The events of a submitted sequence. Dropping it cancels the sequence.
+pub(crate) struct EventStream {
     events: mpsc::UnboundedReceiver<Event>,
     cancel: Option<(RequestId, mpsc::UnboundedSender<Command>)>,
 }
 
-impl Ticket {
-    /// A ticket that no engine knows, and its sender. A sender that is dropped early counts as a loss.
+impl EventStream {
+    /// A stream that no engine knows, and its sender. A sender that is dropped early counts as a loss.
     pub fn detached() -> (Events, Self) {
         let (sender, events) = mpsc::unbounded_channel();
         (sender, Self { events, cancel: None })
@@ -356,7 +244,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for EventStream {
     fn drop(&mut self) {
         if let Some((id, commands)) = &self.cancel {
             _ = commands.send(Command::Cancel(*id));
@@ -372,13 +260,14 @@ mod tests {
     fn reports_and_changes_of_state_do_not_deadlock() {
         let status =
             Status { state: State::Starting, group: None, shards: Vec::new(), devices: Vec::new(), leader: None };
-        let (status, tally) = (watch::Sender::new(status), ReplicaTally::new(Arc::default()));
+        let (status, metrics) = (watch::Sender::new(status), ReplicaMetrics::new(Arc::default()));
         let (stats, last_failure, changes, memory) = Default::default();
-        let board = Arc::new(Board { status, stats, last_failure, changes, memory, tally });
-        let engine = Arc::new(Engine { commands: mpsc::unbounded_channel().0, board, epoch: 0 });
+        let shared = Arc::new(Shared { status, stats, last_failure, changes, memory, metrics });
+        let engine = Arc::new(Engine { commands: mpsc::unbounded_channel().0, shared, epoch: 0 });
 
         let (done, finished) = std::sync::mpsc::channel();
-        let actions: [fn(&Engine); 2] = [|engine| drop(engine.report()), |engine| engine.board.set_state(State::Ready)];
+        let actions: [fn(&Engine); 2] =
+            [|engine| drop(engine.report()), |engine| engine.shared.set_state(State::Ready)];
         for action in actions {
             let (engine, done) = (engine.clone(), done.clone());
             std::thread::spawn(move || {

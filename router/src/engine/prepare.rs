@@ -15,7 +15,7 @@ impl Engine {
     /// The shard's own answer, or UNAVAILABLE if it is lost first.
     pub async fn prepare(&self, grammar: Grammar) -> Result<(), Status> {
         let lost = || Status::unavailable("the shards were lost");
-        let mut status = self.board.status.subscribe();
+        let mut status = self.shared.status.subscribe();
         let mut leader = status.borrow().leader.clone().ok_or_else(lost)?;
         tokio::select! {
             outcome = timeout(CALL_TIMEOUT, leader.prepare(grammar)) => outcome.map_err(|_| lost())?.map(drop),

@@ -3,6 +3,8 @@
 use shardfleet_proto::shard::{self, Group, ScoredToken, SequenceResult, StepResult};
 use shardfleet_scheduler::{Limits, RequestId, Step};
 
+use crate::sequence::Payload;
+
 pub(super) fn limits(group: &Group) -> Limits {
     Limits {
         block_size: group.block_size as usize,
@@ -14,15 +16,14 @@ pub(super) fn limits(group: &Group) -> Limits {
 }
 
 /// Moves the tokens of new sequences out of `step`. The link sets the id and the deadline.
-///
-/// `opening` gives what the scheduler does not know of a new sequence.
-pub(super) fn encode_step(step: &mut Step, mut opening: impl FnMut(RequestId) -> shard::Open) -> shard::Step {
+pub(super) fn encode_step(step: &mut Step, mut payload: impl FnMut(RequestId) -> shard::Payload) -> shard::Step {
     let work = step.work.iter_mut().map(|work| shard::Work {
         sequence: work.sequence.0,
         open: work.open.take().map(|open| shard::Open {
             tokens: open.tokens,
             prompt_length: open.prompt_length as u32,
-            ..opening(work.request)
+            payload: Some(payload(work.request)),
+            ..shard::Open::default()
         }),
         new_blocks: work.new_blocks.iter().map(|block| block.0).collect(),
         start: work.start as u32,
@@ -32,6 +33,13 @@ pub(super) fn encode_step(step: &mut Step, mut opening: impl FnMut(RequestId) ->
         draft: work.draft.clone(),
     });
     shard::Step { work: work.collect(), release: step.release.iter().map(|id| id.0).collect(), ..Default::default() }
+}
+
+/// Rewrites a step for shards that know no `payload`.
+pub(super) fn flatten_payloads(step: &mut shard::Step) {
+    for open in step.work.iter_mut().filter_map(|work| work.open.as_mut()) {
+        (open.rules, open.second_segment) = Payload::flatten(open.payload.take().unwrap_or_default());
+    }
 }
 
 /// One result for each work item, holding exactly what that item asked for. Beside an error, the token is void.

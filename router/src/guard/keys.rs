@@ -6,7 +6,8 @@ use axum::http::HeaderValue;
 use ring::digest::{Digest, SHA256, digest};
 use subtle::{Choice, ConstantTimeEq};
 
-use super::{Admin, Caller, reload::Reloading};
+use super::reload::Reloading;
+use crate::context::{Admin, Caller};
 
 const FORM: &str = "a key is printable ASCII, without spaces, commas or quotes, and not empty";
 
@@ -53,7 +54,6 @@ impl Keys {
                 Some(_) => Admin::Unknown,
             },
             server_has_keys: needs_key || self.admin.is_some(),
-            ..Caller::default()
         };
         (caller, known.is_some() || !needs_key)
     }

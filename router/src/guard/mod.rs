@@ -1,7 +1,6 @@
 //! What stands between the port and the APIs. The layers wrap every route and RPC alike, so a new one is guarded
-//! without anyone remembering to.
+//! without anyone remembering to. They give each request the [`RequestContext`] that its handler passes down.
 
-mod caller;
 mod keys;
 mod reload;
 mod tls;
@@ -9,25 +8,39 @@ mod tls;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use axum::{
-    Json,
     body::Body,
     extract::{Request, State},
     http::{HeaderName, HeaderValue, Method, StatusCode, header},
     middleware::{Next, from_fn, from_fn_with_state},
-    response::{IntoResponse, Response},
+    response::Response,
 };
 use http_body_util::BodyExt;
-use serde_json::json;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-pub(crate) use self::caller::{Admin, Caller};
 use self::keys::Keys;
-use crate::{Router, telemetry};
+use crate::{
+    context::RequestContext,
+    sync::lock,
+    telemetry::{MetricsRegistry, RequestRecord},
+};
 
-pub(crate) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// Writes a refusal, from its status, its kind and its message.
+pub(crate) type Refuse = fn(StatusCode, &str, &str) -> Response;
+/// Chooses the shape of error that a request's client understands.
+pub(crate) type RefuserOf = fn(&Request) -> Refuse;
+
+/// Where requests are recorded.
+#[derive(Clone)]
+pub(crate) struct Recording {
+    pub metrics: Arc<MetricsRegistry>,
+    /// Whether each gets a log line.
+    pub is_logged: bool,
+}
 
 /// How the port is protected. The default asks for no key, speaks plain HTTP and allows no other origin.
 #[derive(Clone, Default)]
@@ -66,15 +79,15 @@ impl Guards {
     }
 
     /// The last layer added is the first that a request meets.
-    pub(crate) fn around(&self, mut routes: axum::Router, router: Router) -> axum::Router {
+    pub(crate) fn around(&self, mut routes: axum::Router, refuser: RefuserOf, recording: Recording) -> axum::Router {
         if let Some(timeout) = self.read_timeout {
-            routes = routes.layer(from_fn_with_state(timeout, limit_body_time));
+            routes = routes.layer(from_fn_with_state((timeout, refuser), limit_body_time));
         }
-        routes = routes.layer(from_fn_with_state(self.keys.clone(), require_key));
+        routes = routes.layer(from_fn_with_state((self.keys.clone(), refuser), require_key));
         if let Some(cors) = &self.cors {
             routes = routes.layer(cors.clone());
         }
-        routes.layer(from_fn_with_state(router, telemetry::observe)).layer(from_fn(identify))
+        routes.layer(from_fn_with_state(recording, record)).layer(from_fn(identify))
     }
 }
 
@@ -110,6 +123,19 @@ async fn identify(mut request: Request, next: Next) -> Response {
     response
 }
 
+/// Records every request that asks for work. Probes, scrapes and the console's polls would drown those out.
+async fn record(State(recording): State<Recording>, mut request: Request, next: Next) -> Response {
+    if !matches!(*request.method(), Method::POST | Method::DELETE) || request.uri().path().starts_with("/grpc.") {
+        return next.run(request).await;
+    }
+    let id = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).unwrap_or_default();
+    let record = RequestRecord::open(&request, id, &recording.metrics, recording.is_logged);
+    request.extensions_mut().insert(record.clone());
+    let response = next.run(request).await;
+    record.answered(&response);
+    response
+}
+
 /// Probes and scrapes come from load balancers and orchestrators, which hold no key. Xinference's client asks whether to
 /// send one, and the console's files must load before it can ask for one.
 fn is_open(request: &Request) -> bool {
@@ -123,23 +149,32 @@ fn is_open(request: &Request) -> bool {
     }
 }
 
-async fn require_key(State(keys): State<Arc<Keys>>, request: Request, next: Next) -> Response {
+async fn require_key(
+    State((keys, refuser)): State<(Arc<Keys>, RefuserOf)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let (caller, is_admitted) = keys.identify(request.headers().get(header::AUTHORIZATION));
     if is_admitted || is_open(&request) {
-        let headers = caller.reply_headers.clone();
-        let mut response = caller.during(next.run(request)).await;
-        response.headers_mut().extend(std::mem::take(&mut *crate::lock(&headers)));
+        let (record, headers) = (request.extensions_mut().remove().unwrap_or_default(), Arc::default());
+        request.extensions_mut().insert(RequestContext { caller, record, reply_headers: Arc::clone(&headers) });
+        let mut response = next.run(request).await;
+        response.headers_mut().extend(std::mem::take(&mut *lock(&headers)));
         return response;
     }
     let message = "a valid API key is needed: send the header `Authorization: Bearer KEY`";
-    let mut refusal = Dialect::of(&request).refuse(StatusCode::UNAUTHORIZED, "authentication_error", message);
+    let mut refusal = refuser(&request)(StatusCode::UNAUTHORIZED, "authentication_error", message);
     refusal.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     refusal
 }
 
 /// Bounds the time for a whole body, however steadily it trickles. The handler's own time is not counted.
-async fn limit_body_time(State(timeout): State<Duration>, request: Request, next: Next) -> Response {
-    let (dialect, read) = (Dialect::of(&request), CancellationToken::new());
+async fn limit_body_time(
+    State((timeout, refuser)): State<(Duration, RefuserOf)>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (refuse, read) = (refuser(&request), CancellationToken::new());
     let dropped_with_body = read.clone().drop_guard();
     let request = request.map(|body| {
         Body::new(body.map_err(move |error| {
@@ -152,52 +187,7 @@ async fn limit_body_time(State(timeout): State<Duration>, request: Request, next
         Err(_) = tokio::time::timeout(timeout, read.cancelled()) => {
             let seconds = timeout.as_secs_f32();
             let message = format!("the request body took over {seconds} s to arrive: send it faster, or raise --read-timeout");
-            dialect.refuse(StatusCode::REQUEST_TIMEOUT, "timeout", &message)
+            refuse(StatusCode::REQUEST_TIMEOUT, "timeout", &message)
         }
-    }
-}
-
-/// The shape of error that a request's client understands.
-#[derive(Clone, Copy)]
-enum Dialect {
-    Grpc,
-    OpenAi,
-    Tgi,
-}
-
-impl Dialect {
-    fn of(request: &Request) -> Self {
-        let path = request.uri().path();
-        match request.headers().get(header::CONTENT_TYPE) {
-            Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => Self::Grpc,
-            _ if path.starts_with("/v1/") || path == "/v2/rerank" => Self::OpenAi,
-            _ => Self::Tgi,
-        }
-    }
-
-    fn refuse(self, status: StatusCode, kind: &str, message: &str) -> Response {
-        let body = match self {
-            Self::Grpc if status == StatusCode::UNAUTHORIZED => {
-                return tonic::Status::unauthenticated(message).into_http();
-            }
-            Self::Grpc => return tonic::Status::deadline_exceeded(message).into_http(),
-            Self::OpenAi => json!({"error": {"message": message, "type": kind, "param": null, "code": null}}),
-            Self::Tgi => json!({"error": message, "error_type": kind}),
-        };
-        (status, Json(body)).into_response()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_rerank_route_is_refused_in_the_shape_of_its_other_errors() {
-        let is_openai = |path: &str| {
-            let request = axum::http::Request::post(path).body(Body::empty()).unwrap();
-            matches!(Dialect::of(&request), Dialect::OpenAi)
-        };
-        assert_eq!(["/v1/rerank", "/v2/rerank", "/rerank"].map(is_openai), [true, true, false]);
     }
 }

@@ -12,13 +12,14 @@ use shardfleet_scheduler::{RequestId, Resume};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 
-use super::{Replica, Stay};
+use super::{
+    handle::{ActiveSequence, Replica},
+    set::{Placement, ReplicaSet},
+};
 use crate::{
-    engine::{Event, Submission, Update, next_request_id},
     error::Error,
-    model::{Model, Placement},
-    request::ValidRequest,
-    telemetry::Legs,
+    sequence::{Event, Grammar, Scheduling, SequenceSpec, Submission, Update, next_request_id},
+    telemetry::{RequestRecord, SequenceSpans},
 };
 
 /// How long a replica that has just lost a sequence is passed over: its state may not show the loss yet.
@@ -28,50 +29,67 @@ const PREPARE_ATTEMPTS: usize = 3;
 /// Long enough for an engine to notice that its shard is gone.
 const PREPARE_PAUSE: Duration = Duration::from_millis(250);
 
+/// A grammar that has been compiled, and the field that it was given in.
+pub(crate) struct PreparedGrammar {
+    replica: Arc<Replica>,
+    field: &'static str,
+}
+
 /// Dropping it cancels the sequence.
 pub(crate) struct Flight {
-    model: Arc<Model>,
+    replicas: Arc<ReplicaSet>,
     id: RequestId,
-    request: ValidRequest,
+    spec: SequenceSpec,
     resume: Resume,
-    stay: Option<Stay>,
+    active: Option<ActiveSequence>,
     shunned: Vec<Arc<Replica>>,
     /// Where its grammar was compiled.
     preferred: Option<Arc<Replica>>,
+    /// The field to blame if its grammar fails on the way.
+    grammar_field: &'static str,
     /// From its first replica, since what it recomputes later is no saving to report.
     cached_tokens: Option<usize>,
     /// When it first left a queue.
     started: Option<Instant>,
     /// What arrived while only the start was awaited.
     early: Option<Update>,
-    legs: Legs,
+    spans: SequenceSpans,
 }
 
 impl Flight {
     /// Nothing runs until it is launched or read.
-    pub fn new(model: Arc<Model>, request: ValidRequest, preferred: Option<Arc<Replica>>) -> Self {
+    pub fn new(
+        replicas: Arc<ReplicaSet>,
+        spec: SequenceSpec,
+        grammar: Option<&PreparedGrammar>,
+        record: RequestRecord,
+    ) -> Self {
         Self {
-            model,
+            replicas,
             id: next_request_id(),
-            request,
+            spec,
             resume: Resume::default(),
-            stay: None,
+            active: None,
             shunned: Vec::new(),
-            preferred,
+            preferred: grammar.map(|grammar| grammar.replica.clone()),
+            grammar_field: grammar.map_or("", |grammar| grammar.field),
             cached_tokens: None,
             started: None,
             early: None,
-            legs: Legs::new(),
+            spans: SequenceSpans::new(record),
         }
     }
 
-    /// Has the request's grammar, if any, compiled on the replica that should run it, and returns that replica.
-    pub async fn prepare(model: &Model, request: &ValidRequest) -> Result<Option<Arc<Replica>>, Error> {
-        let (Some(grammar), field) = (&request.rules.grammar, request.grammar_field) else { return Ok(None) };
+    /// Has a grammar compiled on the replica that should run its sequence.
+    pub async fn prepare(
+        replicas: &ReplicaSet,
+        scheduling: &Scheduling,
+        (field, grammar): (&'static str, Grammar),
+    ) -> Result<PreparedGrammar, Error> {
         for _ in 0..PREPARE_ATTEMPTS {
-            let replica = find(model, request, &mut Vec::new()).await?;
-            match replica.prepare(grammar.clone()).await {
-                Ok(()) => return Ok(Some(replica)),
+            let replica = find(replicas, scheduling, &mut Vec::new()).await?;
+            match replica.prepare(grammar.clone().into()).await {
+                Ok(()) => return Ok(PreparedGrammar { replica, field }),
                 Err(refusal) if refusal.code() == Code::InvalidArgument => {
                     return Err(Error::invalid(field, refusal.message()));
                 }
@@ -89,7 +107,7 @@ impl Flight {
     pub fn launch(&mut self) {
         if let Some(replica) = self.preferred.take() {
             self.submit(&replica);
-        } else if let Placement::On(replica) = self.model.place(&self.request, &[]) {
+        } else if let Placement::On(replica) = self.replicas.place(&self.spec.scheduling, &[]) {
             self.submit(&replica);
         }
     }
@@ -122,39 +140,31 @@ impl Flight {
 
     /// An update that is already waiting.
     pub fn try_next(&mut self) -> Option<Result<Update, Error>> {
-        let event = self.stay.as_mut()?.try_next()?;
+        let event = self.active.as_mut()?.try_next()?;
         self.absorb(event)
     }
 
     async fn next_event(&mut self) -> Result<Event, Error> {
         loop {
-            if let Some(stay) = &mut self.stay {
-                return Ok(stay.next().await);
+            if let Some(active) = &mut self.active {
+                return Ok(active.next().await);
             }
             // Boxed, so that every open stream does not carry room for a wait that few ever have.
-            let replica = Box::pin(find(&self.model, &self.request, &mut self.shunned)).await?;
+            let replica = Box::pin(find(&self.replicas, &self.spec.scheduling, &mut self.shunned)).await?;
             self.submit(&replica);
         }
     }
 
     fn submit(&mut self, replica: &Arc<Replica>) {
-        let ValidRequest { group, tokens, second_segment, rules, seed, .. } = &self.request;
         tracing::debug!(
             request = self.id.0,
             replica = replica.id,
             resumed = self.resume.output.len(),
             "chose a replica"
         );
-        let _traced = self.legs.submitted(replica);
-        self.stay = Some(replica.submit(Submission {
-            id: self.id,
-            fingerprint: group.fingerprint.clone(),
-            tokens: tokens.clone(),
-            second_segment: *second_segment,
-            resume: self.resume.clone(),
-            rules: rules.clone(),
-            seed: *seed,
-        }));
+        let _traced = self.spans.submitted(&replica.id, &replica.metrics);
+        self.active =
+            Some(replica.submit(Submission { id: self.id, spec: self.spec.clone(), resume: self.resume.clone() }));
     }
 
     /// What the reader should hear of an event, if anything.
@@ -163,25 +173,25 @@ impl Flight {
             Event::Started => {
                 self.started.get_or_insert_with(Instant::now);
                 self.shunned.clear();
-                self.legs.started();
+                self.spans.started();
                 None
             }
             Event::Advanced(update) => {
                 if let Some(token) = &update.token {
                     self.resume.output.push(token.id);
-                    self.legs.token();
+                    self.spans.token();
                 }
                 self.resume.scored += update.prompt_scores.len();
                 self.resume.crashes = 0;
                 Some(Ok(Update { cached_tokens: *self.cached_tokens.get_or_insert(update.cached_tokens), ..update }))
             }
             Event::Lost { implicated } => {
-                self.legs.lost();
+                self.spans.lost();
                 self.resume.crashes += u32::from(implicated);
-                self.shunned.extend(self.stay.take().map(|stay| stay.replica.clone()));
+                self.shunned.extend(self.active.take().map(|active| active.replica.clone()));
                 None
             }
-            Event::Stuck(problem) => Some(Err(Error::invalid(self.request.grammar_field, problem))),
+            Event::Stuck(problem) => Some(Err(Error::invalid(self.grammar_field, problem))),
             Event::Poisonous => Some(Err(Error::Failed(
                 "this request crashed the model's shards twice while running alone: see the server's log".into(),
             ))),
@@ -189,18 +199,22 @@ impl Flight {
     }
 }
 
-/// A ready replica that can run `request`. It waits for one for up to `--restart-timeout`.
-async fn find(model: &Model, request: &ValidRequest, shunned: &mut Vec<Arc<Replica>>) -> Result<Arc<Replica>, Error> {
+/// A ready replica that can run the sequence. It waits for one for up to `--restart-timeout`.
+async fn find(
+    replicas: &ReplicaSet,
+    scheduling: &Scheduling,
+    shunned: &mut Vec<Arc<Replica>>,
+) -> Result<Arc<Replica>, Error> {
     let search = async {
-        let (mut changes, mut _waiter) = (model.changes.subscribe(), None);
+        let (mut changes, mut _waiter) = (replicas.changes.subscribe(), None);
         loop {
-            match model.place(request, shunned) {
+            match replicas.place(scheduling, shunned) {
                 Placement::On(replica) => return Ok(replica),
                 Placement::Nowhere(error) => return Err(error),
                 Placement::Later(expected) => _waiter = expected.map(|replica| replica.wait_for_return()),
             }
             if shunned.is_empty() {
-                // The sender lives in the model, so waiting cannot fail.
+                // The sender lives in the set, so waiting cannot fail.
                 _ = changes.changed().await;
             } else {
                 sleep(SHUN).await;
@@ -210,5 +224,5 @@ async fn find(model: &Model, request: &ValidRequest, shunned: &mut Vec<Arc<Repli
     };
     let late =
         "no replica with the weights and precision that this request began on came back within --restart-timeout";
-    timeout(model.restart_timeout, search).await.unwrap_or_else(|_| Err(Error::Unavailable(late.into())))
+    timeout(replicas.restart_timeout, search).await.unwrap_or_else(|_| Err(Error::Unavailable(late.into())))
 }

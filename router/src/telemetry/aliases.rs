@@ -3,13 +3,10 @@
 //! Each has one series for a model, since Kubernetes' endpoint picker takes one and does not add them up.
 
 use super::{
-    Kind, Sink,
-    families::{
-        ModelView,
-        Read::{self, Counter, Gauge, Histogram},
-        Snapshot,
-    },
-    tally::{FINISHES, Outcome, PHASES},
+    families::Read::{self, Counter, Gauge, Histogram},
+    metrics::{FINISHES, Outcome, PHASES},
+    sink::{Kind, Sink},
+    snapshot::{ModelView, Snapshot},
 };
 
 type Table = &'static [(&'static str, Read<ModelView>)];

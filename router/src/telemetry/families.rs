@@ -3,136 +3,17 @@
 //! A router reports only its own part: its clients' requests, and the work of the replicas that it drives. So a sum over
 //! routers counts everything once.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
-
 use shardfleet_proto::shard::DeviceMemory;
 
 use super::{
-    Buckets,
-    tally::{ModelTally, Outcome, PHASES, Requests, Work},
+    histogram::Buckets,
+    metrics::{Outcome, PHASES},
+    sink::{Kind, Labels, Sink},
+    snapshot::{ModelView, ReplicaView, Snapshot},
 };
-use crate::{Router, lock, replica::Replica};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Gauge,
-    Counter,
-    Histogram,
-}
-
-pub type Labels<'a> = &'a [(&'static str, &'a str)];
-
-/// Takes metrics a family at a time. Each sample belongs to the family that was named last.
-pub trait Sink {
-    fn family(&mut self, name: &'static str, kind: Kind, help: &'static str);
-    fn number(&mut self, labels: Labels, value: f64);
-    fn histogram(&mut self, labels: Labels, buckets: Buckets);
-}
-
-/// What is so now, on a replica or over a model's.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Gauges {
-    pub queued: usize,
-    pub running: usize,
-    pub blocks_used: usize,
-    pub blocks: usize,
-    pub block_size: usize,
-}
-
-impl Gauges {
-    pub fn kv_usage(&self) -> f64 {
-        self.blocks_used as f64 / self.blocks.max(1) as f64
-    }
-}
-
-pub(super) struct ReplicaView {
-    model: String,
-    id: String,
-    is_ready: bool,
-    is_driven_here: bool,
-    /// Such as "cuda".
-    device: String,
-    now: Gauges,
-    memory: Vec<DeviceMemory>,
-    work: Work,
-}
-
-pub(super) struct ModelView {
-    pub name: String,
-    is_ready: bool,
-    open: usize,
-    pub now: Gauges,
-    pub requests: Requests,
-    pub work: Work,
-}
-
-/// A copy of everything, so that no lock is held while it is written out.
-pub(super) struct Snapshot {
-    pub models: Vec<ModelView>,
-    /// Requests that named no served model.
-    pub nameless: ModelView,
-    replicas: Vec<ReplicaView>,
-    is_healthy: bool,
-    redis_answers: Option<bool>,
-}
-
-impl ReplicaView {
-    fn of(replica: &Replica) -> Self {
-        let (glance, engine) = (replica.glance(), replica.engine());
-        let load = engine.as_ref().map(|engine| engine.stats().load).unwrap_or_default();
-        let group = glance.group.filter(|_| engine.is_some());
-        let (blocks, block_size) = group.as_ref().map_or((0, 0), |it| (it.num_blocks as usize, it.block_size as usize));
-        let (queued, running, blocks_used) = (load.queued + replica.waiting(), load.running, load.blocks_used);
-        Self {
-            model: replica.key.name.clone(),
-            id: replica.id.clone(),
-            is_ready: glance.state.is_ready(),
-            is_driven_here: engine.is_some(),
-            device: group.map(|group| group.device.clone()).unwrap_or_default(),
-            now: Gauges { queued, running, blocks_used, blocks, block_size },
-            memory: engine.map(|engine| engine.memory()).unwrap_or_default(),
-            work: lock(&replica.tally.work).clone(),
-        }
-    }
-
-    fn labels(&self) -> [(&'static str, &str); 2] {
-        [("model", &self.model), ("replica", &self.id)]
-    }
-}
-
-impl ModelView {
-    fn of(tally: &Arc<ModelTally>) -> Self {
-        let (requests, work) = (lock(&tally.requests).clone(), lock(&tally.work).clone());
-        Self { name: tally.name.clone(), is_ready: false, open: 0, now: Gauges::default(), requests, work }
-    }
-}
 
 impl Snapshot {
-    pub fn of(router: &Router) -> Self {
-        let (mut models, mut replicas) = (Vec::<ModelView>::new(), Vec::new());
-        for model in router.models() {
-            let at = models.iter().position(|view| view.name == model.key.name).unwrap_or_else(|| {
-                models.push(ModelView::of(&model.tally));
-                models.len() - 1
-            });
-            let view = &mut models[at];
-            view.is_ready |= model.health().is_ok();
-            view.open += model.open.load(Relaxed);
-            for replica in model.replicas().iter().map(|replica| ReplicaView::of(replica)) {
-                view.now.queued += replica.now.queued;
-                view.now.running += replica.now.running;
-                view.now.blocks_used += replica.now.blocks_used;
-                view.now.blocks += replica.now.blocks;
-                view.now.block_size = view.now.block_size.max(replica.now.block_size);
-                replicas.push(replica);
-            }
-        }
-        let redis_answers = lock(&router.0.roster).as_ref().map(|roster| roster.redis_answers);
-        let (nameless, is_healthy) = (ModelView::of(&router.0.tallies.nameless), router.health().is_ok());
-        Self { models, nameless, replicas, is_healthy, redis_answers }
-    }
-
-    pub fn write(&self, sink: &mut dyn Sink) {
+    pub(super) fn write(&self, sink: &mut dyn Sink) {
         self.write_models(sink);
         self.write_replicas(sink);
         self.write_memory(sink);
@@ -266,12 +147,3 @@ const OF_DRIVEN_REPLICAS: Table<ReplicaView> = &[
         Histogram(|r| r.work.first_token.buckets())),
     ("shardfleet_inter_token_seconds", "Between a sequence's tokens", Histogram(|r| r.work.token_gap.buckets())),
 ];
-
-impl Router {
-    /// Writes the metrics under their own names, and those of OpenTelemetry's GenAI conventions.
-    pub fn export_metrics(&self, sink: &mut dyn Sink) {
-        let snapshot = Snapshot::of(self);
-        snapshot.write(sink);
-        super::aliases::write_gen_ai(&snapshot, sink);
-    }
-}

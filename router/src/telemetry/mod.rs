@@ -1,25 +1,35 @@
-//! Metrics, spans and the request log line.
+//! Metrics, spans and the request log line. Every layer reports here, and this one knows none of them.
 //!
-//! - `call` follows a request from the port to its end, and `legs` each of its sequences from replica to replica.
-//! - `steps` counts what an engine does. A token costs it one comparison; the tallies are locked once a step.
-//! - `tally` holds the figures. They live as long as their model or replica, so no series outlives its subject.
-//! - `families` names them for a `Sink`: `text` is Prometheus's, and the launcher has OTLP's. `aliases` repeats them
-//!   under other servers' names.
+//! - `request` follows a request from the port to its end, and `spans` each of its sequences from replica to replica.
+//! - `steps` counts what an engine does. A token costs it one comparison; the metrics are locked once a step.
+//! - `metrics` holds the figures. They live as long as their model or replica, so no series outlives its subject.
+//! - `families` names a `snapshot` of them for a `sink`: `prometheus` is one, and the launcher has OTLP's. `aliases`
+//!   repeats them under other servers' names.
 //!
 //! No label, attribute or log field holds a prompt, a key or an error's text, which may quote a prompt.
 
 mod aliases;
-mod call;
 mod families;
 mod histogram;
-mod legs;
+mod metrics;
+mod prometheus;
+mod request;
+mod sink;
+mod snapshot;
+mod spans;
 mod steps;
-mod tally;
-pub(crate) mod text;
 
-pub(crate) use call::{Call, observe};
-pub use families::{Kind, Labels, Sink};
 pub use histogram::Buckets;
-pub(crate) use legs::Legs;
-pub(crate) use steps::{JobClock, StepFacts, StepRecorder};
-pub(crate) use tally::{ModelTally, ReplicaTally, Tallies};
+pub(crate) use metrics::{MetricsRegistry, ModelMetrics, ReplicaMetrics};
+pub(crate) use prometheus::prometheus_text;
+pub(crate) use request::RequestRecord;
+pub use sink::{Kind, Labels, Sink};
+pub(crate) use snapshot::{Gauges, ModelView, ReplicaView, Snapshot};
+pub(crate) use spans::SequenceSpans;
+pub(crate) use steps::{SequenceClock, StepFacts, StepRecorder};
+
+/// Writes the metrics under their own names, and those of OpenTelemetry's GenAI conventions.
+pub(crate) fn export(snapshot: &Snapshot, sink: &mut dyn Sink) {
+    snapshot.write(sink);
+    aliases::write_gen_ai(snapshot, sink);
+}

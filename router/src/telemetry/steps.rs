@@ -7,16 +7,16 @@ use std::{
 
 use shardfleet_scheduler::{Progress, Step};
 
-use super::ReplicaTally;
+use super::metrics::ReplicaMetrics;
 
 /// One sequence's times on this replica.
-pub(crate) struct JobClock {
+pub(crate) struct SequenceClock {
     arrived: Instant,
     prompt_tokens: usize,
     last_token: Option<Instant>,
 }
 
-impl JobClock {
+impl SequenceClock {
     pub fn new(prompt_tokens: usize) -> Self {
         Self { arrived: Instant::now(), prompt_tokens, last_token: None }
     }
@@ -42,31 +42,31 @@ impl StepFacts {
 }
 
 pub(crate) struct StepRecorder {
-    tally: Arc<ReplicaTally>,
+    metrics: Arc<ReplicaMetrics>,
     /// This step's tokens, as runs of those whose sequences had their last token at the same time. There is usually one.
     gaps: Vec<(Instant, u64)>,
     preemptions: u64,
 }
 
 impl StepRecorder {
-    pub fn new(tally: Arc<ReplicaTally>) -> Self {
-        Self { tally, gaps: Vec::new(), preemptions: 0 }
+    pub fn new(metrics: Arc<ReplicaMetrics>) -> Self {
+        Self { metrics, gaps: Vec::new(), preemptions: 0 }
     }
 
-    pub fn left_queue(&self, clock: &JobClock) {
+    pub fn left_queue(&self, clock: &SequenceClock) {
         let waited = clock.arrived.elapsed();
-        self.tally.record(|work| work.queue.add(waited));
+        self.metrics.record(|work| work.queue.add(waited));
     }
 
     /// Called for each token, with the one `now` of its step.
-    pub fn advanced(&mut self, clock: &mut JobClock, progress: &Progress, now: Instant) {
+    pub fn advanced(&mut self, clock: &mut SequenceClock, progress: &Progress, now: Instant) {
         if progress.token.is_none() && progress.finish.is_none() {
             return;
         }
         match (clock.last_token.replace(now), self.gaps.last_mut()) {
             (Some(since), Some((run, tokens))) if since == *run => *tokens += 1,
             (Some(since), _) => self.gaps.push((since, 1)),
-            (None, _) => self.tally.record(|work| {
+            (None, _) => self.metrics.record(|work| {
                 work.first_token.add(now - clock.arrived);
                 work.prompt_tokens += clock.prompt_tokens as u64;
                 work.cached_tokens += progress.cached_tokens as u64;
@@ -77,7 +77,7 @@ impl StepRecorder {
     /// `preemptions` is the scheduler's count so far.
     pub fn end_step(&mut self, step: &StepFacts, tokens: u64, preemptions: u64, now: Instant) {
         let preempted = preemptions - std::mem::replace(&mut self.preemptions, preemptions);
-        self.tally.record(|work| {
+        self.metrics.record(|work| {
             if step.sequences > 0 {
                 work.step[usize::from(step.is_decode)].add(step.busy);
                 work.batch.add(step.sequences);

@@ -166,3 +166,16 @@ async fn mistakes_in_the_set_up_are_reported_rather_than_waited_out() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_stream_continues_unchanged_on_shards_that_know_no_payload() {
+    let server = Server::ready(2).await;
+    let undisturbed = outcome(server.stream("hello", 30).await).await.unwrap();
+    server.shards.stall_at(8);
+    let stream = server.stream("hello", 30).await;
+    server.until_served(30 + 4).await;
+    server.shards.world().reads_payload = false;
+    server.shards.world().crash();
+    server.shards.resume();
+    assert_eq!(outcome(stream).await.unwrap(), undisturbed);
+}

@@ -42,6 +42,8 @@ pub struct World {
     pub group: Group,
     pub ranks: Vec<Rank>,
     pub up: bool,
+    /// False for shards of release 0.1.0, which ignore `Open.payload`.
+    pub reads_payload: bool,
     pub crashes: usize,
 }
 
@@ -85,7 +87,13 @@ impl Shards {
             max_alternatives: 5,
         };
         let addresses = (0..size).map(|rank| Address::Unix(dir.join(format!("{}-{rank}", group.id)))).collect();
-        let world = World { group, ranks: (0..size).map(|_| Rank::default()).collect(), up: true, crashes: 0 };
+        let world = World {
+            group,
+            ranks: (0..size).map(|_| Rank::default()).collect(),
+            up: true,
+            reads_payload: true,
+            crashes: 0,
+        };
         let shards = Self { world: Arc::new(Mutex::new(world)), stall: watch::Sender::default(), addresses };
         for (rank, address) in shards.addresses.iter().enumerate() {
             let listener = Listener::bind(address, token.clone()).await.unwrap();
@@ -157,7 +165,7 @@ impl Service {
         if !world.up {
             return Err(Status::unavailable("loading"));
         }
-        let group = Some(world.group.clone());
+        let (group, reads_payload) = (Some(world.group.clone()), world.reads_payload);
         let rank = &mut world.ranks[self.rank];
         if attach.epoch < rank.epoch {
             return Err(Status::aborted("stale epoch"));
@@ -166,6 +174,7 @@ impl Service {
         let attached = Attached {
             device: "cpu".into(),
             rank: self.rank as u32,
+            reads_payload,
             group,
             // The last rank is the slowest.
             cost: Some(StepCost {
@@ -184,12 +193,15 @@ impl Service {
     }
 
     async fn serve_steps(self, mut inbox: Streaming<RouterMessage>, outbox: Outbox) {
-        while let Ok(Some(RouterMessage { kind: Some(router_message::Kind::Step(step)) })) = inbox.message().await {
+        while let Ok(Some(RouterMessage { kind: Some(router_message::Kind::Step(mut step)) })) = inbox.message().await {
             if self.rank + 1 == self.shards.addresses.len() {
                 let reach = step.work.iter().map(|work| work.start + work.count).max().unwrap_or(0);
                 _ = self.shards.stall.subscribe().wait_for(|stall| stall.is_none_or(|at| reach <= at)).await;
             }
             let mut world = self.shards.world();
+            if world.reads_payload {
+                step.work.iter_mut().filter_map(|work| work.open.as_mut()).for_each(unpack);
+            }
             let rank = &mut world.ranks[self.rank];
             if !rank.stream.as_ref().is_some_and(|current| current.same_channel(&outbox)) {
                 return;
@@ -245,6 +257,13 @@ impl Rank {
             result.tokens.push(scored(end, tokens[end]));
         }
         Some(result)
+    }
+}
+
+/// Leaves the rules where a shard of either release has them. A router must not send them twice.
+fn unpack(open: &mut Open) {
+    if let Some(payload::Task::Generate(rules)) = open.payload.take().and_then(|payload| payload.task) {
+        assert_eq!(open.rules.replace(rules), None);
     }
 }
 

@@ -7,12 +7,13 @@ use shardfleet_proto::v1::{
 };
 use tonic::{Code, Request, Response, Status};
 
-use crate::{
-    Router,
-    api::models::{Failure, lifecycle},
+use super::context::context_of;
+use crate::api::{
+    AppState,
+    admin::models::{Failure, lifecycle},
 };
 
-pub(super) struct Service(pub Router);
+pub(super) struct Service(pub AppState);
 
 impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
@@ -34,7 +35,7 @@ impl Models for Service {
         &self,
         request: Request<LaunchModelRequest>,
     ) -> Result<Response<LaunchModelResponse>, Status> {
-        let lifecycle = lifecycle(&self.0)?;
+        let lifecycle = lifecycle(&self.0, &context_of(&request)?)?;
         let LaunchModelRequest { model_name, model_uid, model_path, replica, n_gpu, gpu_idx, settings, no_wait } =
             request.into_inner();
         let named = [
@@ -53,7 +54,7 @@ impl Models for Service {
     }
 
     async fn stop_model(&self, request: Request<StopModelRequest>) -> Result<Response<StopModelResponse>, Status> {
-        lifecycle(&self.0)?.stop(&request.get_ref().model_uid).await.map_err(Failure::from)?;
+        lifecycle(&self.0, &context_of(&request)?)?.stop(&request.get_ref().model_uid).await.map_err(Failure::from)?;
         Ok(Response::new(StopModelResponse {}))
     }
 }

@@ -1,13 +1,15 @@
 //! The gRPC API, `shardfleet.v1`, with the standard health and reflection services.
 
+mod context;
 mod deadline;
-mod encoders;
+mod encode;
 mod lifecycle;
 mod request;
 mod writer;
 
-use std::convert::Infallible;
+use std::{convert::Infallible, sync::Arc};
 
+use context::context_of;
 use deadline::Deadline;
 use futures_util::{StreamExt, stream::BoxStream};
 use shardfleet_proto::v1::{
@@ -22,20 +24,31 @@ use tonic::{Code, Request, Response, Status, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use writer::Writer;
 
-use super::{VERSION, fleet::Fleet, reply};
-use crate::{Router, error::Error, generation::Generation};
+use super::{AppState, VERSION, admin::fleet::Fleet, http::reply};
+use crate::{
+    catalog::Catalog,
+    cluster::Cluster,
+    context::RequestContext,
+    error::Error,
+    tasks::{
+        Tasks,
+        generate::{self, Generation},
+        tokenize,
+    },
+};
 
-pub(super) fn routes(router: Router) -> (axum::Router, HealthReporter) {
+pub(super) fn routes(app: AppState) -> (axum::Router, HealthReporter) {
     let (reporter, health) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let limit = router.options().payload_limit;
-    let routes = Routes::new(TextGenerationServer::new(Service(router.clone())).max_decoding_message_size(limit))
-        .add_service(EncodingServer::new(encoders::Service(router.clone())).max_decoding_message_size(limit))
-        .add_service(ModelsServer::new(lifecycle::Service(router)).max_decoding_message_size(limit))
+    let limit = app.payload_limit.0;
+    let generation = Service { tasks: app.tasks.clone(), cluster: app.cluster.clone() };
+    let routes = Routes::new(TextGenerationServer::new(generation).max_decoding_message_size(limit))
+        .add_service(EncodingServer::new(encode::Service(app.tasks.clone())).max_decoding_message_size(limit))
+        .add_service(ModelsServer::new(lifecycle::Service(app)).max_decoding_message_size(limit))
         .add_service(health)
         .add_service(reflection().build_v1().expect("the descriptors are built in"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are built in"));
@@ -43,16 +56,16 @@ pub(super) fn routes(router: Router) -> (axum::Router, HealthReporter) {
 }
 
 /// Makes gRPC health say what `/health` says, for the whole server and for each service that runs a model.
-pub(crate) async fn keep_health_true(router: &Router, reporter: HealthReporter) -> Infallible {
-    let (mut reported, mut changes) = (None, router.0.changes.subscribe());
+pub(crate) async fn keep_health_true(catalog: &Catalog, reporter: HealthReporter) -> Infallible {
+    let (mut reported, mut changes) = (None, catalog.changes.subscribe());
     loop {
-        let status = if router.health().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
+        let status = if catalog.health().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
         if reported.replace(status) != Some(status) {
             for service in ["", SERVICE_NAME, encoding_server::SERVICE_NAME] {
                 reporter.set_service_status(service, status).await;
             }
         }
-        // The sender lives in the router, so waiting cannot fail.
+        // The sender lives in the catalog, so waiting cannot fail.
         _ = changes.changed().await;
     }
 }
@@ -72,15 +85,18 @@ impl From<Error> for Status {
     }
 }
 
-struct Service(Router);
+struct Service {
+    tasks: Arc<Tasks>,
+    cluster: Arc<Cluster>,
+}
 
 #[tonic::async_trait]
 impl TextGeneration for Service {
     type GenerateStreamStream = BoxStream<'static, Result<GenerateResponse, Status>>;
 
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
-        let deadline = Deadline::of(&request);
-        let (generation, writer) = deadline.bound(self.start(request.into_inner(), false)).await??;
+        let (deadline, context) = (Deadline::of(&request), context_of(&request)?);
+        let (generation, writer) = deadline.bound(self.start(&context, request.into_inner(), false)).await??;
         let wholes = deadline.bound(generation.collect()).await??;
         let heavy = writer.is_heavy();
         let render = move || {
@@ -95,8 +111,8 @@ impl TextGeneration for Service {
         &self,
         request: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
-        let deadline = Deadline::of(&request);
-        let started = deadline.bound(self.start(request.into_inner(), true)).await??;
+        let (deadline, context) = (Deadline::of(&request), context_of(&request)?);
+        let started = deadline.bound(self.start(&context, request.into_inner(), true)).await??;
         let stream = futures_util::stream::try_unfold(started, move |(mut generation, writer)| async move {
             let chunk = deadline.bound(generation.next()).await?.transpose()?;
             Ok(chunk.map(|chunk| (writer.response(chunk), (generation, writer))))
@@ -105,12 +121,13 @@ impl TextGeneration for Service {
     }
 
     async fn tokenize(&self, request: Request<TokenizeRequest>) -> Result<Response<TokenizeResponse>, Status> {
-        let (deadline, request) = (Deadline::of(&request), request.into_inner());
+        let (deadline, context, request) = (Deadline::of(&request), context_of(&request)?, request.into_inner());
         let (field, prompt) = match request.input.ok_or_else(|| request::no_input("text or messages"))? {
             tokenize_request::Input::Text(given) => ("text", request::text(given, request.add_special_tokens)),
             tokenize_request::Input::Messages(given) => ("messages", request::conversation(given)?),
         };
-        let tokenized = self.0.tokenize(Some(&request.model), field, prompt, request.return_spans);
+        let tokenized =
+            tokenize::tokenize(&self.tasks, &context, Some(&request.model), field, prompt, request.return_spans);
         let tokenized = deadline.bound(tokenized).await??;
         let spans = tokenized.spans.iter().map(|span| v1::Span { start: span.start as u32, stop: span.end as u32 });
         let rendered = if field == "messages" { tokenized.text } else { String::new() };
@@ -118,17 +135,24 @@ impl TextGeneration for Service {
     }
 
     async fn detokenize(&self, request: Request<DetokenizeRequest>) -> Result<Response<DetokenizeResponse>, Status> {
-        let (deadline, request) = (Deadline::of(&request), request.into_inner());
-        let text = self.0.detokenize(Some(&request.model), "ids", request.ids, request.skip_special_tokens);
+        let (deadline, context, request) = (Deadline::of(&request), context_of(&request)?, request.into_inner());
+        let text = tokenize::detokenize(
+            &self.tasks,
+            &context,
+            Some(&request.model),
+            "ids",
+            request.ids,
+            request.skip_special_tokens,
+        );
         Ok(Response::new(DetokenizeResponse { text: deadline.bound(text).await?? }))
     }
 
     async fn fleet(&self, _: Request<FleetRequest>) -> Result<Response<FleetResponse>, Status> {
-        Ok(Response::new(Fleet::of(&self.0).into()))
+        Ok(Response::new(Fleet::of(&self.tasks.catalog, &self.cluster).into()))
     }
 
     async fn info(&self, request: Request<InfoRequest>) -> Result<Response<InfoResponse>, Status> {
-        let model = self.0.model(Some(&request.get_ref().model))?;
+        let model = self.tasks.catalog.find(Some(&request.get_ref().model), &context_of(&request)?.record)?;
         let group = model.group()?;
         Ok(Response::new(InfoResponse {
             model: model.key.name.clone(),
@@ -138,7 +162,7 @@ impl TextGeneration for Service {
             max_total_tokens: group.max_total_tokens,
             max_batch_prefill_tokens: group.max_batch_prefill_tokens,
             max_batch_total_tokens: group.num_blocks * group.block_size,
-            max_concurrent_requests: self.0.max_concurrent_requests().try_into().unwrap_or(u32::MAX),
+            max_concurrent_requests: self.tasks.admission.max_concurrent_requests().try_into().unwrap_or(u32::MAX),
             dtype: group.dtype.clone(),
             device: group.device.clone(),
             num_shard: group.size,
@@ -149,11 +173,16 @@ impl TextGeneration for Service {
 }
 
 impl Service {
-    async fn start(&self, mut request: GenerateRequest, streamed: bool) -> Result<(Generation, Writer), Error> {
+    async fn start(
+        &self,
+        context: &RequestContext,
+        mut request: GenerateRequest,
+        streamed: bool,
+    ) -> Result<(Generation, Writer), Error> {
         let model = std::mem::take(&mut request.model);
         let (logprobs, with_prompt) = (request.logprobs.unwrap_or_default(), request.return_prompt_tokens);
-        let (prompts, draft) = request::translate(request, streamed)?;
-        let (generation, context) = self.0.generate(Some(&model), prompts, draft).await?;
-        Ok((generation, Writer { context, logprobs, with_prompt: with_prompt || logprobs.prompt }))
+        let (prompts, params) = request::translate(request, streamed)?;
+        let (generation, info) = generate::start(&self.tasks, context, Some(&model), prompts, params).await?;
+        Ok((generation, Writer { info, logprobs, with_prompt: with_prompt || logprobs.prompt }))
     }
 }

@@ -1,20 +1,21 @@
 //! Translates gRPC requests.
 
 use serde_json::{Map, Value, json};
-use shardfleet_proto::{
-    shard::LogprobKind,
-    v1::{self, GenerateRequest, constraint::Kind, generate_request::Input, prompt},
-};
+use shardfleet_proto::v1::{self, GenerateRequest, constraint::Kind, generate_request::Input, prompt};
 
 use crate::{
-    api::parse_json,
     chat::{Content, Conversation, Message, PastCall, PastFunction, Rendering, ToolChoice, Tools},
-    constraint::Constraint,
     error::Error,
-    request::{Choices, Draft, Names, Prompt, Sampling, Scoring, Stopping, TextRules},
+    sequence::{LogprobKind, SamplingOptions},
+    structured_output::Constraint,
+    tasks::{
+        Prompt,
+        generate::{Choices, FieldNames, GenerateParams, Scoring, Stopping, TextRules},
+    },
+    validate::parse_json,
 };
 
-pub(super) fn translate(request: GenerateRequest, streamed: bool) -> Result<(Vec<Prompt>, Draft), Error> {
+pub(super) fn translate(request: GenerateRequest, streamed: bool) -> Result<(Vec<Prompt>, GenerateParams), Error> {
     let one = |given: v1::Prompt| match given.input.ok_or_else(|| no_input("each prompt text or token_ids"))? {
         prompt::Input::Text(given) => Ok(text(given, request.add_special_tokens)),
         prompt::Input::TokenIds(given) => Ok(Prompt::Tokens(given.ids)),
@@ -26,8 +27,13 @@ pub(super) fn translate(request: GenerateRequest, streamed: bool) -> Result<(Vec
         Input::Prompts(given) if given.prompts.is_empty() => return Err(no_input("at least one of prompts")),
         Input::Prompts(given) => ("prompts", given.prompts.into_iter().map(one).collect::<Result<_, Error>>()?),
     };
-    let draft = Draft {
-        names: Names { prompt: field, max_tokens: "max_tokens", alternatives: "alternatives", truncate: "truncate" },
+    let params = GenerateParams {
+        names: FieldNames {
+            prompt: field,
+            max_tokens: "max_tokens",
+            alternatives: "alternatives",
+            truncate: "truncate",
+        },
         truncate: request.truncate.map(i64::from),
         choices: Choices { n: request.n.map(i64::from), best_of: request.best_of.map(i64::from), streamed },
         sampling: sampling(request.sampling.unwrap_or_default()),
@@ -37,7 +43,7 @@ pub(super) fn translate(request: GenerateRequest, streamed: bool) -> Result<(Vec
         priority: request.priority.into(),
         cache_salt: request.cache_salt,
     };
-    Ok((prompts, draft))
+    Ok((prompts, params))
 }
 
 pub(super) fn no_input(choices: &str) -> Error {
@@ -116,8 +122,8 @@ fn constraint(given: Kind) -> Result<Constraint, Error> {
     }
 }
 
-fn sampling(given: v1::Sampling) -> Sampling {
-    Sampling {
+fn sampling(given: v1::Sampling) -> SamplingOptions {
+    SamplingOptions {
         model_defaults: true,
         typical_p: given.typical_p.map(f64::from),
         temperature: given.temperature.map(f64::from),

@@ -3,12 +3,12 @@
 use shardfleet_proto::v1::{self, FinishReason, GenerateResponse};
 
 use crate::{
-    chat::Call,
-    generation::{Chunk, Context, Finish, Reason, Token},
+    chat::ToolCallDelta,
+    tasks::generate::{Chunk, Finish, GenerationInfo, Reason, Token},
 };
 
 pub(super) struct Writer {
-    pub context: Context,
+    pub info: GenerationInfo,
     pub logprobs: v1::Logprobs,
     pub with_prompt: bool,
 }
@@ -21,15 +21,14 @@ impl Writer {
 
     pub fn response(&self, chunk: Chunk) -> GenerateResponse {
         let with_prompt = self.with_prompt && chunk.first;
-        let prompt =
-            if with_prompt { self.context.scored_prompt(chunk.prompt, chunk.prompt_scores) } else { Vec::new() };
+        let prompt = if with_prompt { self.info.scored_prompt(chunk.prompt, chunk.prompt_scores) } else { Vec::new() };
         let prompt =
             prompt.into_iter().enumerate().map(|(at, token)| self.token(token, self.logprobs.prompt && at > 0));
         GenerateResponse {
             index: chunk.index as u32,
-            text: chunk.said.text,
-            reasoning: chunk.said.reasoning,
-            tool_calls: chunk.said.calls.into_iter().map(call).collect(),
+            text: chunk.message.text,
+            reasoning: chunk.message.reasoning,
+            tool_calls: chunk.message.calls.into_iter().map(call).collect(),
             tokens: chunk.tokens.into_iter().map(|token| self.token(token, self.logprobs.output)).collect(),
             prompt_tokens: prompt.collect(),
             finish: chunk.finish.map(finish),
@@ -38,7 +37,7 @@ impl Writer {
     }
 
     fn token(&self, token: Token, scored: bool) -> v1::Token {
-        let tokenizer = &self.context.tokenizer;
+        let tokenizer = &self.info.tokenizer;
         let plain = |id, text, logprob| v1::Token {
             id,
             text,
@@ -72,7 +71,7 @@ fn finish(finish: Finish) -> v1::Finish {
     }
 }
 
-fn call(Call { index, id, name, arguments }: Call) -> v1::ToolCall {
+fn call(ToolCallDelta { index, id, name, arguments }: ToolCallDelta) -> v1::ToolCall {
     v1::ToolCall {
         index: index as u32,
         id: id.unwrap_or_default(),

@@ -1,9 +1,10 @@
 //! `POST /v1/chat/completions`.
 
-use axum::{extract::State, response::Response};
+use std::sync::Arc;
+
+use axum::{Extension, extract::State, response::Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use shardfleet_proto::shard::LogprobKind;
 use shardfleet_tokenizer::Tokenizer;
 use utoipa::ToSchema;
 
@@ -13,15 +14,18 @@ use super::{
     fields::Fields,
 };
 use crate::{
-    Router,
-    api::{
-        body::{Body, Unsupported, required},
+    api::http::{
+        body::{Body, UnreadBody, Unsupported, required},
         structured::Structured,
     },
-    chat::{self, Call, Conversation, Rendering, Said, ToolChoice, Tools},
+    chat::{self, Conversation, MessageDelta, Rendering, ToolCallDelta, ToolChoice, Tools},
+    context::RequestContext,
     error::Error,
-    generation::{Chunk, Context},
-    request::{Prompt, Scoring},
+    sequence::LogprobKind,
+    tasks::{
+        Prompt, Tasks,
+        generate::{self, Chunk, GenerationInfo, Scoring},
+    },
 };
 
 const UNSUPPORTED: &[Unsupported] = &[
@@ -124,11 +128,15 @@ pub(in crate::api) struct ChatRequest {
         content((Envelope<Content> = "application/json"), ("text/event-stream"))),
     (status = "default", description = "Refused", body = Failure),
 ))]
-pub(in crate::api) async fn chat(State(router): State<Router>, body: axum::body::Body) -> Result<Response, Failure> {
-    serve(&router, Body::read(body, router.options().payload_limit).await?).await
+pub(super) async fn chat(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
+) -> Result<Response, Failure> {
+    serve(&tasks, &context, body.read().await?).await
 }
 
-pub(in crate::api) async fn serve(router: &Router, body: Body) -> Result<Response, Failure> {
+pub(in crate::api) async fn serve(tasks: &Tasks, context: &RequestContext, body: Body) -> Result<Response, Failure> {
     let ChatRequest { input, mut fields, structured, scoring } = ChatRequest {
         input: ChatInput::parse(&body)?,
         fields: Fields::parse(&body)?,
@@ -143,8 +151,8 @@ pub(in crate::api) async fn serve(router: &Router, body: Body) -> Result<Respons
     let output = if logprobs { LogprobKind::Raw } else { LogprobKind::None };
     let scoring = Scoring { output, prompt: false, alternatives: scoring.top_logprobs };
     let (model, delivery) = (fields.model.take(), fields.delivery());
-    let draft = fields.draft(("messages", "top_logprobs"), scoring, structured)?;
-    let started = router.generate(model.as_deref(), vec![input.prompt()?], draft).await?;
+    let params = fields.params(("messages", "top_logprobs"), scoring, structured)?;
+    let started = generate::start(tasks, context, model.as_deref(), vec![input.prompt()?], params).await?;
     respond(ChatRoute { logprobs }, started, delivery).await
 }
 
@@ -198,9 +206,9 @@ struct Function {
 }
 
 impl Answer {
-    fn new(Said { reasoning, text, calls }: Said, first: bool, streamed: bool) -> Self {
+    fn new(MessageDelta { reasoning, text, calls }: MessageDelta, first: bool, streamed: bool) -> Self {
         let reasoning = Some(reasoning).filter(|reasoning| !reasoning.is_empty());
-        let call = |Call { index, id, name, arguments }| ToolCall {
+        let call = |ToolCallDelta { index, id, name, arguments }| ToolCall {
             index: streamed.then_some(index),
             r#type: id.is_some().then_some("function"),
             id,
@@ -250,13 +258,13 @@ impl Route for ChatRoute {
         self.logprobs
     }
 
-    fn content(&mut self, chunk: Chunk, Context { tokenizer, .. }: &Context, streamed: bool) -> Content {
+    fn content(&mut self, chunk: Chunk, GenerationInfo { tokenizer, .. }: &GenerationInfo, streamed: bool) -> Content {
         let scored = chunk.tokens.iter().map(|token| {
             let top = token.alternatives.iter().map(|other| Logprob::new(tokenizer, other.id, other.logprob, None));
             Logprob::new(tokenizer, token.id, token.logprob, Some(top.collect()))
         });
         let logprobs = self.logprobs.then(|| Logprobs { content: scored.collect() });
-        let message = Some(Answer::new(chunk.said, chunk.first, streamed));
+        let message = Some(Answer::new(chunk.message, chunk.first, streamed));
         let (message, delta) = if streamed { (None, message) } else { (message, None) };
         Content { message, delta, logprobs }
     }

@@ -1,10 +1,9 @@
 //! `POST /v1/completions`.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
-use axum::{extract::State, response::Response};
+use axum::{Extension, extract::State, response::Response};
 use serde::{Deserialize, Serialize, Serializer};
-use shardfleet_proto::shard::LogprobKind;
 use shardfleet_tokenizer::Tokenizer;
 use utoipa::ToSchema;
 
@@ -14,13 +13,16 @@ use super::{
     fields::Fields,
 };
 use crate::{
-    Router,
-    api::{
-        body::{Body, Unsupported, required},
+    api::http::{
+        body::{Body, UnreadBody, Unsupported, required},
         structured::Structured,
     },
-    generation::{Chunk, Context, Token},
-    request::{Prompt, Scoring},
+    context::RequestContext,
+    sequence::LogprobKind,
+    tasks::{
+        Prompt, Tasks,
+        generate::{self, Chunk, GenerationInfo, Scoring, Token},
+    },
 };
 
 const UNSUPPORTED: &[Unsupported] = &[("suffix", &[r#""""#]), ("prompt_embeds", &[])];
@@ -62,14 +64,15 @@ pub(in crate::api) struct CompletionRequest {
         content((Envelope<Content> = "application/json"), ("text/event-stream"))),
     (status = "default", description = "Refused", body = Failure),
 ))]
-pub(in crate::api) async fn completions(
-    State(router): State<Router>,
-    body: axum::body::Body,
+pub(super) async fn completions(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
 ) -> Result<Response, Failure> {
-    serve(&router, Body::read(body, router.options().payload_limit).await?).await
+    serve(&tasks, &context, body.read().await?).await
 }
 
-pub(in crate::api) async fn serve(router: &Router, body: Body) -> Result<Response, Failure> {
+pub(in crate::api) async fn serve(tasks: &Tasks, context: &RequestContext, body: Body) -> Result<Response, Failure> {
     body.refuse(UNSUPPORTED)?;
     let CompletionRequest { own, mut fields, structured } =
         CompletionRequest { own: body.parse()?, fields: Fields::parse(&body)?, structured: body.parse()? };
@@ -90,9 +93,9 @@ pub(in crate::api) async fn serve(router: &Router, body: Body) -> Result<Respons
     let output = if logprobs { LogprobKind::Raw } else { LogprobKind::None };
     let scoring = Scoring { output, prompt: logprobs && !echoes.is_empty(), alternatives: own.logprobs };
     let (model, delivery) = (fields.model.take(), fields.delivery());
-    let mut draft = fields.draft(("prompt", "logprobs"), scoring, structured)?;
-    draft.stopping.default_max_tokens = Some(DEFAULT_MAX_TOKENS);
-    let started = router.generate(model.as_deref(), prompts, draft).await?;
+    let mut params = fields.params(("prompt", "logprobs"), scoring, structured)?;
+    params.stopping.default_max_tokens = Some(DEFAULT_MAX_TOKENS);
+    let started = generate::start(tasks, context, model.as_deref(), prompts, params).await?;
     respond(CompletionRoute { logprobs, echoes, offsets: HashMap::new() }, started, delivery).await
 }
 
@@ -163,26 +166,26 @@ impl Route for CompletionRoute {
         self.logprobs
     }
 
-    fn content(&mut self, chunk: Chunk, context: &Context, _streamed: bool) -> Content {
+    fn content(&mut self, chunk: Chunk, info: &GenerationInfo, _streamed: bool) -> Content {
         let echo = self.echoes.get(chunk.prompt).filter(|_| chunk.first);
         let logprobs = self.logprobs.then(|| {
             let prompt =
-                if echo.is_some() { context.scored_prompt(chunk.prompt, chunk.prompt_scores) } else { Vec::new() };
+                if echo.is_some() { info.scored_prompt(chunk.prompt, chunk.prompt_scores) } else { Vec::new() };
             let (mut logprobs, offset) = (Logprobs::default(), self.offsets.entry(chunk.index).or_default());
             for (index, token) in prompt.iter().chain(&chunk.tokens).enumerate() {
                 let scored = index > 0 || prompt.is_empty();
-                logprobs.tokens.push(context.tokenizer.token_text(token.id));
+                logprobs.tokens.push(info.tokenizer.token_text(token.id));
                 logprobs.token_logprobs.push(scored.then_some(token.logprob));
-                logprobs.top_logprobs.push(scored.then(|| Top::new(token, &context.tokenizer)));
+                logprobs.top_logprobs.push(scored.then(|| Top::new(token, &info.tokenizer)));
                 logprobs.text_offset.push(*offset);
                 *offset += token.text.chars().count();
             }
             logprobs
         });
         let text = match echo {
-            Some(Echo::Text(prompt)) => prompt.clone() + &chunk.said.text,
-            Some(Echo::Tokens) => context.tokenizer.decode(&context.prompts[chunk.prompt], false) + &chunk.said.text,
-            None => chunk.said.text,
+            Some(Echo::Text(prompt)) => prompt.clone() + &chunk.message.text,
+            Some(Echo::Tokens) => info.tokenizer.decode(&info.prompts[chunk.prompt], false) + &chunk.message.text,
+            None => chunk.message.text,
         };
         Content { text, logprobs }
     }

@@ -9,9 +9,9 @@ use utoipa::ToSchema;
 
 use super::{Failure, fields::Delivery};
 use crate::{
-    api::reply::{self, Events},
-    front::unix_seconds,
-    generation::{self, Chunk, Context, Generation, Reason, Stop},
+    api::http::reply::{self, Events},
+    clock::unix_seconds,
+    tasks::generate::{self, Chunk, Generation, GenerationInfo, Reason, Stop},
 };
 
 const FINGERPRINT: &str = concat!("shardfleet-", env!("CARGO_PKG_VERSION"));
@@ -29,7 +29,7 @@ pub(super) trait Route: Send + 'static {
     fn has_logprobs(&self) -> bool;
 
     /// The content for a whole choice or, if `streamed`, for the next chunk of one.
-    fn content(&mut self, chunk: Chunk, context: &Context, streamed: bool) -> Self::Content;
+    fn content(&mut self, chunk: Chunk, info: &GenerationInfo, streamed: bool) -> Self::Content;
 }
 
 /// A reply, or in a stream the next chunk of one.
@@ -85,8 +85,8 @@ struct PromptDetails {
     cached_tokens: usize,
 }
 
-impl From<generation::Usage> for Usage {
-    fn from(generation::Usage { prompt_tokens, generated_tokens, cached_tokens }: generation::Usage) -> Self {
+impl From<generate::Usage> for Usage {
+    fn from(generate::Usage { prompt_tokens, generated_tokens, cached_tokens }: generate::Usage) -> Self {
         Self {
             prompt_tokens,
             completion_tokens: generated_tokens,
@@ -98,13 +98,13 @@ impl From<generation::Usage> for Usage {
 
 pub(super) async fn respond<R: Route>(
     route: R,
-    (generation, context): (Generation, Context),
+    (generation, info): (Generation, GenerationInfo),
     delivery: Delivery,
 ) -> Result<Response, Failure> {
     let id = format!("{}-{:032x}", R::ID_PREFIX, rand::random::<u128>());
-    let mut writer = Writer { route, id, created: unix_seconds(), context, delivery };
+    let mut writer = Writer { route, id, created: unix_seconds(), info, delivery };
     if delivery.stream {
-        let headers = reply::early_headers(&writer.context);
+        let headers = reply::early_headers(&writer.info);
         return Ok(reply::stream(generation, headers, move |chunk, events| match chunk {
             Ok(chunk) => writer.stream(chunk, events),
             Err(error) => {
@@ -115,7 +115,7 @@ pub(super) async fn respond<R: Route>(
     }
     let wholes = generation.collect().await?;
     let (usage, heavy) = (wholes[0].0.usage, writer.route.has_logprobs());
-    let headers = reply::whole_headers(&writer.context, wholes[0].1, usage);
+    let headers = reply::whole_headers(&writer.info, wholes[0].1, usage);
     let whole = move || {
         let choices = wholes.into_iter().map(|(chunk, _)| writer.choice(chunk)).collect();
         (headers, Json(writer.envelope(choices, Some(usage)))).into_response()
@@ -127,14 +127,19 @@ struct Writer<R> {
     route: R,
     id: String,
     created: u64,
-    context: Context,
+    info: GenerationInfo,
     delivery: Delivery,
 }
 
 impl<R: Route> Writer<R> {
     fn stream(&mut self, chunk: Chunk, events: &mut Events) {
         let Chunk { first, finish, usage, last, .. } = chunk;
-        if first || finish.is_some() || !chunk.said.is_empty() || self.delivery.token_ids || self.route.has_logprobs() {
+        if first
+            || finish.is_some()
+            || !chunk.message.is_empty()
+            || self.delivery.token_ids
+            || self.route.has_logprobs()
+        {
             let choices = vec![self.choice(chunk)];
             events.json(&self.envelope(choices, self.delivery.continuous_usage.then_some(usage)));
         }
@@ -160,18 +165,18 @@ impl<R: Route> Writer<R> {
                 Stop::Token(id) => StopReason::Token(id),
             }),
             token_ids: with_ids.then(|| chunk.tokens.iter().map(|token| token.id).collect()),
-            prompt_token_ids: (with_ids && chunk.first).then(|| self.context.prompts[chunk.prompt].clone()),
-            content: self.route.content(chunk, &self.context, self.delivery.stream),
+            prompt_token_ids: (with_ids && chunk.first).then(|| self.info.prompts[chunk.prompt].clone()),
+            content: self.route.content(chunk, &self.info, self.delivery.stream),
         }
     }
 
-    fn envelope(&self, choices: Vec<Choice<R::Content>>, usage: Option<generation::Usage>) -> Envelope<R::Content> {
+    fn envelope(&self, choices: Vec<Choice<R::Content>>, usage: Option<generate::Usage>) -> Envelope<R::Content> {
         let first = choices.first().filter(|choice| choice.index == 0);
         Envelope {
             id: self.id.clone(),
             object: if self.delivery.stream { R::CHUNK_OBJECT } else { R::WHOLE_OBJECT },
             created: self.created,
-            model: self.context.model.clone(),
+            model: self.info.model.clone(),
             system_fingerprint: FINGERPRINT,
             prompt_token_ids: first.and_then(|choice| choice.prompt_token_ids.clone()),
             choices,

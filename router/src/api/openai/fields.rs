@@ -7,12 +7,13 @@ use serde_json::Number;
 use utoipa::ToSchema;
 
 use crate::{
-    api::{
+    api::http::{
         body::{Body, Unsupported},
         structured::{self, Structured},
     },
     error::Error,
-    request::{Choices, Draft, Names, Sampling, Scoring, Stopping, TextRules},
+    sequence::SamplingOptions,
+    tasks::generate::{Choices, FieldNames, GenerateParams, Scoring, Stopping, TextRules},
 };
 
 const UNSUPPORTED: &[Unsupported] =
@@ -111,19 +112,19 @@ impl Fields {
     }
 
     /// `prompt` and `alternatives` are the route's names for those fields.
-    pub fn draft(
+    pub fn params(
         self,
         (prompt, alternatives): (&'static str, &'static str),
         scoring: Scoring,
         structured: Structured,
-    ) -> Result<Draft, Error> {
+    ) -> Result<GenerateParams, Error> {
         let max_tokens = if self.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
         let stop = match self.stop {
             Some(Stop::One(stop)) => vec![stop],
             Some(Stop::Many(stops)) => stops,
             None => Vec::new(),
         };
-        let sampling = Sampling {
+        let sampling = SamplingOptions {
             model_defaults: true,
             temperature: self.temperature,
             top_k: self.top_k,
@@ -149,8 +150,8 @@ impl Fields {
                 keep_special_tokens: self.skip_special_tokens == Some(false),
             },
         };
-        Ok(Draft {
-            names: Names { prompt, max_tokens, alternatives, truncate: "truncate_prompt_tokens" },
+        Ok(GenerateParams {
+            names: FieldNames { prompt, max_tokens, alternatives, truncate: "truncate_prompt_tokens" },
             truncate: self.truncate_prompt_tokens,
             choices: Choices { n: self.n, best_of: self.best_of, streamed: self.stream == Some(true) },
             sampling,

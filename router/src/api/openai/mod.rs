@@ -3,18 +3,32 @@
 
 pub(super) mod chat;
 pub(super) mod completions;
+mod embeddings;
 mod envelope;
 mod fields;
 
 use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
+    routing::post,
 };
 use serde::Serialize;
-use utoipa::ToSchema;
+use utoipa::{OpenApi, ToSchema};
 
-use super::{reply, tgi};
+use super::{Api, http::reply, tgi};
 use crate::error::Error;
+
+#[derive(OpenApi)]
+#[openapi(paths(chat::chat, completions::completions, embeddings::embeddings))]
+struct Paths;
+
+pub(super) fn api() -> Api {
+    let routes = axum::Router::new()
+        .route("/v1/chat/completions", post(chat::chat))
+        .route("/v1/completions", post(completions::completions))
+        .route("/v1/embeddings", post(embeddings::embeddings));
+    Api { routes, document: Paths::openapi }
+}
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = OpenAiFailure)]

@@ -1,11 +1,13 @@
 //! `GET /info`.
 
+use std::sync::Arc;
+
 use axum::{Json, extract::State};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Failure;
-use crate::{Router, api::VERSION, task::Purpose};
+use crate::{api::VERSION, catalog::Purpose, tasks::Tasks};
 
 #[derive(Serialize, ToSchema)]
 pub(in crate::api) struct Info {
@@ -37,9 +39,9 @@ pub(in crate::api) struct Info {
     (status = 200, description = "The description", body = Info),
     (status = 503, description = "The model is starting", body = Failure),
 ))]
-pub(in crate::api) async fn info(State(router): State<Router>) -> Result<Json<Info>, Failure> {
-    let model = router.model(None)?;
-    let (group, limits) = (model.group()?, router.options().limits);
+pub(super) async fn info(State(tasks): State<Arc<Tasks>>) -> Result<Json<Info>, Failure> {
+    let model = tasks.catalog.model(None)?;
+    let (group, limits) = (model.group()?, tasks.limits);
     Ok(Json(Info {
         model_id: model.key.name.clone(),
         model_sha: model.key.revision.clone(),
@@ -52,7 +54,7 @@ pub(in crate::api) async fn info(State(router): State<Router>) -> Result<Json<In
         model_dtype: group.dtype.clone(),
         model_device_type: group.device.clone(),
         num_shard: group.size,
-        max_concurrent_requests: router.max_concurrent_requests(),
+        max_concurrent_requests: tasks.admission.max_concurrent_requests(),
         max_best_of: limits.max_best_of,
         max_stop_sequences: limits.max_stop_sequences,
         max_input_tokens: group.max_input_tokens,
@@ -60,10 +62,9 @@ pub(in crate::api) async fn info(State(router): State<Router>) -> Result<Json<In
         max_batch_prefill_tokens: group.max_batch_prefill_tokens,
         max_batch_total_tokens: group.num_blocks * group.block_size,
         max_batch_size: group.max_sequences,
-        max_client_batch_size: if group.row_width > 0 {
-            limits.max_encoder_inputs
-        } else {
-            limits.max_client_batch_size
+        max_client_batch_size: match model.task.purpose() {
+            Purpose::Generate => limits.max_client_batch_size,
+            Purpose::Embed | Purpose::Classify | Purpose::Rerank => limits.max_encoder_inputs,
         },
         validation_workers: limits.validation_workers,
         router: "shardfleet",

@@ -1,27 +1,53 @@
 //! Text Generation Inference's API, which addresses the first model: its routes and errors here, and beside them
 //! what it reads and writes.
 
-pub(super) mod info;
+mod info;
 mod parameters;
 mod writer;
 
+use std::sync::Arc;
+
 use axum::{
-    Json,
+    Extension, Json,
     extract::State,
     http::StatusCode,
     response::{IntoResponse, Response},
+    routing::{get, post},
 };
-use parameters::Request;
+pub(super) use parameters::Request;
 use serde::Serialize;
-use utoipa::ToSchema;
+use utoipa::{OpenApi, ToSchema};
 use writer::{Event, Whole, Writer};
 
-use super::{body::Body, openai, reply};
-use crate::{Router, error::Error};
+use super::{
+    Api,
+    http::{
+        body::{Body, UnreadBody},
+        reply,
+    },
+};
+use crate::{
+    context::RequestContext,
+    error::Error,
+    tasks::{Tasks, generate},
+};
+
+#[derive(OpenApi)]
+#[openapi(paths(generate, generate_stream, root, info::info))]
+struct Paths;
+
+pub(super) fn api() -> Api {
+    let routes = axum::Router::new()
+        .route("/generate", post(generate))
+        .route("/generate_stream", post(generate_stream))
+        .route("/", post(root))
+        .route("/info", get(info::info));
+    Api { routes, document: Paths::openapi }
+}
 
 /// What differs between the routes that generate.
 #[derive(Clone, Copy, PartialEq)]
-enum Route {
+pub(super) enum Route {
     Generate,
     GenerateStream,
     Root,
@@ -32,8 +58,12 @@ enum Route {
     (status = 200, description = "The reply", body = Whole),
     (status = "default", description = "Refused", body = Failure),
 ))]
-pub(super) async fn generate(State(router): State<Router>, body: axum::body::Body) -> Result<Response, Failure> {
-    serve(&router, Body::read(body, router.options().payload_limit).await?, Route::Generate).await
+async fn generate(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
+) -> Result<Response, Failure> {
+    serve(&tasks, &context, body.read().await?, Route::Generate).await
 }
 
 /// Continues text, with an event for each token.
@@ -41,8 +71,12 @@ pub(super) async fn generate(State(router): State<Router>, body: axum::body::Bod
     (status = 200, description = "Server-sent events", body = Event, content_type = "text/event-stream"),
     (status = "default", description = "Refused", body = Failure),
 ))]
-pub(super) async fn generate_stream(State(router): State<Router>, body: axum::body::Body) -> Result<Response, Failure> {
-    serve(&router, Body::read(body, router.options().payload_limit).await?, Route::GenerateStream).await
+async fn generate_stream(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
+) -> Result<Response, Failure> {
+    serve(&tasks, &context, body.read().await?, Route::GenerateStream).await
 }
 
 /// Continues text, streamed if `stream` is true.
@@ -53,31 +87,25 @@ pub(super) async fn generate_stream(State(router): State<Router>, body: axum::bo
         content((Vec<Whole> = "application/json"), (Event = "text/event-stream"))),
     (status = "default", description = "Refused", body = Failure),
 ))]
-pub(super) async fn root(State(router): State<Router>, body: axum::body::Body) -> Result<Response, Failure> {
-    serve(&router, Body::read(body, router.options().payload_limit).await?, Route::Root).await
+async fn root(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
+) -> Result<Response, Failure> {
+    serve(&tasks, &context, body.read().await?, Route::Root).await
 }
 
-/// SageMaker's route, which takes the body of `/`, of a chat or of a completion.
-///
-/// They are told apart by `inputs`, `messages` and `prompt`.
-#[utoipa::path(post, path = "/invocations", tag = "tgi", request_body = Request, responses(
-    (status = "default", description = "What that route answers"),
-))]
-pub(super) async fn invocations(State(router): State<Router>, body: axum::body::Body) -> Result<Response, Failure> {
-    let body = Body::read(body, router.options().payload_limit).await?;
-    match ["inputs", "messages", "prompt"].map(|key| body.has(key)) {
-        [false, true, _] => Ok(openai::chat::serve(&router, body).await.into_response()),
-        [false, false, true] => Ok(openai::completions::serve(&router, body).await.into_response()),
-        _ => serve(&router, body, Route::Root).await,
-    }
-}
-
-async fn serve(router: &Router, body: Body, route: Route) -> Result<Response, Failure> {
-    let (prompt, draft, wishes) = Request::parse(body)?.translate(route)?;
-    let streamed = draft.choices.streamed;
-    let (generation, context) = router.generate(None, vec![prompt], draft).await?;
+pub(super) async fn serve(
+    tasks: &Tasks,
+    context: &RequestContext,
+    body: Body,
+    route: Route,
+) -> Result<Response, Failure> {
+    let (prompt, params, options) = Request::parse(body)?.translate(route)?;
+    let streamed = params.choices.streamed;
+    let (generation, info) = generate::start(tasks, context, None, vec![prompt], params).await?;
     if streamed {
-        let (headers, mut writer) = (reply::early_headers(&context), Writer::new(context, wishes));
+        let (headers, mut writer) = (reply::early_headers(&info), Writer::new(info, options));
         return Ok(reply::stream(generation, headers, move |chunk, events| match chunk {
             Ok(chunk) => writer.stream(chunk, events),
             Err(error @ Error::Unavailable(_)) => {
@@ -87,8 +115,8 @@ async fn serve(router: &Router, body: Body, route: Route) -> Result<Response, Fa
         }));
     }
     let ranked = generation.collect().await?;
-    let (headers, heavy) = (reply::whole_headers(&context, ranked[0].1, ranked[0].0.usage), wishes.details);
-    let render = move || match Writer::new(context, wishes).whole(ranked) {
+    let (headers, heavy) = (reply::whole_headers(&info, ranked[0].1, ranked[0].0.usage), options.details);
+    let render = move || match Writer::new(info, options).whole(ranked) {
         whole if route == Route::Root => (headers, Json([whole])).into_response(),
         whole => (headers, Json(whole)).into_response(),
     };

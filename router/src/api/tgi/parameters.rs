@@ -1,26 +1,29 @@
-//! TGI's request, and its translation to a draft.
+//! TGI's request, and its translation to `GenerateParams`.
 
 use serde::Deserialize;
-use shardfleet_proto::shard::LogprobKind;
 use utoipa::ToSchema;
 
-use super::{Route, writer::Wishes};
+use super::{Route, writer::ReplyOptions};
 use crate::{
-    api::{
+    api::http::{
         body::{Body, Unsupported, required},
         structured::Format,
     },
     error::Error,
-    request::{Choices, Draft, Names, Prompt, Sampling, Scoring, Stopping, TextRules},
+    sequence::{LogprobKind, SamplingOptions},
+    tasks::{
+        Prompt,
+        generate::{Choices, FieldNames, GenerateParams, Scoring, Stopping, TextRules},
+    },
 };
 
 const UNSUPPORTED: &[Unsupported] = &[("parameters.watermark", &["false"]), ("parameters.adapter_id", &[])];
-const NAMES: Names =
-    Names { prompt: "inputs", max_tokens: "max_new_tokens", alternatives: "top_n_tokens", truncate: "truncate" };
+const NAMES: FieldNames =
+    FieldNames { prompt: "inputs", max_tokens: "max_new_tokens", alternatives: "top_n_tokens", truncate: "truncate" };
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = GenerateRequest)]
-pub(super) struct Request {
+pub(in crate::api) struct Request {
     #[schema(value_type = String, min_length = 1, examples("Once upon a time"))]
     inputs: Option<String>,
     parameters: Option<Parameters>,
@@ -65,7 +68,7 @@ impl Request {
         body.parse()
     }
 
-    pub fn translate(self, route: Route) -> Result<(Prompt, Draft, Wishes), Error> {
+    pub(super) fn translate(self, route: Route) -> Result<(Prompt, GenerateParams, ReplyOptions), Error> {
         let text = required("inputs", self.inputs)?;
         let streamed = route == Route::GenerateStream || (route == Route::Root && self.stream == Some(true));
         let parameters = self.parameters.unwrap_or(Parameters { do_sample: Some(true), ..Parameters::default() });
@@ -76,8 +79,8 @@ impl Request {
             if details || streamed || parameters.has_rivals() { LogprobKind::Processed } else { LogprobKind::None };
         let scoring = Scoring { output, prompt: prefill, alternatives: parameters.top_n_tokens };
         let full_text = parameters.return_full_text.unwrap_or(route == Route::Root);
-        let wishes = Wishes { details, prefill, prefix: if full_text { text.clone() } else { String::new() } };
-        Ok((Prompt::Text { text, add_special_tokens: true }, parameters.draft(scoring, streamed)?, wishes))
+        let options = ReplyOptions { details, prefill, prefix: if full_text { text.clone() } else { String::new() } };
+        Ok((Prompt::Text { text, add_special_tokens: true }, parameters.params(scoring, streamed)?, options))
     }
 }
 
@@ -108,8 +111,8 @@ impl Parameters {
         Ok(())
     }
 
-    fn draft(self, scoring: Scoring, streamed: bool) -> Result<Draft, Error> {
-        let sampling = Sampling {
+    fn params(self, scoring: Scoring, streamed: bool) -> Result<GenerateParams, Error> {
+        let sampling = SamplingOptions {
             temperature: if self.samples() { self.temperature } else { Some(0.0) },
             top_k: self.top_k,
             top_p: self.top_p,
@@ -118,11 +121,11 @@ impl Parameters {
             frequency_penalty: self.frequency_penalty,
             frequency_by_share: true,
             seed: self.seed,
-            ..Sampling::default()
+            ..SamplingOptions::default()
         };
         let text = TextRules { stop: self.stop.unwrap_or_default(), keep_stop: true, keep_special_tokens: false };
         let stopping = Stopping { max_tokens: self.max_new_tokens, text, ..Stopping::default() };
-        Ok(Draft {
+        Ok(GenerateParams {
             names: NAMES,
             truncate: self.truncate,
             // The losers are returned too.

@@ -5,8 +5,8 @@ use shardfleet_tokenizer::Tokenizer;
 use utoipa::ToSchema;
 
 use crate::{
-    api::reply::Events,
-    generation::{self, Chunk, Context, Finish, Reason},
+    api::http::reply::Events,
+    tasks::generate::{self, Chunk, Finish, GenerationInfo, Reason},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -93,16 +93,16 @@ impl From<Finish> for Summary {
 }
 
 /// A generated token, and the likeliest ones at its position.
-fn spell(tokenizer: &Tokenizer, token: generation::Token) -> (Token, Vec<Token>) {
+fn spell(tokenizer: &Tokenizer, token: generate::Token) -> (Token, Vec<Token>) {
     let alone = |id, logprob| Token { id, text: tokenizer.token_text(id), logprob, special: tokenizer.is_special(id) };
-    let generation::Token { id, text, logprob, alternatives } = token;
+    let generate::Token { id, text, logprob, alternatives } = token;
     let chosen =
         if tokenizer.is_special(id) { alone(id, logprob) } else { Token { id, text, logprob, special: false } };
     (chosen, alternatives.iter().map(|other| alone(other.id, other.logprob)).collect())
 }
 
 /// What the client wants in its reply.
-pub(super) struct Wishes {
+pub(super) struct ReplyOptions {
     pub details: bool,
     pub prefill: bool,
     /// The prompt, if it is to be returned.
@@ -110,23 +110,23 @@ pub(super) struct Wishes {
 }
 
 pub(super) struct Writer {
-    context: Context,
-    wishes: Wishes,
+    info: GenerationInfo,
+    options: ReplyOptions,
     /// What a stream has said so far.
     text: String,
     tokens_sent: usize,
 }
 
 impl Writer {
-    pub fn new(context: Context, wishes: Wishes) -> Self {
-        Self { context, text: wishes.prefix.clone(), wishes, tokens_sent: 0 }
+    pub fn new(info: GenerationInfo, options: ReplyOptions) -> Self {
+        Self { info, text: options.prefix.clone(), options, tokens_sent: 0 }
     }
 
     /// `ranked` has the best choice first.
     pub fn whole(&self, ranked: Vec<(Chunk, Finish)>) -> Whole {
         let mut choices = ranked.into_iter().map(|(chunk, finish)| {
-            let generated_text = self.wishes.prefix.clone() + &chunk.said.text;
-            (generated_text, self.wishes.details.then(|| self.details(chunk, finish)))
+            let generated_text = self.options.prefix.clone() + &chunk.message.text;
+            (generated_text, self.options.details.then(|| self.details(chunk, finish)))
         });
         let (generated_text, details) = choices.next().expect("there is a choice");
         let losers = choices.filter_map(|(generated_text, details)| Some(Loser { generated_text, details: details? }));
@@ -134,30 +134,30 @@ impl Writer {
     }
 
     fn details(&self, chunk: Chunk, finish: Finish) -> Details {
-        let prompt = if self.wishes.prefill { self.context.scored_prompt(0, chunk.prompt_scores) } else { Vec::new() };
+        let prompt = if self.options.prefill { self.info.scored_prompt(0, chunk.prompt_scores) } else { Vec::new() };
         let prefill = prompt.into_iter().enumerate().map(|(index, token)| PrefillToken {
             id: token.id,
             text: token.text,
             logprob: (index > 0).then_some(token.logprob),
         });
-        let spelled = chunk.tokens.into_iter().map(|token| spell(&self.context.tokenizer, token));
+        let spelled = chunk.tokens.into_iter().map(|token| spell(&self.info.tokenizer, token));
         let (tokens, mut top_tokens): (_, Vec<_>) = spelled.unzip();
         top_tokens.retain(|top| !top.is_empty());
         Details { summary: finish.into(), prefill: prefill.collect(), tokens, top_tokens }
     }
 
     pub fn stream(&mut self, chunk: Chunk, events: &mut Events) {
-        self.text.push_str(&chunk.said.text);
+        self.text.push_str(&chunk.message.text);
         for token in chunk.tokens {
             self.tokens_sent += 1;
             let finish = chunk.finish.filter(|finish| finish.generated_tokens == self.tokens_sent);
-            let (token, top_tokens) = spell(&self.context.tokenizer, token);
+            let (token, top_tokens) = spell(&self.info.tokenizer, token);
             events.json(&Event {
                 index: self.tokens_sent,
                 token,
                 top_tokens,
                 generated_text: finish.map(|_| self.text.clone()),
-                details: finish.filter(|_| self.wishes.details).map(Summary::from),
+                details: finish.filter(|_| self.options.details).map(Summary::from),
             });
         }
     }

@@ -11,7 +11,7 @@ use std::mem::take;
 use serde_json::Value;
 
 use super::{
-    dialect::{END_CALL, END_THINK, Format, THINK},
+    format::{END_CALL, END_THINK, THINK, ToolCallFormat},
     tools::{MAX_NAME_BYTES, is_name},
 };
 
@@ -21,15 +21,15 @@ const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
 /// A reply, or the next part of one.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Said {
+pub(crate) struct MessageDelta {
     pub reasoning: String,
     pub text: String,
-    pub calls: Vec<Call>,
+    pub calls: Vec<ToolCallDelta>,
 }
 
 /// A tool call, or the next part of one.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Call {
+pub(crate) struct ToolCallDelta {
     pub index: usize,
     /// Present in the first part, as is `name`.
     pub id: Option<String>,
@@ -37,7 +37,7 @@ pub(crate) struct Call {
     pub arguments: String,
 }
 
-impl Said {
+impl MessageDelta {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -48,7 +48,7 @@ impl Said {
         next.calls.into_iter().for_each(|call| self.add(call));
     }
 
-    fn add(&mut self, call: Call) {
+    fn add(&mut self, call: ToolCallDelta) {
         match self.calls.last_mut() {
             Some(last) if last.index == call.index => last.arguments += &call.arguments,
             _ => self.calls.push(call),
@@ -106,7 +106,7 @@ impl Nesting {
 }
 
 pub(crate) struct Parser {
-    format: Format,
+    format: ToolCallFormat,
     /// The tools that may be called. With none, all that follows a thought is content.
     names: Vec<String>,
     /// Whether calls after the first are reported.
@@ -119,17 +119,17 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
-    pub(super) fn new(format: Format, names: Vec<String>, parallel: bool, in_thought: bool) -> Self {
+    pub(super) fn new(format: ToolCallFormat, names: Vec<String>, parallel: bool, in_thought: bool) -> Self {
         let state = if in_thought { State::ThoughtStart } else { State::Start };
         Self { format, names, parallel, state, held: String::new(), nesting: Nesting::default(), calls: 0 }
     }
 
-    pub fn push(&mut self, text: &str, out: &mut Said) {
+    pub fn push(&mut self, text: &str, out: &mut MessageDelta) {
         text.chars().for_each(|c| self.step(c, out));
     }
 
     /// Gives up what was held back, and returns whether the reply has made calls and left none unfinished.
-    pub fn finish(&mut self, out: &mut Said) -> bool {
+    pub fn finish(&mut self, out: &mut MessageDelta) -> bool {
         match self.state {
             State::Thought => out.reasoning += take(&mut self.held).trim_end(),
             State::AfterCall => self.held.clear(),
@@ -138,7 +138,7 @@ impl Parser {
         self.calls > 0 && !matches!(self.state, State::Arguments { .. })
     }
 
-    fn step(&mut self, c: char, out: &mut Said) {
+    fn step(&mut self, c: char, out: &mut MessageDelta) {
         match self.state {
             State::Start => self.start(c, out),
             State::ThoughtStart | State::ThoughtEnd if c == '\n' => {}
@@ -175,13 +175,13 @@ impl Parser {
         }
     }
 
-    fn enter(&mut self, state: State, c: char, out: &mut Said) {
+    fn enter(&mut self, state: State, c: char, out: &mut MessageDelta) {
         self.state = state;
         self.step(c, out);
     }
 
     /// Reads what was held again, in another state.
-    fn reread(&mut self, state: State, out: &mut Said) {
+    fn reread(&mut self, state: State, out: &mut MessageDelta) {
         self.state = state;
         let held = take(&mut self.held);
         self.push(&held, out);
@@ -189,11 +189,11 @@ impl Parser {
 
     /// Where an answer starts. In two formats it may be a call without a tag.
     fn answer(&self) -> State {
-        let untagged = matches!(self.format, Format::Llama3 | Format::Glm4) && !self.names.is_empty();
+        let untagged = matches!(self.format, ToolCallFormat::Llama3 | ToolCallFormat::Glm4) && !self.names.is_empty();
         if untagged { State::Label { from: 0 } } else { State::Text }
     }
 
-    fn start(&mut self, c: char, out: &mut Said) {
+    fn start(&mut self, c: char, out: &mut MessageDelta) {
         self.held.push(c);
         let text = self.held.trim_start_matches('\n');
         if text == THINK {
@@ -204,7 +204,7 @@ impl Parser {
         }
     }
 
-    fn label(&mut self, from: usize, c: char, out: &mut Said) {
+    fn label(&mut self, from: usize, c: char, out: &mut MessageDelta) {
         let tagged = from > 0;
         let label = self.held[from..].trim_start();
         if c == '{' {
@@ -212,7 +212,7 @@ impl Parser {
             self.nesting = Nesting::default();
             if matches!(label.trim_end(), "" | "[") {
                 // One tag covers Mistral's whole list.
-                let tagged = tagged || (self.calls > 0 && self.format == Format::MistralList);
+                let tagged = tagged || (self.calls > 0 && self.format == ToolCallFormat::MistralList);
                 return self.enter(State::Object { from: self.held.len(), tagged }, c, out);
             } else if self.is_call(&name, tagged) {
                 self.begin(name, String::new(), out);
@@ -224,9 +224,9 @@ impl Parser {
         let names_a_tool = |name: &String| name.starts_with(label) || name == label.trim_end();
         let is_open = match self.format {
             _ if label.is_empty() => true,
-            Format::MistralList | Format::MistralNamed => tagged,
-            Format::Glm4 => self.names.iter().any(names_a_tool),
-            Format::Hermes | Format::Llama3 => false,
+            ToolCallFormat::MistralList | ToolCallFormat::MistralNamed => tagged,
+            ToolCallFormat::Glm4 => self.names.iter().any(names_a_tool),
+            ToolCallFormat::Hermes | ToolCallFormat::Llama3 => false,
         };
         if c == '{' || !is_open || self.held.len() - from > MAX_HEAD_BYTES {
             out.text.extend(self.held.drain(..from));
@@ -234,7 +234,7 @@ impl Parser {
         }
     }
 
-    fn object(&mut self, from: usize, tagged: bool, c: char, out: &mut Said) {
+    fn object(&mut self, from: usize, tagged: bool, c: char, out: &mut MessageDelta) {
         self.held.push(c);
         self.nesting.push(c);
         let text = &self.held[from..];
@@ -266,7 +266,7 @@ impl Parser {
         self.state = State::Text;
     }
 
-    fn after_call(&mut self, c: char, out: &mut Said) {
+    fn after_call(&mut self, c: char, out: &mut MessageDelta) {
         if self.held.is_empty() && (c.is_whitespace() || matches!(c, ',' | ';' | ']')) {
             return;
         }
@@ -292,16 +292,16 @@ impl Parser {
         if tagged { is_name(name) } else { self.names.iter().any(|known| known == name) }
     }
 
-    fn begin(&mut self, name: String, arguments: String, out: &mut Said) {
+    fn begin(&mut self, name: String, arguments: String, out: &mut MessageDelta) {
         self.held.clear();
         self.calls += 1;
         self.report(Some(name), arguments, out);
     }
 
-    fn report(&self, name: Option<String>, arguments: String, out: &mut Said) {
+    fn report(&self, name: Option<String>, arguments: String, out: &mut MessageDelta) {
         if self.parallel || self.calls == 1 {
             let id = name.is_some().then(|| self.format.call_id());
-            out.add(Call { index: self.calls - 1, id, name, arguments });
+            out.add(ToolCallDelta { index: self.calls - 1, id, name, arguments });
         }
     }
 }

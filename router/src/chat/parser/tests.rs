@@ -5,19 +5,19 @@ use proptest::{
     test_runner::{Config, RngSeed},
 };
 
-use super::{Format::*, *};
-use crate::stop::StopMatcher;
+use super::{ToolCallFormat::*, *};
+use crate::stop_strings::StopMatcher;
 
 /// Reasoning, content, each call's name and arguments, and whether the reply ends in complete calls.
 type Outcome = (String, String, Vec<(String, String)>, bool);
 
 /// Reads `pieces` as a stream does: through the stop strings, with a message for each piece, joined as a client would.
-fn read(format: Format, pieces: &[&str], stops: &[&str], in_thought: bool) -> Outcome {
+fn read(format: ToolCallFormat, pieces: &[&str], stops: &[&str], in_thought: bool) -> Outcome {
     let mut parser = Parser::new(format, vec!["f".into(), "find".into()], true, in_thought);
     let mut stops = StopMatcher::new(stops.iter().map(|&stop| stop.into()).collect(), false);
     let mut deltas = Vec::new();
     for piece in pieces {
-        let (mut released, mut delta) = (String::new(), Said::default());
+        let (mut released, mut delta) = (String::new(), MessageDelta::default());
         let stopped = stops.push(piece, &mut released);
         parser.push(&released, &mut delta);
         deltas.push(delta);
@@ -25,7 +25,7 @@ fn read(format: Format, pieces: &[&str], stops: &[&str], in_thought: bool) -> Ou
             break;
         }
     }
-    let (mut released, mut last) = (String::new(), Said::default());
+    let (mut released, mut last) = (String::new(), MessageDelta::default());
     stops.flush(&mut released);
     parser.push(&released, &mut last);
     let mut outcome: Outcome = (String::new(), String::new(), Vec::new(), parser.finish(&mut last));
@@ -42,7 +42,7 @@ fn read(format: Format, pieces: &[&str], stops: &[&str], in_thought: bool) -> Ou
 }
 
 #[track_caller]
-fn check(format: Format, reply: &str, reasoning: &str, content: &str, calls: &[(&str, &str)]) {
+fn check(format: ToolCallFormat, reply: &str, reasoning: &str, content: &str, calls: &[(&str, &str)]) {
     let expected = calls.iter().map(|&(name, arguments)| (name.into(), arguments.into())).collect();
     assert_eq!(read(format, &[reply], &[], false), (reasoning.into(), content.into(), expected, !calls.is_empty()));
 }
@@ -86,7 +86,7 @@ fn a_thought_may_be_opened_by_the_prompt_or_cut_short() {
 
 #[test]
 fn arguments_are_sent_before_they_end_and_extra_calls_can_be_dropped() {
-    let (mut parser, mut said) = (Parser::new(Hermes, vec!["f".into()], false, false), Said::default());
+    let (mut parser, mut said) = (Parser::new(Hermes, vec!["f".into()], false, false), MessageDelta::default());
     parser.push(r#"<tool_call>{"name": "f", "arguments": {"a"#, &mut said);
     assert_eq!(said.calls[0].arguments, r#"{"a"#);
     parser.push(r#"": 1}}</tool_call><tool_call>{"name": "f", "arguments": {}}</tool_call>"#, &mut said);

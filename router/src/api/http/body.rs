@@ -1,0 +1,101 @@
+//! Reads a JSON request body. Errors name the field, null means absent, and unknown keys are ignored.
+
+use std::convert::Infallible;
+
+use axum::extract::{FromRef, FromRequest, Request};
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::{error::Error, validate::not_json};
+
+/// How much of an oversized body is read and thrown away. Many clients read no reply until they have sent it all,
+/// and would see a reset connection instead of the 413.
+const MAX_DISCARDED_BYTES: usize = 64 << 20;
+
+/// A field that is known but not implemented: its dotted path, and as JSON the values that ask for nothing.
+pub(crate) type Unsupported = (&'static str, &'static [&'static str]);
+
+/// The largest request body or gRPC message, in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct PayloadLimit(pub usize);
+
+/// A handler reads it itself, so that an error in it takes the shape of that handler's API.
+pub(crate) struct UnreadBody(axum::body::Body, PayloadLimit);
+
+impl<S: Sync> FromRequest<S> for UnreadBody
+where
+    PayloadLimit: FromRef<S>,
+{
+    type Rejection = Infallible;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Infallible> {
+        Ok(Self(request.into_body(), PayloadLimit::from_ref(state)))
+    }
+}
+
+impl UnreadBody {
+    pub async fn read(self) -> Result<Body, Error> {
+        let Self(body, PayloadLimit(limit)) = self;
+        let (mut frames, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
+        while length <= limit.saturating_add(MAX_DISCARDED_BYTES)
+            && let Some(frame) = frames.next().await
+        {
+            let frame = frame.map_err(|error| Error::Malformed(error.to_string()))?;
+            length += frame.len();
+            if length <= limit {
+                bytes.extend_from_slice(&frame);
+            }
+        }
+        if length > limit {
+            return Err(Error::TooLarge(limit));
+        }
+        match serde_json::from_slice(&bytes) {
+            Ok(object @ Value::Object(_)) => Ok(Body(object)),
+            Ok(_) => Err(Error::Malformed("it must be a JSON object".into())),
+            Err(error) => Err(Error::Malformed(format!("it {}", not_json(&error)))),
+        }
+    }
+}
+
+pub(crate) struct Body(Value);
+
+impl Body {
+    pub fn has(&self, key: &str) -> bool {
+        !self.0[key].is_null()
+    }
+
+    /// The fields that `T` knows. Several types may read one body, since serde's `flatten` would lose the path.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_path_to_error::deserialize(&self.0).map_err(|error| {
+            // serde quotes the offending value, which could be megabytes long.
+            let cause: String = error.inner().to_string().chars().take(200).collect();
+            match error.path().iter().next() {
+                Some(_) => Error::invalid(error.path().to_string(), format!("is not valid: {cause}")),
+                None => Error::Malformed(cause),
+            }
+        })
+    }
+
+    /// Refuses the first of `fields` that asks for something.
+    pub fn refuse(&self, fields: &[Unsupported]) -> Result<(), Error> {
+        for (path, neutral) in fields {
+            let value = path.split('.').fold(&self.0, |value, key| &value[key]);
+            if !value.is_null() && !neutral.iter().any(|text| same(value, text)) {
+                let or_neutral = neutral.first().map(|value| format!(", or send {value}")).unwrap_or_default();
+                return Err(Error::invalid(*path, format!("is not supported: leave it out{or_neutral}")));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether `value` is the JSON in `text`, with 1.0 the same as 1.
+fn same(value: &Value, text: &str) -> bool {
+    let other: Value = serde_json::from_str(text).expect("a neutral value is JSON");
+    *value == other || (value.is_number() && value.as_f64() == other.as_f64())
+}
+
+pub(crate) fn required<T>(field: &str, value: Option<T>) -> Result<T, Error> {
+    value.ok_or_else(|| Error::invalid(field, "is required"))
+}

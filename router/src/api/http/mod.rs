@@ -1,0 +1,6 @@
+//! What the HTTP APIs share.
+
+pub(super) mod body;
+pub(super) mod encode;
+pub(super) mod reply;
+pub(super) mod structured;

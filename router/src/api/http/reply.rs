@@ -1,0 +1,128 @@
+//! Writes HTTP replies: JSON, errors, and streams of server-sent events.
+
+use std::{convert::Infallible, time::Duration};
+
+use axum::{
+    Json,
+    body::Body,
+    http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
+
+use crate::{
+    error::Error,
+    tasks::generate::{Chunk, Finish, Generation, GenerationInfo, Usage},
+};
+
+/// A stream that was quiet for a whole such period gets a comment, so that proxies keep it open.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
+
+/// An error reply, with `Retry-After` where retrying may help.
+pub(crate) fn error(status: StatusCode, body: impl Serialize) -> Response {
+    let mut response = (status, Json(body)).into_response();
+    if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+        response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    response
+}
+
+pub(crate) fn headers<const N: usize>(
+    pairs: [(&'static str, String); N],
+) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
+    pairs.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)))
+}
+
+pub(crate) fn millis(time: Duration) -> String {
+    time.as_millis().to_string()
+}
+
+/// Those of TGI's headers that are known before the first token.
+pub(crate) fn early_headers(info: &GenerationInfo) -> HeaderMap {
+    headers([("x-compute-type", info.hardware.clone()), ("x-compute-characters", info.characters.to_string())])
+        .collect()
+}
+
+/// TGI's headers for a reply that has just ended. `finish` is that of its first choice.
+pub(crate) fn whole_headers(info: &GenerationInfo, finish: Finish, usage: Usage) -> HeaderMap {
+    let (total, inference) = (info.received.elapsed(), finish.started.elapsed());
+    let mut all = early_headers(info);
+    all.extend(headers([
+        ("x-compute-time", total.as_secs_f64().to_string()),
+        ("x-total-time", millis(total)),
+        ("x-validation-time", millis(info.queued - info.received)),
+        ("x-queue-time", millis(finish.started - info.queued)),
+        ("x-inference-time", millis(inference)),
+        ("x-time-per-token", millis(inference / finish.generated_tokens.max(1) as u32)),
+        ("x-prompt-tokens", usage.prompt_tokens.to_string()),
+        ("x-generated-tokens", usage.generated_tokens.to_string()),
+    ]));
+    all
+}
+
+/// Runs `render`, off the async threads if it is `heavy`. Spelling out thousands of scores takes long enough to delay
+/// other streams.
+pub(crate) async fn render<T: Send + 'static>(heavy: bool, render: impl FnOnce() -> T + Send + 'static) -> T {
+    if !heavy {
+        return render();
+    }
+    tokio::task::spawn_blocking(render).await.expect("rendering does not panic")
+}
+
+/// Events on their way to one write.
+#[derive(Default)]
+pub(crate) struct Events(Vec<u8>);
+
+impl Events {
+    pub fn json(&mut self, event: &impl Serialize) {
+        self.0.extend_from_slice(b"data: ");
+        serde_json::to_writer(&mut self.0, event).expect("reply types serialise");
+        self.0.extend_from_slice(b"\n\n");
+    }
+
+    pub fn done(&mut self) {
+        self.0.extend_from_slice(b"data: [DONE]\n\n");
+    }
+}
+
+struct Stream<F> {
+    generation: Generation,
+    write: F,
+    ticks: Interval,
+    quiet: bool,
+}
+
+impl<F: FnMut(Result<Chunk, Error>, &mut Events)> Stream<F> {
+    async fn next(&mut self) -> Option<Vec<u8>> {
+        let mut events = Events(Vec::with_capacity(256));
+        while events.0.is_empty() {
+            tokio::select! {
+                biased;
+                chunk = self.generation.next() => (self.write)(chunk?, &mut events),
+                _ = self.ticks.tick() => if std::mem::replace(&mut self.quiet, true) {
+                    return Some(b": keep-alive\n\n".to_vec());
+                },
+            }
+        }
+        self.quiet = false;
+        Some(events.0)
+    }
+}
+
+/// Streams the events that `write` makes of each chunk. The body owns the generation, so it is read only as fast as
+/// the client reads, and cancelled when the client leaves.
+pub(crate) fn stream<F>(generation: Generation, early: HeaderMap, write: F) -> Response
+where
+    F: FnMut(Result<Chunk, Error>, &mut Events) + Send + 'static,
+{
+    let mut ticks = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    // Boxed, since `unfold` moves its state in and out for each event.
+    let stream = Box::new(Stream { generation, write, ticks, quiet: true });
+    let body = futures_util::stream::unfold(stream, |mut stream| async {
+        Some((Ok::<_, Infallible>(stream.next().await?), stream))
+    });
+    let headers = [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+    (headers, early, Body::from_stream(body)).into_response()
+}

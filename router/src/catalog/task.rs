@@ -1,0 +1,77 @@
+//! What a model is for.
+
+use std::collections::BTreeMap;
+
+use crate::{error::Error, sequence::Group};
+
+/// What a checkpoint can do.
+#[derive(Clone, Debug, Default)]
+pub enum Task {
+    #[default]
+    Generate,
+    Embed {
+        dimensions: usize,
+        normalize: bool,
+        /// Texts to put before an input, by name.
+        prompts: BTreeMap<String, String>,
+        default_prompt: Option<String>,
+    },
+    /// A logit for each label; with only one, it reranks. They are `independent` where several may be true at once.
+    Label { names: Vec<String>, independent: bool },
+}
+
+/// What a request asks of a model.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Generate,
+    Embed,
+    Classify,
+    Rerank,
+}
+
+impl Purpose {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Generate => "generate",
+            Self::Embed => "embed",
+            Self::Classify => "classify",
+            Self::Rerank => "rerank",
+        }
+    }
+
+    /// Completes "it ...".
+    pub(super) fn ability(self) -> &'static str {
+        match self {
+            Self::Generate => "generates text, at /v1/chat/completions, /v1/completions and /generate",
+            Self::Embed => "embeds text, at /v1/embeddings and /embed",
+            Self::Classify => "classifies text, at /predict",
+            Self::Rerank => "reranks texts, at /v1/rerank and /rerank, and scores pairs at /predict",
+        }
+    }
+}
+
+impl Task {
+    pub(crate) fn purpose(&self) -> Purpose {
+        match self {
+            Self::Generate => Purpose::Generate,
+            Self::Embed { .. } => Purpose::Embed,
+            Self::Label { names, .. } if names.len() == 1 => Purpose::Rerank,
+            Self::Label { .. } => Purpose::Classify,
+        }
+    }
+
+    pub(super) fn serves(&self, purpose: Purpose) -> bool {
+        self.purpose() == purpose || (self.purpose(), purpose) == (Purpose::Rerank, Purpose::Classify)
+    }
+
+    /// Whether these shards give what this task reads. A router and its --shards are each told their model.
+    pub(crate) fn check(&self, group: &Group) -> Result<(), Error> {
+        let width = match self {
+            Self::Generate => 0,
+            Self::Embed { dimensions, .. } => *dimensions,
+            Self::Label { names, .. } => names.len(),
+        };
+        let other = "the shards run another kind of model than the router: give both the same --model-id";
+        if group.row_width as usize == width { Ok(()) } else { Err(Error::Unavailable(other.into())) }
+    }
+}

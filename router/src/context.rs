@@ -1,0 +1,38 @@
+//! What the guards have learnt of a request. It is passed as an argument to whatever needs it.
+
+use std::sync::{Arc, Mutex};
+
+use axum::http::HeaderMap;
+
+use crate::telemetry::RequestRecord;
+
+#[derive(Clone)]
+pub(crate) struct RequestContext {
+    pub caller: Caller,
+    pub record: RequestRecord,
+    /// Added to its reply, whatever that is.
+    pub reply_headers: Arc<Mutex<HeaderMap>>,
+}
+
+/// Who sent a request, as far as its API key tells.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller {
+    /// Stands for its key, the same on every router. It is 0 without a key.
+    pub owner: u64,
+    /// Whether there are other keys that it could crowd out.
+    pub has_rivals: bool,
+    pub admin: Admin,
+    /// Whether the server has a key of any kind.
+    pub server_has_keys: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Admin {
+    /// The server has no admin key.
+    Off,
+    /// It gave no key that the server knows.
+    Unknown,
+    /// It gave a key for inference.
+    Denied,
+    Granted,
+}

@@ -1,0 +1,140 @@
+//! The open sequences of a replica: the scheduler, and beside it each one's payload and client.
+//!
+//! A sequence is in both or in neither.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use shardfleet_proto::shard::{self, Group, StepResult};
+use shardfleet_scheduler::{Load, RequestId, Sampled, Scheduler, Step};
+use tracing::{debug, warn};
+
+use super::{Events, wire};
+use crate::{
+    sequence::{Event, Payload, Scheduling, SequenceSpec, Submission, Update},
+    telemetry::{ReplicaMetrics, SequenceClock, StepFacts, StepRecorder},
+};
+
+struct Sequence {
+    payload: Payload,
+    started: bool,
+    events: Events,
+    clock: SequenceClock,
+}
+
+pub(super) struct Sequences {
+    group: Arc<Group>,
+    scheduler: Scheduler,
+    open: HashMap<RequestId, Sequence>,
+    recorder: StepRecorder,
+}
+
+impl Sequences {
+    pub fn new(group: Arc<Group>, metrics: Arc<ReplicaMetrics>) -> Self {
+        let recorder = StepRecorder::new(metrics);
+        Self { scheduler: Scheduler::new(wire::limits(&group)), group, open: HashMap::new(), recorder }
+    }
+
+    pub fn load(&self) -> Load {
+        self.scheduler.load()
+    }
+
+    /// A request that this group cannot continue exactly is dropped, which its client sees as a loss.
+    pub fn submit(&mut self, submission: Submission, events: Events) {
+        let Submission { id, spec: SequenceSpec { scheduling, payload }, resume } = submission;
+        let Scheduling { fingerprint, request: tokens } = scheduling;
+        debug!(request = id.0, prompt_tokens = tokens.prompt.len(), max_tokens = tokens.max_tokens, "queued a request");
+        let clock = SequenceClock::new(tokens.prompt.len());
+        if fingerprint == self.group.fingerprint && self.scheduler.resume(id, tokens, resume).is_ok() {
+            self.open.insert(id, Sequence { payload, started: false, events, clock });
+        }
+    }
+
+    pub fn cancel(&mut self, id: RequestId) {
+        if self.open.remove(&id).is_some() {
+            debug!(request = id.0, "cancelled a request");
+            self.scheduler.cancel(id);
+        }
+    }
+
+    /// The next step, and the message that asks the shards for it.
+    pub fn plan(&mut self) -> Option<(Step, shard::Step)> {
+        let mut step = self.scheduler.plan()?;
+        let message = wire::encode_step(&mut step, |id| {
+            let sequence = self.open.get_mut(&id).expect("the request is open");
+            if !std::mem::replace(&mut sequence.started, true) {
+                self.recorder.left_queue(&sequence.clock);
+                _ = sequence.events.send(Event::Started);
+            }
+            sequence.payload.to_wire()
+        });
+        Some((step, message))
+    }
+
+    /// Hands a step's result to the clients and returns how many tokens or rows they got, or says why it is not believable.
+    pub fn commit(&mut self, step: Step, result: StepResult, facts: &StepFacts) -> Result<u64, String> {
+        self.scheduler.record_time(&step, f64::from(result.busy_micros) / 1e6);
+        let mut results = wire::align_results(&step, result, &self.group)?;
+        for (work, result) in step.work.iter().zip(&results).filter(|(_, result)| !result.error.is_empty()) {
+            self.end(work.request, Event::Stuck(result.error.clone()));
+        }
+        let sampled = results.iter().map(|result| {
+            let (last, accepted) = result.tokens.split_last()?;
+            Some(Sampled { accepted: accepted.len(), token: last.id, offer: &result.offer })
+        });
+        let (mut served, mut rows, now) = (0, 0, Instant::now());
+        for progress in self.scheduler.commit(step, &sampled.collect::<Vec<_>>()) {
+            let (result, sequence) =
+                (&mut results[progress.work], self.open.get_mut(&progress.request).expect("it is open"));
+            self.recorder.advanced(&mut sequence.clock, &progress, now);
+            let update = Update {
+                prompt_scores: result.prompt_scores.drain(progress.scores).map(Into::into).collect(),
+                token: progress.token.map(|_| result.tokens.remove(0).into()),
+                row: std::mem::take(&mut result.row),
+                finish: progress.finish,
+                cached_tokens: progress.cached_tokens,
+            };
+            served += u64::from(update.token.is_some());
+            rows += u64::from(!update.row.is_empty());
+            // A client that has left has also sent a cancellation.
+            _ = sequence.events.send(Event::Advanced(update));
+            if let Some(finish) = progress.finish {
+                debug!(request = progress.request.0, ?finish, "finished a request");
+                self.open.remove(&progress.request);
+            }
+        }
+        self.recorder.end_step(facts, served, self.scheduler.load().preemptions, now);
+        Ok(served + rows)
+    }
+
+    /// The group is lost. Every request goes back to its client; those in `implicated` had work in flight.
+    pub fn hand_back(&mut self, implicated: &HashSet<RequestId>) {
+        for id in self.scheduler.crash() {
+            warn!(request = id.0, "failing a request that crashed the shards twice while running alone");
+            self.end(id, Event::Poisonous);
+        }
+        for id in self.open.keys().copied().collect::<Vec<_>>() {
+            self.end(id, Event::Lost { implicated: implicated.contains(&id) });
+        }
+    }
+
+    /// Adopts the group that came back. No request is open.
+    pub fn move_to(&mut self, group: Arc<Group>) {
+        if group.fingerprint != self.group.fingerprint {
+            warn!(before = self.group.fingerprint, now = group.fingerprint, "the shards came back with another model");
+        }
+        let too_long = self.scheduler.resize(wire::limits(&group));
+        assert!(too_long.is_empty(), "every request was handed back");
+        self.group = group;
+    }
+
+    fn end(&mut self, id: RequestId, event: Event) {
+        if let Some(sequence) = self.open.remove(&id) {
+            self.scheduler.cancel(id);
+            _ = sequence.events.send(event);
+        }
+    }
+}

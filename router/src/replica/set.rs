@@ -1,0 +1,156 @@
+//! The replicas of one model, and which of them a sequence should run on.
+
+use std::{
+    cmp::Reverse,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+use tokio::sync::watch;
+
+use super::{
+    balancer::{Candidate, LoadBalancer, Routing},
+    handle::{Replica, ReplicaStatus},
+};
+use crate::{
+    engine::State,
+    error::Error,
+    sequence::{Group, Scheduling},
+    sync::lock,
+};
+
+pub(crate) struct ReplicaSet {
+    /// Whether the model was found through Redis, so that replicas may yet join it.
+    pub discovered: bool,
+    /// The router's, told of every change of state.
+    pub changes: watch::Sender<()>,
+    /// How long a sequence waits for a replica to come back.
+    pub(super) restart_timeout: Duration,
+    /// Why even open requests fail.
+    closed: OnceLock<String>,
+    replicas: Mutex<Vec<Arc<Replica>>>,
+    balancer: Mutex<LoadBalancer>,
+}
+
+/// Where a sequence can run.
+pub(super) enum Placement {
+    On(Arc<Replica>),
+    /// Nowhere yet, but perhaps on this replica when it is back.
+    Later(Option<Arc<Replica>>),
+    Nowhere(Error),
+}
+
+impl ReplicaSet {
+    pub fn new(discovered: bool, routing: Routing, restart_timeout: Duration, changes: watch::Sender<()>) -> Self {
+        let (closed, replicas, balancer) = (OnceLock::new(), Mutex::default(), Mutex::new(LoadBalancer::new(routing)));
+        Self { discovered, changes, restart_timeout, closed, replicas, balancer }
+    }
+
+    pub fn all(&self) -> Vec<Arc<Replica>> {
+        lock(&self.replicas).clone()
+    }
+
+    pub fn pin(&self, replica: Arc<Replica>) {
+        lock(&self.replicas).push(replica);
+    }
+
+    /// Replaces the replicas that were found through Redis.
+    pub fn share(&self, found: impl Iterator<Item = Arc<Replica>>) {
+        let mut replicas = lock(&self.replicas);
+        replicas.retain(|replica| replica.pinned);
+        replicas.extend(found);
+        lock(&self.balancer).retain(|id| replicas.iter().any(|replica| replica.id == id));
+    }
+
+    /// Gives the model up for good. Requests end, and are refused, with `reason`.
+    pub fn close(&self, reason: String) {
+        let reason = self.closed.get_or_init(|| reason);
+        let pinned = self.all().into_iter().filter(|replica| replica.pinned);
+        pinned.filter_map(|replica| replica.engine()).for_each(|engine| engine.stop(reason.clone()));
+        self.changes.send_replace(());
+    }
+
+    pub fn closed(&self) -> Option<&String> {
+        self.closed.get()
+    }
+
+    pub fn statuses(&self) -> Vec<(Arc<Replica>, ReplicaStatus)> {
+        self.all().into_iter().map(|replica| (replica.clone(), replica.status())).collect()
+    }
+
+    /// The replica that is the best hope for a new request.
+    pub fn best(&self) -> Result<ReplicaStatus, Error> {
+        let rank = |status: &ReplicaStatus| {
+            let longest = status.group.as_ref().map(|group| group.max_total_tokens);
+            (status.draining, status.state.distance(), Reverse(longest), status.open)
+        };
+        match self.all().iter().map(|replica| replica.status()).min_by_key(rank) {
+            None => Err(Error::Unavailable("the model has no replica".into())),
+            Some(best) if best.draining => Err(Error::Unavailable("the model's replicas are all draining".into())),
+            Some(best) => Ok(best),
+        }
+    }
+
+    /// How many sequences its replicas can run at once.
+    pub fn max_sequences(&self) -> usize {
+        self.all().iter().filter_map(|replica| replica.status().group).map(|group| group.max_sequences as usize).sum()
+    }
+
+    pub(super) fn place(&self, scheduling: &Scheduling, shunned: &[Arc<Replica>]) -> Placement {
+        if let Some(reason) = self.closed.get() {
+            return Placement::Nowhere(Error::Unavailable(reason.clone()));
+        }
+        let (all, tokens) = (self.statuses(), &scheduling.request);
+        let suits = |group: &Group| {
+            group.fingerprint == scheduling.fingerprint
+                && tokens.prompt.len() + tokens.max_tokens <= group.max_total_tokens as usize
+        };
+        let usable = |(replica, status): &&(Arc<Replica>, ReplicaStatus)| {
+            let is_shunned = shunned.iter().any(|other| Arc::ptr_eq(other, replica));
+            status.state.is_ready() && status.group.as_deref().is_some_and(suits) && !is_shunned
+        };
+        let mut ready: Vec<_> = all.iter().filter(usable).collect();
+        // A draining replica is the last resort of a request that was accepted already.
+        if ready.iter().any(|(_, status)| !status.draining) {
+            ready.retain(|(_, status)| !status.draining);
+        }
+        if !ready.is_empty() {
+            let candidates: Vec<_> = ready.iter().filter_map(|(replica, status)| candidate(replica, status)).collect();
+            // Nothing of a whole sequence is cached, so only load counts.
+            let prefix = if tokens.whole { &[] } else { &tokens.prompt[..] };
+            let choose = || lock(&self.balancer).choose(&candidates, &tokens.cache_salt, prefix);
+            return Placement::On(ready[if all.len() > 1 { choose() } else { 0 }].0.clone());
+        }
+        let hope = all.iter().find(|(_, status)| match status.state {
+            State::Starting | State::Restarting(_) => true,
+            State::Ready => status.group.as_deref().is_some_and(suits),
+            _ => false,
+        });
+        if hope.is_some() || self.discovered {
+            return Placement::Later(hope.map(|(replica, _)| replica.clone()));
+        }
+        Placement::Nowhere(Error::Unavailable(match all.iter().min_by_key(|(_, status)| status.state.distance()) {
+            Some((_, ReplicaStatus { state: State::Ready, group: Some(group), .. })) => {
+                if group.fingerprint == scheduling.fingerprint {
+                    "the shards restarted with token limits that this request exceeds: see /info".into()
+                } else {
+                    "the shards restarted with another model or precision: send the request again".into()
+                }
+            }
+            Some((_, status)) => status.state.to_string(),
+            None => "the model has no replica".into(),
+        }))
+    }
+}
+
+fn candidate<'a>(replica: &'a Replica, status: &ReplicaStatus) -> Option<Candidate<'a>> {
+    let group = status.group.as_ref()?;
+    Some(Candidate {
+        id: &replica.id,
+        life: group.id,
+        open: status.open,
+        max_sequences: group.max_sequences as usize,
+        pool_tokens: group.num_blocks as usize * group.block_size as usize,
+        used_tokens: status.blocks_used * group.block_size as usize,
+    })
+}

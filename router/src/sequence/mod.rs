@@ -1,0 +1,51 @@
+//! A sequence, as a task hands it down and as its results come back.
+//!
+//! A task makes a [`SequenceSpec`]. The replica, cluster and engine layers read its `scheduling` and carry its `payload`
+//! to the shards unopened, so they need no change for a new task or a new sampling rule.
+
+mod event;
+mod payload;
+mod sampling;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub(crate) use event::{Alternative, Event, ScoredToken, Update};
+pub(crate) use payload::Payload;
+pub(crate) use sampling::{Grammar, LogprobKind, SamplingOptions, SamplingParams};
+/// The shards of a replica describe themselves with this: their model, device and budgets.
+pub(crate) use shardfleet_proto::shard::Group;
+use shardfleet_scheduler::{Request, RequestId, Resume};
+
+/// A validated sequence, which is safe to give to any replica with its fingerprint.
+#[derive(Clone)]
+pub(crate) struct SequenceSpec {
+    pub scheduling: Scheduling,
+    pub payload: Payload,
+}
+
+/// What decides where and when a sequence runs.
+#[derive(Clone)]
+pub(crate) struct Scheduling {
+    /// Of the group that it was validated against.
+    pub fingerprint: String,
+    pub request: Request,
+}
+
+impl SequenceSpec {
+    pub fn new(group: &Group, request: Request, payload: Payload) -> Self {
+        Self { scheduling: Scheduling { fingerprint: group.fingerprint.clone(), request }, payload }
+    }
+}
+
+/// A sequence as one replica is given it, with how far it has come on others.
+pub(crate) struct Submission {
+    pub id: RequestId,
+    pub spec: SequenceSpec,
+    pub resume: Resume,
+}
+
+/// Ids rise over the whole process, so a request keeps its place in the order when it changes replica.
+pub(crate) fn next_request_id() -> RequestId {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    RequestId(NEXT.fetch_add(1, Ordering::Relaxed))
+}

@@ -1,0 +1,118 @@
+//! The part of a sequence that depends on its task. It is sealed here in its wire form, and only a shard opens it.
+
+use std::sync::Arc;
+
+use prost::Message;
+use shardfleet_proto::shard::{self, EncodeInput, Group, SamplingRules, grammar, payload::Task};
+
+use super::sampling::{Grammar, LogprobKind, SamplingParams};
+
+#[derive(Clone)]
+pub(crate) struct Payload(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    /// The choices of a request share their rules, which a grammar can make large, and differ in their seed.
+    Generate { rules: Arc<SamplingRules>, seed: u64 },
+    /// One that no other sequence shares.
+    Plain(Arc<Task>),
+}
+
+impl Payload {
+    pub fn generate(params: SamplingParams) -> Self {
+        Self(Kind::Generate { seed: params.seed, rules: Arc::new(params.into()) })
+    }
+
+    /// `second_segment` is where the second text of a pair starts.
+    pub fn encode(second_segment: Option<u32>) -> Self {
+        Task::Encode(EncodeInput { second_segment }).into()
+    }
+
+    /// The least work that shows that `group` can serve, and whether that samples a token.
+    pub fn probe(group: &Group) -> (Self, bool) {
+        match group.row_width {
+            0 => (Self::generate(SamplingParams::GREEDY), true),
+            _ => (Self::encode(None), false),
+        }
+    }
+
+    /// The same for another choice of the request.
+    pub fn with_seed(&self, seed: u64) -> Self {
+        match &self.0 {
+            Kind::Generate { rules, .. } => Self(Kind::Generate { rules: rules.clone(), seed }),
+            Kind::Plain(_) => self.clone(),
+        }
+    }
+
+    /// The bytes that it adds to a step's message.
+    pub fn wire_len(&self) -> usize {
+        match &self.0 {
+            Kind::Generate { rules, .. } => rules.encoded_len(),
+            Kind::Plain(task) => task.encoded_len(),
+        }
+    }
+
+    pub fn to_wire(&self) -> shard::Payload {
+        let task = match &self.0 {
+            Kind::Generate { rules, seed } => {
+                Task::Generate(SamplingRules { seed: *seed, ..SamplingRules::clone(rules) })
+            }
+            Kind::Plain(task) => Task::clone(task),
+        };
+        shard::Payload { task: Some(task) }
+    }
+
+    /// The fields `rules` and `second_segment`, in which release 0.1.0 expects a payload.
+    pub fn flatten(payload: shard::Payload) -> (Option<SamplingRules>, Option<u32>) {
+        match payload.task {
+            Some(Task::Generate(rules)) => (Some(rules), None),
+            Some(Task::Encode(input)) => (Some(SamplingRules::default()), input.second_segment),
+            None => (None, None),
+        }
+    }
+}
+
+impl From<Task> for Payload {
+    fn from(task: Task) -> Self {
+        Self(Kind::Plain(Arc::new(task)))
+    }
+}
+
+impl From<SamplingParams> for SamplingRules {
+    fn from(params: SamplingParams) -> Self {
+        let logprobs = match params.logprobs {
+            LogprobKind::None => shard::LogprobKind::None,
+            LogprobKind::Raw => shard::LogprobKind::Raw,
+            LogprobKind::Processed => shard::LogprobKind::Processed,
+        };
+        Self {
+            logit_bias: params.logit_bias,
+            repetition_penalty: params.repetition_penalty,
+            frequency_penalty: params.frequency_penalty,
+            frequency_by_share: params.frequency_by_share,
+            presence_penalty: params.presence_penalty,
+            min_tokens: params.min_tokens,
+            end_tokens: params.end_tokens,
+            temperature: params.temperature,
+            top_k: params.top_k,
+            top_p: params.top_p,
+            min_p: params.min_p,
+            typical_p: params.typical_p,
+            seed: params.seed,
+            logprobs: logprobs.into(),
+            alternatives: params.alternatives,
+            grammar: params.grammar.map(Into::into),
+        }
+    }
+}
+
+impl From<Grammar> for shard::Grammar {
+    fn from(grammar: Grammar) -> Self {
+        let kind = match grammar {
+            Grammar::JsonSchema(schema) => grammar::Kind::JsonSchema(schema),
+            Grammar::Regex(pattern) => grammar::Kind::Regex(pattern),
+            Grammar::Lark(source) => grammar::Kind::Lark(source),
+        };
+        Self { kind: Some(kind) }
+    }
+}

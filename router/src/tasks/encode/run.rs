@@ -1,0 +1,89 @@
+//! The way from an encoder's inputs to their rows.
+
+use std::{sync::Arc, time::Instant};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use shardfleet_scheduler::{Request, STEPS_IN_FLIGHT};
+use shardfleet_tokenizer::EncodedPassage;
+
+use super::inputs::Inputs;
+use crate::{
+    catalog::Model,
+    context::RequestContext,
+    error::Error,
+    replica::Flight,
+    sequence::{Payload, SequenceSpec},
+    tasks::{Tasks, hardware, queued_too_long},
+};
+
+/// One item for each input, unless they have been ranked.
+pub(crate) struct EncodeOutput<T> {
+    pub items: Vec<T>,
+    pub info: EncodeInfo,
+}
+
+/// What an API needs, beside the items, to write a reply.
+pub(crate) struct EncodeInfo {
+    pub model: String,
+    pub tokens: usize,
+    pub characters: usize,
+    /// The shard count and the device, such as "1-cpu".
+    pub hardware: String,
+    pub received: Instant,
+    pub queued: Instant,
+    /// When its first input left the queue.
+    pub started: Instant,
+}
+
+/// A request takes one place among the open ones, however many inputs it has.
+pub(super) async fn run(
+    tasks: &Tasks,
+    context: &RequestContext,
+    model: &Arc<Model>,
+    inputs: Inputs,
+) -> Result<EncodeOutput<Vec<f32>>, Error> {
+    let (received, owner) = (Instant::now(), context.caller.owner);
+    inputs.check(&tasks.limits)?;
+    let group = model.accepting()?;
+    let _permit = tasks.admission.admit(&context.caller, model, 1)?;
+    let characters = inputs.characters();
+    let passages = inputs.tokenize(model, &context.record, &group, &tasks.limits).await?;
+    let tokens = passages.iter().map(|passage| passage.ids.len()).sum();
+    tasks.accept(context, tokens).await?;
+
+    let queued = Instant::now();
+    let spec = |EncodedPassage { ids, second_segment, .. }| {
+        let request = Request { prompt: ids, owner, whole: true, ..Request::default() };
+        SequenceSpec::new(&group, request, Payload::encode(second_segment))
+    };
+    // Enough to keep every replica busy. The rest go to whichever frees up, and later requests can pass them.
+    let mut room = (STEPS_IN_FLIGHT + 1) * group.max_batch_prefill_tokens as usize * model.replicas.all().len().max(1);
+    let mut items = vec![Vec::new(); passages.len()];
+    let (mut waiting, mut flying) = (passages.into_iter().enumerate().peekable(), FuturesUnordered::new());
+    let mut started = None;
+    loop {
+        while let Some((index, passage)) = waiting.next_if(|(_, passage)| passage.ids.len() <= room) {
+            let length = passage.ids.len();
+            room -= length;
+            let mut flight = Flight::new(model.replicas.clone(), spec(passage), None, context.record.clone());
+            flight.launch();
+            let patience = tasks.max_queue_time.filter(|_| index == 0);
+            flying.push(async move {
+                if let Some(most) = patience {
+                    tokio::time::timeout(most, flight.start()).await.map_err(|_| queued_too_long(most))??;
+                }
+                Ok::<_, Error>((index, length, flight.next().await?.row, flight.started()))
+            });
+        }
+        let Some((index, length, row, start)) = flying.next().await.transpose()? else { break };
+        if !row.iter().all(|value| value.is_finite()) {
+            let cause = "the model gave a value that is not finite: check its weights, or try another --dtype";
+            return Err(Error::Failed(cause.into()));
+        }
+        started.get_or_insert(start);
+        (items[index], room) = (row, room + length);
+    }
+    let (model, hardware) = (model.key.name.clone(), hardware(&group));
+    let started = started.unwrap_or(queued);
+    Ok(EncodeOutput { items, info: EncodeInfo { model, tokens, characters, hardware, received, queued, started } })
+}

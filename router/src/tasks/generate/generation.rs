@@ -1,0 +1,157 @@
+//! A reply in the making: the choices of one request, read on the task of its client.
+//!
+//! Streamed and whole replies come from the same code, so a stream's pieces join to the unstreamed reply.
+
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream, SelectAll},
+};
+
+use super::{
+    detokenizer::Detokenizer,
+    output::{Chunk, Finish, Reason, Usage},
+    params::ChoiceCounts,
+};
+use crate::{
+    admission::{AdmissionPermit, TokenMeter},
+    error::Error,
+    replica::Flight,
+    telemetry::RequestRecord,
+};
+
+/// Bounds one message, and the time for which a reader that fell behind keeps a thread.
+const MAX_CHUNK_TOKENS: usize = 64;
+
+/// Dropping it cancels the request.
+pub(crate) struct Generation {
+    choices: SelectAll<BoxStream<'static, Result<Chunk, Error>>>,
+    /// Choices beyond the places of the permit, which start as others end.
+    pending: std::vec::IntoIter<BoxStream<'static, Result<Chunk, Error>>>,
+    meter: Option<TokenMeter>,
+    /// Given up as soon as the reply ends, so that a client may send its next request the moment it sees the end.
+    permit: Option<AdmissionPermit>,
+    record: RequestRecord,
+    counts: ChoiceCounts,
+    unfinished: usize,
+    usage: Usage,
+}
+
+impl Generation {
+    /// `choices` holds `counts.generated` for each prompt.
+    pub(super) fn new(
+        choices: Vec<(Flight, Detokenizer)>,
+        counts: ChoiceCounts,
+        prompt_tokens: usize,
+        permit: AdmissionPermit,
+        meter: Option<TokenMeter>,
+        record: RequestRecord,
+    ) -> Self {
+        let unfinished = choices.len();
+        let choices = choices.into_iter().enumerate().map(|(index, (flight, text))| {
+            // Boxed, since `unfold` moves its state in and out for each chunk.
+            let choice = Box::new(Choice { flight: Some(flight), failure: None, text });
+            let chunks = stream::unfold(choice, |mut choice| async { Some((choice.next().await?, choice)) });
+            chunks.map(move |chunk| Ok(Chunk { index, prompt: index / counts.generated, ..chunk? })).boxed()
+        });
+        let usage = Usage { prompt_tokens, ..Usage::default() };
+        let mut pending = choices.collect::<Vec<_>>().into_iter();
+        Self {
+            choices: pending.by_ref().take(permit.places).collect(),
+            pending,
+            meter,
+            permit: Some(permit),
+            record,
+            counts,
+            unfinished,
+            usage,
+        }
+    }
+
+    /// The next chunk of any choice. An error ends them all. Safe to cancel.
+    pub async fn next(&mut self) -> Option<Result<Chunk, Error>> {
+        let next = self.choices.next().await?.map(|chunk| self.count(chunk));
+        if next.as_ref().map_or(true, |chunk| chunk.last) {
+            match &next {
+                Ok(_) => self.record.completed(self.usage.cached_tokens),
+                Err(error) => self.record.failed(error),
+            }
+            self.choices.clear();
+            (self.pending, self.permit, self.meter, self.record) = Default::default();
+        }
+        Some(next)
+    }
+
+    fn count(&mut self, chunk: Chunk) -> Chunk {
+        self.usage.generated_tokens += chunk.tokens.len();
+        if let Some(meter) = &mut self.meter {
+            meter.tokens = self.usage.generated_tokens;
+        }
+        if let Some(finish) = chunk.finish {
+            self.choices.extend(self.pending.next());
+            self.unfinished -= 1;
+            self.record.choice_ended(finish.reason == Reason::Length);
+            // A prompt's later choices find what its first has computed, which is no saving to report.
+            if chunk.index.is_multiple_of(self.counts.generated) {
+                self.usage.cached_tokens += finish.cached_tokens;
+            }
+        }
+        Chunk { usage: self.usage, last: self.unfinished == 0, ..chunk }
+    }
+
+    /// The choices to return, each whole and with the final usage. There is at least one.
+    pub async fn collect(mut self) -> Result<Vec<(Chunk, Finish)>, Error> {
+        let mut wholes: Vec<_> = (0..self.unfinished).map(|_| Chunk { first: true, ..Chunk::default() }).collect();
+        while let Some(chunk) = self.next().await.transpose()? {
+            let whole = &mut wholes[chunk.index];
+            whole.prompt_scores.extend(chunk.prompt_scores);
+            whole.tokens.extend(chunk.tokens);
+            whole.message.append(chunk.message);
+            (whole.prompt, whole.finish, whole.stop) = (chunk.prompt, chunk.finish, chunk.stop);
+        }
+        let ChoiceCounts { generated, returned, ranked } = self.counts;
+        if ranked {
+            for rivals in wholes.chunks_mut(generated) {
+                rivals.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
+            }
+        }
+        let kept = wholes.into_iter().enumerate().filter(|(at, _)| at % generated < returned).map(|(_, whole)| whole);
+        let numbered = kept.enumerate().map(|(index, whole)| {
+            let finish = whole.finish.expect("a choice ends with a finish or an error");
+            (Chunk { index, usage: self.usage, ..whole }, finish)
+        });
+        Ok(numbered.collect())
+    }
+}
+
+struct Choice {
+    /// Dropped when the choice ends, which frees its work after a stop string.
+    flight: Option<Flight>,
+    /// Follows the tokens that arrived before it.
+    failure: Option<Error>,
+    text: Detokenizer,
+}
+
+impl Choice {
+    /// Waits for a token or the end, and adds the tokens that are already waiting.
+    async fn next(&mut self) -> Option<Result<Chunk, Error>> {
+        let mut chunk = Chunk { first: self.text.generated_tokens == 0, ..Chunk::default() };
+        while let Some(flight) = &mut self.flight {
+            let update = match chunk.tokens.len() {
+                0 => Some(flight.next().await),
+                MAX_CHUNK_TOKENS => None,
+                // Clients time the first token, so it leaves without waiting for others to be decoded.
+                _ if self.text.generated_tokens == 1 => None,
+                _ => flight.try_next(),
+            };
+            match update {
+                Some(Ok(update)) => self.text.apply(update, || flight.started(), &mut chunk),
+                Some(Err(error)) => self.failure = Some(error),
+                None => break,
+            }
+            if chunk.finish.is_some() || self.failure.is_some() {
+                self.flight = None;
+            }
+        }
+        if chunk.tokens.is_empty() && chunk.finish.is_none() { self.failure.take().map(Err) } else { Some(Ok(chunk)) }
+    }
+}

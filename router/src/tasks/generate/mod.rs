@@ -1,0 +1,133 @@
+//! Generating text. Every refusal happens in [`start`], before a reply's first byte.
+//!
+//! `params` validates the request. Each of its choices runs as a sequence of its own, `detokenizer` turns that one's
+//! tokens into `output`, and `generation` gathers them all.
+
+mod detokenizer;
+mod generation;
+mod output;
+mod params;
+
+use std::time::Instant;
+
+use detokenizer::Detokenizer;
+pub(crate) use generation::Generation;
+pub(crate) use output::{Chunk, Finish, GenerationInfo, Reason, Stop, Token, Usage};
+use params::{Bounds, Validated};
+pub(crate) use params::{Choices, FieldNames, GenerateParams, Scoring, Stopping, TextRules};
+use shardfleet_tokenizer::Input;
+
+use super::{
+    Tasks, hardware,
+    prompt::{Prompt, tokenize},
+    queued_too_long,
+};
+use crate::{
+    catalog::{Model, Purpose},
+    chat::{ChatFormat, ReplyFormat},
+    context::RequestContext,
+    error::Error,
+    replica::Flight,
+    sequence::SequenceSpec,
+    telemetry::RequestRecord,
+};
+
+/// Prompts as tokens.
+#[derive(Default)]
+struct Tokenized {
+    ids: Vec<Vec<u32>>,
+    characters: usize,
+    /// Present for a conversation, which is then the only prompt.
+    reply_format: Option<ReplyFormat>,
+}
+
+/// Starts a request. There must be a prompt.
+pub(crate) async fn start(
+    tasks: &Tasks,
+    context: &RequestContext,
+    model: Option<&str>,
+    prompts: Vec<Prompt>,
+    mut params: GenerateParams,
+) -> Result<(Generation, GenerationInfo), Error> {
+    let (received, limits, RequestContext { caller, record, .. }) = (Instant::now(), tasks.limits, context);
+    record.begin(if matches!(prompts[..], [Prompt::Chat(_)]) { "chat" } else { "text_completion" });
+    let model = tasks.catalog.find_for(model, Purpose::Generate, record)?;
+    let counts = params.choice_counts(prompts.len(), &limits)?;
+    let group = model.accepting()?;
+    // Taken before tokenizing and compiling, so that it bounds their queues too.
+    let permit = tasks.admission.admit(caller, &model, prompts.len() * counts.generated)?;
+    let Tokenized { ids, characters, reply_format } =
+        tokenize_all(&model, record, params.names.prompt, prompts).await?;
+
+    let constraint = match &reply_format {
+        Some(format) => format.constrain(params.constraint.take(), limits.grammars),
+        None => params.constraint.take(),
+    };
+    let grammar = constraint.map(|constraint| constraint.grammar(limits.grammars)).transpose()?;
+    model.defaults.fill(&mut params.sampling);
+    let (owner, cache_owner) = (caller.owner, if tasks.share_prefix_cache { 0 } else { caller.owner });
+    let bounds = Bounds { group: &group, limits, end_tokens: &model.end_tokens, owner, cache_owner };
+    let Validated { sequences, temperature, top_p } = params.validate(ids, counts, grammar.clone(), bounds)?;
+    let prompts = sequences.iter().step_by(counts.generated).map(|(spec, _)| spec.scheduling.request.prompt.clone());
+    let prompts: Vec<_> = prompts.collect();
+    let prompt_tokens = prompts.iter().map(Vec::len).sum();
+    let meter = tasks.accept(context, prompt_tokens).await?;
+    record.generates(sequences[0].0.scheduling.request.max_tokens, temperature, top_p);
+
+    let (name, tokenizer) = (model.key.name.clone(), model.tokenizer.clone());
+    let queue = async {
+        let prepared = match grammar {
+            Some(grammar) => Some(Flight::prepare(&model.replicas, &sequences[0].0.scheduling, grammar).await?),
+            None => None,
+        };
+        let queued = Instant::now();
+        let choice = |(spec, seed): (SequenceSpec, u64)| {
+            let (request, seed) = (&spec.scheduling.request, (temperature > 0.0).then_some(seed));
+            let text = Detokenizer::new(&tokenizer, request, seed, &params.stopping, reply_format.as_ref());
+            (Flight::new(model.replicas.clone(), spec, prepared.as_ref(), record.clone()), text)
+        };
+        let mut choices: Vec<_> = sequences.into_iter().map(choice).collect();
+        // The choices of a prompt arrive together, so the scheduler computes its full blocks once.
+        choices.iter_mut().take(permit.places).for_each(|(flight, _)| flight.launch());
+        if tasks.max_queue_time.is_some() {
+            choices[0].0.start().await?;
+        }
+        Ok::<_, Error>((choices, queued))
+    };
+    let (choices, queued) = match tasks.max_queue_time {
+        None => queue.await?,
+        Some(most) => tokio::time::timeout(most, queue).await.map_err(|_| queued_too_long(most))??,
+    };
+    let generation = Generation::new(choices, counts, prompt_tokens, permit, meter, record.clone());
+    let hardware = hardware(&group);
+    Ok((generation, GenerationInfo { model: name, tokenizer, prompts, characters, hardware, received, queued }))
+}
+
+async fn tokenize_all(
+    model: &Model,
+    record: &RequestRecord,
+    field: &str,
+    prompts: Vec<Prompt>,
+) -> Result<Tokenized, Error> {
+    let mut all = Tokenized::default();
+    for prompt in prompts {
+        let ids = match prompt {
+            Prompt::Tokens(ids) => ids,
+            Prompt::Text { text, add_special_tokens } => {
+                all.characters += text.chars().count();
+                tokenize(model, record, field, Input::Text { text, add_special_tokens }).await?.ids
+            }
+            Prompt::Chat(conversation) => {
+                let chat_format = ChatFormat::of(&model.tokenizer);
+                let (chat, tools) = conversation.for_template(&chat_format);
+                let encoded = tokenize(model, record, field, Input::Chat(chat)).await?;
+                let rendered = encoded.rendered.unwrap_or_default();
+                all.characters += rendered.chars().count();
+                all.reply_format = Some(ReplyFormat::new(chat_format, tools, &rendered));
+                encoded.ids
+            }
+        };
+        all.ids.push(ids);
+    }
+    Ok(all)
+}
