@@ -1,18 +1,19 @@
 //! The command line of `shardfleet bench`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::ensure;
 use clap::{ValueEnum, builder::RangedU64ValueParser};
 
 use crate::{
-    plan::{Plan, Series},
+    client::ClientOptions,
+    numbers::positive,
+    plan::{MAX_REQUESTS, Plan, Series},
     prompts::{Lengths, Task},
     targets::Targets,
     workload::{Load, Shape, Standard, Workload},
 };
 
-pub const MAX_REQUESTS: u64 = 1_000_000;
 const MAX_TOKENS: u64 = 1 << 24;
 
 /// Options of the load generator.
@@ -76,7 +77,7 @@ pub struct CustomArgs {
     #[arg(long, value_parser = count(MAX_REQUESTS), conflicts_with = "series", value_name = "N")]
     concurrency: Option<usize>,
     /// Mean requests a second, arriving as a Poisson process
-    #[arg(long, value_parser = rate, conflicts_with = "series")]
+    #[arg(long, value_parser = positive, conflicts_with = "series")]
     rate: Option<f64>,
     /// Tokens in each prompt or text: a number, or a range such as 8-256 [default: 128; 8-256 for an encoder]
     #[arg(long, value_parser = lengths, value_name = "TOKENS")]
@@ -100,22 +101,18 @@ pub struct CustomArgs {
 #[command(next_help_heading = "Several rates", group(clap::ArgGroup::new("series").args(["sweep", "search"])))]
 struct SeriesArgs {
     /// Run each of these request rates; with none, eight rates up to a little beyond the server's capacity
-    #[arg(long, num_args = 0..=1, value_delimiter = ',', value_parser = rate, value_name = "RATE,...")]
+    #[arg(long, num_args = 0..=1, value_delimiter = ',', value_parser = positive, value_name = "RATE,...")]
     sweep: Option<Vec<f64>>,
     /// Find the highest request rate that meets the latency targets
     #[arg(long, requires = "target")]
     search: bool,
     /// How long requests arrive at each rate [default: 30]
-    #[arg(long, value_parser = rate, requires = "series", conflicts_with = "requests", value_name = "SECONDS")]
+    #[arg(long, value_parser = positive, requires = "series", conflicts_with = "requests", value_name = "SECONDS")]
     duration: Option<f64>,
 }
 
 fn count(max: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=max)
-}
-
-pub fn rate(text: &str) -> Result<f64, &'static str> {
-    text.trim().parse().ok().filter(|rate| (0.001..=1e6).contains(rate)).ok_or("give a number from 0.001 to 1000000")
 }
 
 fn lengths(text: &str) -> Result<Lengths, String> {
@@ -139,6 +136,16 @@ fn server(text: &str) -> Result<Server, &'static str> {
 }
 
 impl BenchArgs {
+    pub(crate) fn client_options(&self) -> ClientOptions {
+        ClientOptions {
+            grpc: self.grpc,
+            model: self.model.clone(),
+            task: self.task,
+            api_key: self.api_key.clone(),
+            timeout: Duration::from_secs(self.timeout),
+        }
+    }
+
     pub(crate) fn plan(&self, task: Task) -> anyhow::Result<Plan> {
         let is_encoder = task != Task::Generate;
         let load = self.custom.load(is_encoder);

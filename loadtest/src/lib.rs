@@ -7,6 +7,7 @@ mod args;
 mod client;
 mod conversations;
 mod html;
+mod numbers;
 mod plan;
 mod prompts;
 mod report;
@@ -38,7 +39,7 @@ pub async fn run(args: BenchArgs) -> anyhow::Result<()> {
     args.html.as_deref().map(check_writable).transpose()?;
     let mut servers = Vec::new();
     for server in &args.url {
-        let client = Client::connect(&server.url, &args).await?;
+        let client = Client::connect(&server.url, args.client_options()).await?;
         let plan = args.plan(client.task)?;
         warm_up(&client, conversations.is_some())
             .await

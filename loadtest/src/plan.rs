@@ -9,7 +9,6 @@ use anyhow::bail;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{
-    args::MAX_REQUESTS,
     client::Client,
     prompts::Prompts,
     report::Report,
@@ -17,6 +16,7 @@ use crate::{
     workload::{Load, Outcome, Run, Shape, Workload},
 };
 
+pub const MAX_REQUESTS: u64 = 1_000_000;
 /// The rates of a sweep that was given none, as shares of the server's capacity.
 const SHARES: [f64; 8] = [0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.15];
 /// Four times the clients must bring this much more throughput for the server not to count as full.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    numbers::rounded,
     targets::Targets,
     trace::Trace,
     workload::{Outcome, Shape, Standard, Workload},
@@ -76,13 +77,6 @@ pub struct Percentiles {
     pub p90: f64,
     pub p99: f64,
     pub max: f64,
-}
-
-/// Three significant digits, or all that come before the point.
-pub fn rounded(value: f64) -> String {
-    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize } else { 0 };
-    let text = format!("{value:.decimals$}");
-    if decimals > 0 { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text }
 }
 
 impl Percentiles {

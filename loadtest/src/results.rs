@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use crate::{
     args::Server,
     client::Client,
+    numbers::rounded,
     prompts::Task,
-    report::{self, Kind, Report, rounded},
+    report::{self, Kind, Report},
     targets::Targets,
 };
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{args::rate, trace::Trace};
+use crate::{numbers::positive, trace::Trace};
 
 /// In milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::Args, Serialize, Deserialize)]
@@ -11,13 +11,13 @@ use crate::{args::rate, trace::Trace};
 #[command(group(clap::ArgGroup::new("target").multiple(true).args(["max_ttft", "max_tpot", "max_latency"])))]
 pub struct Targets {
     /// The longest time to the first token
-    #[arg(long, value_parser = rate, value_name = "MS")]
+    #[arg(long, value_parser = positive, value_name = "MS")]
     pub max_ttft: Option<f64>,
     /// The longest mean time for each token of a reply after its first
-    #[arg(long, value_parser = rate, value_name = "MS")]
+    #[arg(long, value_parser = positive, value_name = "MS")]
     pub max_tpot: Option<f64>,
     /// The longest time for a whole request
-    #[arg(long, value_parser = rate, value_name = "MS")]
+    #[arg(long, value_parser = positive, value_name = "MS")]
     pub max_latency: Option<f64>,
     /// The share of requests that must meet every target; one that fails meets none
     #[arg(long, default_value = "90", value_parser = percent, requires = "target", value_name = "PERCENT")]

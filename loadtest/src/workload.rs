@@ -13,6 +13,7 @@ use tokio::{sync::oneshot, time::Instant};
 use crate::{
     client::Client,
     conversations::{Conversation, Turn},
+    numbers::rounded,
     prompts::{Input, Lengths, Message, Prompts, Request, Texts},
     trace::Trace,
 };
@@ -82,7 +83,7 @@ impl Workload {
         match self {
             Self::Standard(standard) => format!("{standard:?}").to_lowercase(),
             Self::Custom(_) => "custom".into(),
-            Self::Rate(load) => format!("{} req/s", crate::report::rounded(load.rate.unwrap_or_default())),
+            Self::Rate(load) => format!("{} req/s", rounded(load.rate.unwrap_or_default())),
             Self::Clients(Load { concurrency: 1, .. }) => "1 client".into(),
             Self::Clients(load) => format!("{} clients", load.concurrency),
         }

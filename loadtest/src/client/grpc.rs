@@ -10,9 +10,8 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use super::CONNECT_TIMEOUT;
+use super::{CONNECT_TIMEOUT, ClientOptions};
 use crate::{
-    BenchArgs,
     prompts::{self, Request},
     trace::{Recorder, Usage},
 };
@@ -24,13 +23,13 @@ pub struct GrpcClient {
 }
 
 impl GrpcClient {
-    pub async fn connect(base: &str, args: &BenchArgs) -> anyhow::Result<Self> {
+    pub async fn connect(base: &str, options: &ClientOptions) -> anyhow::Result<Self> {
         ensure!(base.starts_with("http://"), "--grpc has no TLS, so it needs an http:// URL");
-        let authorization = args.api_key.as_ref().map(|key| format!("Bearer {key}").parse());
+        let authorization = options.api_key.as_ref().map(|key| format!("Bearer {key}").parse());
         let channel = Endpoint::from_shared(base.to_owned())?.connect_timeout(CONNECT_TIMEOUT).connect().await?;
         Ok(Self {
             client: TextGenerationClient::new(channel),
-            model: args.model.clone().unwrap_or_default(),
+            model: options.model.clone().unwrap_or_default(),
             authorization: authorization.transpose().context("--api-key is not printable")?,
         })
     }

@@ -6,9 +6,8 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::CONNECT_TIMEOUT;
+use super::{CONNECT_TIMEOUT, ClientOptions};
 use crate::{
-    BenchArgs,
     prompts::{Input, Request, Task},
     sse,
     trace::{Recorder, Usage},
@@ -26,7 +25,7 @@ pub struct HttpClient {
 
 impl HttpClient {
     /// Also gives the task that the server lists for the model.
-    pub async fn connect(base: &str, args: &BenchArgs) -> anyhow::Result<(Self, Option<Task>)> {
+    pub async fn connect(base: &str, options: &ClientOptions) -> anyhow::Result<(Self, Option<Task>)> {
         // This fails only when a provider is installed already.
         #[allow(
             deprecated,
@@ -34,7 +33,7 @@ impl HttpClient {
         )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let mut headers = HeaderMap::new();
-        if let Some(key) = &args.api_key {
+        if let Some(key) = &options.api_key {
             let mut value = HeaderValue::try_from(format!("Bearer {key}")).context("--api-key is not printable")?;
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
@@ -44,8 +43,8 @@ impl HttpClient {
             || reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).default_headers(headers.clone());
         // llama.cpp closes a connection after a stream without saying so, which fails the request that comes next.
         let (for_streams, for_replies) = (builder().pool_max_idle_per_host(0).build()?, builder().build()?);
-        let listed = listed_model(&for_streams, base, args.model.as_deref()).await?;
-        let model = args.model.clone().or(listed["id"].as_str().map(str::to_owned));
+        let listed = listed_model(&for_streams, base, options.model.as_deref()).await?;
+        let model = options.model.clone().or(listed["id"].as_str().map(str::to_owned));
         let task = listed["task"].as_str().and_then(|task| Task::from_str(task, true).ok());
         Ok((Self { for_streams, for_replies, base: base.to_owned(), model }, task))
     }

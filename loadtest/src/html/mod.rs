@@ -5,7 +5,8 @@ mod plot;
 use plot::{Line, Plot};
 
 use crate::{
-    report::{self, Kind, Percentiles, Report, rounded},
+    numbers::rounded,
+    report::{self, Kind, Percentiles, Report},
     results::Results,
     targets::Targets,
 };

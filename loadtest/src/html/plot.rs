@@ -6,7 +6,7 @@ use plotters::{
 };
 
 use super::escape;
-use crate::report::rounded;
+use crate::numbers::rounded;
 
 /// Told apart on light and on dark, and by most colour-blind readers.
 const COLOURS: [RGBColor; 6] = [

@@ -10,12 +10,23 @@ use anyhow::{Context, anyhow, bail};
 use tokio::sync::oneshot;
 
 use crate::{
-    BenchArgs,
     prompts::{Request, Task, Texts},
     trace::{Recorder, Trace},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How to talk to a server.
+pub struct ClientOptions {
+    pub grpc: bool,
+    /// `None` asks for the server's first.
+    pub model: Option<String>,
+    /// `None` takes the task that the server lists.
+    pub task: Option<Task>,
+    pub api_key: Option<String>,
+    /// For one whole request.
+    pub timeout: Duration,
+}
 
 enum Protocol {
     Http(http::HttpClient),
@@ -31,19 +42,19 @@ pub struct Client {
 }
 
 impl Client {
-    pub async fn connect(base: &str, args: &BenchArgs) -> anyhow::Result<Self> {
+    pub async fn connect(base: &str, options: ClientOptions) -> anyhow::Result<Self> {
         let connecting = async {
-            if args.grpc {
-                let protocol = Protocol::Grpc(grpc::GrpcClient::connect(base, args).await?);
-                return anyhow::Ok((protocol, args.model.clone(), args.task));
+            if options.grpc {
+                let protocol = Protocol::Grpc(grpc::GrpcClient::connect(base, &options).await?);
+                return anyhow::Ok((protocol, options.model.clone(), options.task));
             }
-            let (client, listed_task) = http::HttpClient::connect(base, args).await?;
+            let (client, listed_task) = http::HttpClient::connect(base, &options).await?;
             let model = client.model.clone();
-            Ok((Protocol::Http(client), model, args.task.or(listed_task)))
+            Ok((Protocol::Http(client), model, options.task.or(listed_task)))
         };
         let advice = || format!("cannot use {base}: start a server there, or give --url");
         let (protocol, model, task) = connecting.await.with_context(advice)?;
-        Ok(Self { protocol, timeout: Duration::from_secs(args.timeout), model, task: task.unwrap_or(Task::Generate) })
+        Ok(Self { protocol, timeout: options.timeout, model, task: task.unwrap_or(Task::Generate) })
     }
 
     /// Streams a reply to its end, and gives its text too if it is a chat's.
