@@ -9,22 +9,23 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Host, LaunchArgs,
-    resources::{Place, Reservation},
+    HostContext,
+    factory::model_key,
+    resources::{ReplicaPlacement, Reservation},
 };
 use crate::{
-    fleet,
-    logging::LogArgs,
-    machine::Machine,
-    model::{self, Model},
-    options::ReplicaArgs,
+    flags::{LaunchArgs, LogArgs, ReplicaArgs},
+    machine::{
+        Machine, cpu,
+        prepare::{self, PreparedModel, prepare},
+    },
     supervisor::{GroupSpec, Supervisor},
 };
 
 /// Nothing else can reach the shards' private sockets, so there is no router to outrank.
 const EPOCH: u64 = 1;
 
-pub struct Instance {
+pub struct ModelInstance {
     pub handle: ModelHandle,
     /// Each ends with the report of a replica that has failed for good, or when told to.
     supervisors: JoinSet<Option<(ReplicaHandle, Error)>>,
@@ -32,46 +33,46 @@ pub struct Instance {
     _reservation: Reservation,
 }
 
-impl Instance {
+impl ModelInstance {
     /// Fetches the model once, and starts all its replicas. Gives none if `stop` comes first, by when any that had
     /// started are gone. `title` is the `model_name` of a launch request.
     pub async fn start(
-        host: &Host,
+        host: &HostContext,
         name: &str,
         title: Option<String>,
         args: &LaunchArgs,
         stop: &CancellationToken,
     ) -> Result<Option<Self>> {
         args.replica.gpu.explain_unneeded();
-        let (source, machine, kernels) = (args.model.source()?, Machine::find(&args.replica)?, model::kernels()?);
+        let (source, machine, kernels) = (args.model.source()?, Machine::find(&args.replica)?, cpu::kernels()?);
         if let Err(too_few) = host.resources.check(&machine, args) {
             // Encoders share GPUs, and only the config can tell that this is one.
-            match stop.run_until_cancelled(model::is_encoder(&source, args.model.hub())).await {
+            match stop.run_until_cancelled(prepare::is_encoder(&source, args.model.hub())).await {
                 None => return Ok(None),
                 Some(false) => return Err(too_few),
                 Some(true) => {}
             }
         }
-        let prepared = stop.run_until_cancelled(model::prepare(&source, args.model.hub(), &args.replica, machine));
+        let prepared = stop.run_until_cancelled(prepare(&source, args.model.hub(), &args.replica, machine));
         let Some(model) = prepared.await.transpose()? else { return Ok(None) };
-        let Model { checkpoint, config, machine, .. } = &model;
-        let key = fleet::model_key(name.to_owned(), &source, checkpoint)?;
+        let PreparedModel { checkpoint, config, machine, .. } = &model;
+        let key = model_key(name.to_owned(), &source, checkpoint)?;
         let dtype = config.weight_dtype(&checkpoint.dir, args.replica.dtype)?;
-        let (places, reservation) = host.resources.place(name, machine, (config, dtype), args)?;
-        places.iter().for_each(|place| place.machine.announce(place.plan.num_shard, kernels.name()));
-        tracing::info!("{}", places[0].plan);
-        warn_of_crowding(machine, &places);
-        let start = |(replica, Place { plan, ranks, .. }): (usize, Place)| {
+        let (placements, reservation) = host.resources.place(name, machine, (config, dtype), args)?;
+        placements.iter().for_each(|place| place.machine.announce(place.plan.num_shard, kernels.name()));
+        tracing::info!("{}", placements[0].plan);
+        warn_of_crowding(machine, &placements);
+        let start = |(replica, ReplicaPlacement { plan, ranks, .. }): (usize, ReplicaPlacement)| {
             let mut arguments = shard_arguments(&model, &plan, &args.replica, &host.log);
             arguments.extend((args.replicas > 1).then(|| format!("--log-replica={replica}").into()));
             let step_timeout = host.models.step_timeout;
             Supervisor::start(GroupSpec { model: name.to_owned(), replica, ranks, arguments, step_timeout })
         };
-        let groups = places.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
+        let groups = placements.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
 
         // The tokenizer loads while the shards do.
-        let maker = if title.is_some() { host.models.in_process() } else { host.models.clone() };
-        let spec = match stop.run_until_cancelled(maker.describe(key, &args.model, (checkpoint, config))).await {
+        let factory = if title.is_some() { host.models.in_process() } else { host.models.clone() };
+        let spec = match stop.run_until_cancelled(factory.describe(key, &args.model, (checkpoint, config))).await {
             Some(Ok(spec)) => spec,
             failed_or_stopped => {
                 for group in groups {
@@ -100,7 +101,7 @@ impl Instance {
             if self.supervisors.is_empty() {
                 return report;
             }
-            replica.fail(headline(&report));
+            replica.fail(summary(&report));
             tracing::error!("{report:#}");
             tracing::warn!(left = self.supervisors.len(), "going on without a replica");
         }
@@ -115,21 +116,21 @@ impl Instance {
 }
 
 /// What clients may read of a failure. The full report holds log lines.
-pub fn headline(report: &Error) -> String {
+pub fn summary(report: &Error) -> String {
     let text = format!("{report:#}");
     let cause = text.lines().skip(1).take(1).filter(|line| line.starts_with("likely cause"));
     text.lines().take(1).chain(cause).collect::<Vec<_>>().join("; ")
 }
 
-fn warn_of_crowding(machine: &Machine, places: &[Place]) {
-    let threads: usize = places.iter().map(|place| place.plan.num_shard * place.plan.threads).sum();
+fn warn_of_crowding(machine: &Machine, placements: &[ReplicaPlacement]) {
+    let threads: usize = placements.iter().map(|place| place.plan.num_shard * place.plan.threads).sum();
     if let Machine::Cpu { hardware: Hardware::Cpu { cores, .. }, .. } = *machine
         && threads > cores
     {
         let counts = [
-            ("--replicas", places.len()),
-            ("--num-shard", places[0].plan.num_shard),
-            ("--threads", places[0].plan.threads),
+            ("--replicas", placements.len()),
+            ("--num-shard", placements[0].plan.num_shard),
+            ("--threads", placements[0].plan.threads),
         ];
         let flags: Vec<_> = counts.into_iter().filter(|&(_, count)| count > 1).map(|(flag, _)| flag).collect();
         tracing::warn!("{threads} threads share {cores} cores, which is slower: lower {}", flags.join(" or "));
@@ -137,7 +138,7 @@ fn warn_of_crowding(machine: &Machine, places: &[Place]) {
 }
 
 /// Everything is spelt out, so that a restarted shard cannot decide differently.
-fn shard_arguments(model: &Model, plan: &Plan, replica: &ReplicaArgs, log: &LogArgs) -> Vec<OsString> {
+fn shard_arguments(model: &PreparedModel, plan: &Plan, replica: &ReplicaArgs, log: &LogArgs) -> Vec<OsString> {
     let Plan { hardware, num_shard, threads, dtype, budgets, .. } = plan;
     let mut model_id = OsString::from("--model-id=");
     model_id.push(&model.checkpoint.dir);
@@ -157,6 +158,7 @@ fn shard_arguments(model: &Model, plan: &Plan, replica: &ReplicaArgs, log: &LogA
         format!("--log-level={}", log.log_level),
     ];
     let flags = flags.into_iter().chain(log.json_output.then(|| "--json-output".to_owned()));
-    let flags = flags.chain(replica.wishes().max_batch_total_tokens.is_none().then(|| "--pool-is-derived".to_owned()));
+    let flags =
+        flags.chain(replica.plan_options().max_batch_total_tokens.is_none().then(|| "--pool-is-derived".to_owned()));
     flags.map(OsString::from).chain([model_id]).collect()
 }

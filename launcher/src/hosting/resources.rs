@@ -6,15 +6,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rustix::thread::{CpuSet, sched_getaffinity};
 use shardfleet_checkpoint::{DType, ModelConfig};
 use shardfleet_cuda::devices::Gpu;
 use shardfleet_planner::{Hardware, Plan, ShardPlan};
 
-use super::{LaunchArgs, lock};
+use super::lock;
 use crate::{
-    machine::{Machine, placement},
-    supervisor::RankSpec,
+    flags::LaunchArgs,
+    machine::{
+        Machine, cpu,
+        placement::{self, RankPlacement},
+    },
 };
 
 /// Allows for fractions that sum to 1 only on paper.
@@ -25,7 +27,7 @@ const SPARE_BYTES: u64 = 64 << 20;
 
 /// What a model has been given.
 #[derive(Clone, Default)]
-struct Claim {
+struct Allocation {
     /// The share of each GPU's memory, by UUID.
     gpus: HashMap<String, f64>,
     cpu_bytes: u64,
@@ -33,20 +35,20 @@ struct Claim {
 }
 
 #[derive(Default)]
-struct Ledger {
-    claims: HashMap<String, Claim>,
+struct Allocations {
+    by_model: HashMap<String, Allocation>,
     /// What was free when no model had any. A pool's pages count as free until they are first used.
     cpu_bytes: u64,
 }
 
 #[derive(Clone, Default)]
-pub struct Resources(Arc<Mutex<Ledger>>);
+pub struct Resources(Arc<Mutex<Allocations>>);
 
 /// One replica's part of the machine.
-pub struct Place {
+pub struct ReplicaPlacement {
     pub machine: Machine,
     pub plan: Plan,
-    pub ranks: Vec<RankSpec>,
+    pub ranks: Vec<RankPlacement>,
 }
 
 /// Dropping it frees what the model was given.
@@ -54,24 +56,24 @@ pub struct Reservation(Resources, String);
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        lock(&self.0.0).claims.remove(&self.1);
+        lock(&self.0.0).by_model.remove(&self.1);
     }
 }
 
 impl Resources {
     /// Finds too few GPUs for a decoder before anything is downloaded.
     pub fn check(&self, machine: &Machine, args: &LaunchArgs) -> Result<()> {
-        let (Machine::Gpus(gpus), shards) = (machine, args.replica.wishes().num_shard.unwrap_or(1)) else {
+        let (Machine::Gpus(gpus), shards) = (machine, args.replica.plan_options().num_shard.unwrap_or(1)) else {
             return Ok(());
         };
         // Too few for even one replica has a better message of its own.
-        if shards > gpus.len() && !args.replica.gpu.choice.share_gpus {
+        if shards > gpus.len() && !args.replica.gpu.selection.share_gpus {
             return Ok(());
         }
-        let (ledger, mut claim) = (lock(&self.0), Claim::default());
+        let (allocations, mut allocation) = (lock(&self.0), Allocation::default());
         for _ in 0..args.replicas {
-            let (free, fraction) = ledger.free_gpus(gpus, &claim, args)?;
-            claim.take(&free, shards, fraction);
+            let (free, fraction) = allocations.free_gpus(gpus, &allocation, args)?;
+            allocation.take(&free, shards, fraction);
         }
         Ok(())
     }
@@ -83,48 +85,49 @@ impl Resources {
         machine: &Machine,
         (config, dtype): (&ModelConfig, DType),
         args: &LaunchArgs,
-    ) -> Result<(Vec<Place>, Reservation)> {
-        let (mut ledger, mut places) = (lock(&self.0), Vec::new());
-        let mut claim = Claim { is_encoder: config.encoder.is_some(), ..Claim::default() };
+    ) -> Result<(Vec<ReplicaPlacement>, Reservation)> {
+        let (mut allocations, mut placements) = (lock(&self.0), Vec::new());
+        let mut allocation = Allocation { is_encoder: config.encoder.is_some(), ..Allocation::default() };
         for index in 0..args.replicas {
             let (machine, mut fraction) = match machine {
                 Machine::Cpu { hardware, no_gpu } => {
-                    let hardware = share_of(ledger.left_of(*hardware), args.replicas);
+                    let hardware = share_of(allocations.left_of(*hardware), args.replicas);
                     (Machine::Cpu { hardware, no_gpu: no_gpu.clone() }, 1.0)
                 }
                 Machine::Gpus(gpus) => {
-                    let (free, fraction) = ledger.free_gpus(gpus, &claim, args)?;
+                    let (free, fraction) = allocations.free_gpus(gpus, &allocation, args)?;
                     (Machine::Gpus(free), fraction)
                 }
                 Machine::OneRank(_) => unreachable!("a launcher finds whole replicas"),
             };
             let mut plan = match machine.plan_within(fraction, config, dtype, &args.replica) {
-                outcome if args.replicas == 1 && ledger.claims.is_empty() => outcome?,
+                outcome if args.replicas == 1 && allocations.by_model.is_empty() => outcome?,
                 outcome => outcome.with_context(|| {
                     format!("replica {} of {} does not fit beside the others", index + 1, args.replicas)
                 })?,
             };
             let ranks = if let Machine::Gpus(free) = &machine {
-                if claim.is_encoder && !args.replica.gpu.has_fraction() {
+                if allocation.is_encoder && !args.replica.gpu.has_fraction() {
                     fraction *= keep_to_need(&mut plan);
                 }
-                claim.take(free, plan.num_shard, fraction);
-                placement::rank_specs(free, &plan, &args.replica.gpu)
+                allocation.take(free, plan.num_shard, fraction);
+                placement::place_ranks(free, &plan, &args.replica.gpu)
             } else {
-                claim.cpu_bytes += plan.shards.iter().map(ShardPlan::total_bytes).sum::<u64>();
-                vec![on_cores(index, args.replicas, plan.num_shard * plan.threads); plan.num_shard]
+                allocation.cpu_bytes += plan.shards.iter().map(ShardPlan::total_bytes).sum::<u64>();
+                let cores = cpu::cores_of_replica(index, args.replicas, plan.num_shard * plan.threads);
+                vec![RankPlacement::on_cpu(cores); plan.num_shard]
             };
-            places.push(Place { machine, plan, ranks });
+            placements.push(ReplicaPlacement { machine, plan, ranks });
         }
-        ledger.claims.insert(name.to_owned(), claim);
-        Ok((places, Reservation(self.clone(), name.to_owned())))
+        allocations.by_model.insert(name.to_owned(), allocation);
+        Ok((placements, Reservation(self.clone(), name.to_owned())))
     }
 }
 
-impl Ledger {
+impl Allocations {
     fn left_of(&mut self, hardware: Hardware) -> Hardware {
         let Hardware::Cpu { memory_bytes, cores } = hardware else { return hardware };
-        let claimed: u64 = self.claims.values().map(|claim| claim.cpu_bytes).sum();
+        let claimed: u64 = self.by_model.values().map(|allocation| allocation.cpu_bytes).sum();
         if claimed == 0 {
             self.cpu_bytes = memory_bytes;
         }
@@ -134,20 +137,21 @@ impl Ledger {
     /// Those of `gpus` that have room for one more replica, the emptiest first, and the fraction that it may take.
     ///
     /// If none is given, a decoder takes all that encoders have left of a GPU, and an encoder plans in what is free.
-    fn free_gpus(&self, gpus: &[Gpu], pending: &Claim, args: &LaunchArgs) -> Result<(Vec<Gpu>, f64)> {
-        let claims = || self.claims.values().chain([pending]);
-        let used = |gpu: &Gpu| claims().filter_map(|claim| claim.gpus.get(&gpu.uuid)).sum::<f64>();
+    fn free_gpus(&self, gpus: &[Gpu], pending: &Allocation, args: &LaunchArgs) -> Result<(Vec<Gpu>, f64)> {
+        let all = || self.by_model.values().chain([pending]);
+        let used = |gpu: &Gpu| all().filter_map(|allocation| allocation.gpus.get(&gpu.uuid)).sum::<f64>();
         let given = args.replica.gpu.has_fraction().then(|| args.replica.gpu.fraction());
-        let has_decoder = |gpu: &Gpu| claims().any(|claim| !claim.is_encoder && claim.gpus.contains_key(&gpu.uuid));
+        let has_decoder =
+            |gpu: &Gpu| all().any(|allocation| !allocation.is_encoder && allocation.gpus.contains_key(&gpu.uuid));
         let has_room = |gpu: &&Gpu| match given {
             Some(fraction) => used(gpu) + fraction <= WHOLE,
             None => used(gpu) * WHOLE < 1.0 && (pending.is_encoder || !has_decoder(gpu)),
         };
         let mut free: Vec<_> = gpus.iter().filter(has_room).cloned().collect();
         free.sort_by(|a, b| used(a).total_cmp(&used(b)));
-        let shards = args.replica.wishes().num_shard.unwrap_or(1);
-        let needed = if args.replica.gpu.choice.share_gpus { 1 } else { shards.min(gpus.len()) };
-        let holders = self.claims.iter().filter(|(_, claim)| !claim.gpus.is_empty());
+        let shards = args.replica.plan_options().num_shard.unwrap_or(1);
+        let needed = if args.replica.gpu.selection.share_gpus { 1 } else { shards.min(gpus.len()) };
+        let holders = self.by_model.iter().filter(|(_, allocation)| !allocation.gpus.is_empty());
         let holders: String = holders.map(|(name, _)| format!(", beside the model {name:?}")).collect();
         let or_first =
             if pending.is_encoder { ". An encoder that starts before a decoder needs no fraction" } else { "" };
@@ -160,13 +164,14 @@ impl Ledger {
             gpus.len(),
         );
         // A decoder whose shard count is open may spread over all of them.
-        let reach = if pending.is_encoder { shards } else { args.replica.wishes().num_shard.unwrap_or(usize::MAX) };
+        let reach =
+            if pending.is_encoder { shards } else { args.replica.plan_options().num_shard.unwrap_or(usize::MAX) };
         let left = free.iter().take(reach).map(|gpu| 1.0 - used(gpu)).fold(1.0, f64::min);
         Ok((free, given.unwrap_or(left)))
     }
 }
 
-impl Claim {
+impl Allocation {
     fn take(&mut self, free: &[Gpu], shards: usize, fraction: f64) {
         for gpu in free.iter().take(shards) {
             *self.gpus.entry(gpu.uuid.clone()).or_default() += fraction;
@@ -184,7 +189,7 @@ fn keep_to_need(plan: &mut Plan) -> f64 {
 }
 
 /// What each of several replicas of an encoder gets, where they take the GPUs in turn.
-pub fn turn_of(hardware: Hardware, replicas: usize, shards: usize) -> Hardware {
+pub fn share_in_turn(hardware: Hardware, replicas: usize, shards: usize) -> Hardware {
     let Hardware::Gpus { count, memory_bytes, fraction } = hardware else { return share_of(hardware, replicas) };
     let on_fullest = (replicas * shards.min(count)).div_ceil(count).max(1);
     Hardware::Gpus { count, memory_bytes, fraction: fraction / on_fullest as f64 }
@@ -201,22 +206,4 @@ pub fn share_of(hardware: Hardware, replicas: usize) -> Hardware {
             Hardware::Gpus { count, memory_bytes, fraction }
         }
     }
-}
-
-/// Confines a replica to its own part of the allowed processors, if its threads fit there.
-fn on_cores(index: usize, replicas: usize, threads: usize) -> RankSpec {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
-    let mut cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
-    let each = cpus.len() / replicas;
-    if replicas == 1 || threads > each {
-        return RankSpec::on_cpu();
-    }
-    // The threads of one core, and the cores of one socket, stay together.
-    let topology = |cpu: usize, name: &str| {
-        let text = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}"));
-        text.ok().and_then(|text| text.trim().parse::<i64>().ok())
-    };
-    cpus.sort_by_cached_key(|&cpu| (topology(cpu, "physical_package_id"), topology(cpu, "core_id")));
-    let list = cpus[index * each..][..each].iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-    RankSpec { arguments: vec![format!("--cores={list}")], ..RankSpec::on_cpu() }
 }

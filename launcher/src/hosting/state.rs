@@ -10,26 +10,26 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::settings::Settings;
+use crate::flags::settings::Settings;
 
 const FORMAT: u64 = 1;
 const FILE: &str = "models.json";
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Saved {
+pub struct SavedModel {
     pub name: String,
     pub request: Settings,
 }
 
-pub struct State {
+pub struct StateFile {
     dir: PathBuf,
     /// In the order launched.
-    pub models: Vec<Saved>,
+    pub models: Vec<SavedModel>,
     /// Held for as long as the server runs.
     _lock: File,
 }
 
-impl State {
+impl StateFile {
     /// A file that cannot be read stops the start, since carrying on would overwrite it.
     pub fn open(dir: &Path) -> Result<Self> {
         let open = || {
@@ -51,7 +51,8 @@ impl State {
     /// Saves the request of a model, or with `None` forgets it. After a failure, nothing has changed.
     pub fn set(&mut self, name: &str, request: Option<Settings>) -> Result<()> {
         let others = self.models.iter().filter(|saved| saved.name != name).cloned();
-        let models: Vec<_> = others.chain(request.map(|request| Saved { name: name.to_owned(), request })).collect();
+        let models: Vec<_> =
+            others.chain(request.map(|request| SavedModel { name: name.to_owned(), request })).collect();
         let write = || -> std::io::Result<()> {
             let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
             writeln!(file, "{:#}", json!({"version": FORMAT, "models": models}))?;
@@ -65,7 +66,7 @@ impl State {
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<Vec<Saved>> {
+fn parse(bytes: &[u8]) -> Result<Vec<SavedModel>> {
     let file: Value = serde_json::from_slice(bytes)?;
     ensure!(file["version"] == FORMAT, "its version is {}, and this release reads {FORMAT}", file["version"]);
     Ok(Vec::deserialize(&file["models"])?)

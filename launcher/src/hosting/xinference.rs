@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use shardfleet_checkpoint::Source;
 
-use super::settings::{Settings, respell};
+use crate::flags::settings::{Settings, normalize_keys};
 
 const OWN: [&str; 6] = ["model_name", "model_uid", "model_path", "replica", "n_gpu", "gpu_idx"];
-const LONGEST_UID: usize = 100;
+const MAX_UID_CHARS: usize = 100;
 
 const FROM_FILES: &str = "the checkpoint's files say what it is; to round weights while loading, give `quantize`";
 const NO_PYTHON: &str = "no Python runs";
@@ -38,13 +38,13 @@ const REFUSED: [(&str, &str, &str); 7] = [
     ("enable_thinking", "null", "send it in `chat_template_kwargs` with each request"),
 ];
 
-pub struct Wish {
+pub struct LaunchRequest {
     pub model_name: String,
     pub uid: Option<String>,
     pub settings: Settings,
 }
 
-pub fn translate(mut request: Settings) -> Result<Wish> {
+pub fn translate(mut request: Settings) -> Result<LaunchRequest> {
     for (key, reason) in UNNEEDED {
         if request.remove(key).is_some_and(|value| !value.is_null()) {
             tracing::info!("`{key}` is not needed: {reason}");
@@ -58,7 +58,7 @@ pub fn translate(mut request: Settings) -> Result<Wish> {
         string("model_type", request.remove("model_type"))?.is_none_or(|kind| MODEL_TYPES.contains(&&*kind));
     ensure!(is_served, "`model_type` cannot be honoured: only {} are served", MODEL_TYPES.join(", "));
     let [model_name, uid, path, replica, n_gpu, gpu_idx] = OWN.map(|key| request.remove(key));
-    let mut settings = respell(request, &OWN)?;
+    let mut settings = normalize_keys(request, &OWN)?;
     ensure!(!settings.contains_key("model_id"), "give `model_name`, and for a folder `model_path`, not `model_id`");
 
     let model_name = string("model_name", model_name)?.context("`model_name` is required")?;
@@ -77,8 +77,8 @@ pub fn translate(mut request: Settings) -> Result<Wish> {
     ensure!(uid.is_none() || served.is_none() || uid == served, "`model_uid` contradicts `served_model_name`");
     let uid = uid.or(served);
     let name = uid.as_ref().unwrap_or(&model_name);
-    let is_plain = name.chars().count() <= LONGEST_UID && !name.contains(char::is_control) && name.trim() == name;
-    ensure!(is_plain, "`model_uid` must have at most {LONGEST_UID} printable characters, and no space at either end");
+    let is_plain = name.chars().count() <= MAX_UID_CHARS && !name.contains(char::is_control) && name.trim() == name;
+    ensure!(is_plain, "`model_uid` must have at most {MAX_UID_CHARS} printable characters, and no space at either end");
 
     // Xinference's client sends 1 unasked, so that gives way to `replicas`.
     match count("replica", replica)? {
@@ -87,7 +87,7 @@ pub fn translate(mut request: Settings) -> Result<Wish> {
         None => {}
     }
     place(&mut settings, n_gpu, gpu_idx)?;
-    Ok(Wish { model_name, uid, settings })
+    Ok(LaunchRequest { model_name, uid, settings })
 }
 
 fn place(settings: &mut Settings, n_gpu: Option<Value>, gpu_idx: Option<Value>) -> Result<()> {
@@ -147,9 +147,9 @@ mod tests {
 
     fn settings(mut request: Value) -> Result<Value, String> {
         request["model_name"] = "org/name".into();
-        let mut wish = translate(serde_json::from_value(request).unwrap()).map_err(|error| error.to_string())?;
-        assert_eq!(wish.settings.remove("model_id"), Some("org/name".into()));
-        Ok(wish.settings.into())
+        let mut launch = translate(serde_json::from_value(request).unwrap()).map_err(|error| error.to_string())?;
+        assert_eq!(launch.settings.remove("model_id"), Some("org/name".into()));
+        Ok(launch.settings.into())
     }
 
     #[test]

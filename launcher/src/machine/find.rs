@@ -5,21 +5,21 @@ use std::{env, process::Command};
 use anyhow::{Context, Result, bail, ensure};
 use shardfleet_cuda::devices::{self, Capability, Gpu, Selected};
 
-use super::GpuChoice;
+use crate::flags::GpuSelection;
 
 pub const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 
 /// Every GPU that the user means, supported or not, each once.
-pub fn named(choice: &GpuChoice) -> Result<Vec<Gpu>> {
+pub fn named(selection: &GpuSelection) -> Result<Vec<Gpu>> {
     let mut gpus: Vec<Gpu> = Vec::new();
-    for selected in devices::select(&choice.gpus, env::var(VISIBLE).ok().as_deref(), &devices::list()?)? {
+    for selected in devices::select(&selection.gpus, env::var(VISIBLE).ok().as_deref(), &devices::list()?)? {
         let gpu = match selected {
             Selected::Visible(gpu) => gpu,
             Selected::HiddenSlice(id) => describe_slice(&id)?,
         };
         if gpus.iter().all(|earlier| earlier.uuid != gpu.uuid) {
             gpus.push(gpu);
-        } else if !choice.share_gpus {
+        } else if !selection.share_gpus {
             bail!("{gpu} is listed twice, but each shard needs its own GPU. To try sharding on one, give --share-gpus");
         }
     }
@@ -27,11 +27,11 @@ pub fn named(choice: &GpuChoice) -> Result<Vec<Gpu>> {
 }
 
 /// At least one GPU. An old card is refused if it was asked for by name or there is no other, and else passed over.
-pub fn usable(choice: &GpuChoice) -> Result<Vec<Gpu>> {
-    let all = named(choice)?;
+pub fn usable(selection: &GpuSelection) -> Result<Vec<Gpu>> {
+    let all = named(selection)?;
     let usable: Vec<_> = all.iter().filter(|gpu| gpu.check_supported().is_ok()).cloned().collect();
     for gpu in all.iter().filter(|gpu| !usable.contains(gpu)) {
-        if usable.is_empty() || !choice.gpus.is_empty() {
+        if usable.is_empty() || !selection.gpus.is_empty() {
             gpu.check_supported()?;
         }
         tracing::warn!("passing over {gpu}, whose compute capability of {} is too old", gpu.capability);

@@ -1,12 +1,12 @@
 //! What a replica runs on here, the CPU or some GPUs, and why.
 
+pub mod cpu;
 pub mod find;
-mod options;
 pub mod placement;
+pub mod prepare;
 pub mod shared_memory;
 
 use anyhow::{Context, Result, anyhow, bail};
-pub use options::{GpuArgs, GpuChoice};
 use shardfleet_checkpoint::{
     DType, ModelConfig,
     host::{self, Host},
@@ -17,7 +17,7 @@ use shardfleet_cuda::{
 };
 use shardfleet_planner::{Hardware, Plan, plan};
 
-use crate::options::{Device, ReplicaArgs};
+use crate::flags::{DeviceArg, GpuSelection, ReplicaArgs};
 
 pub enum Machine {
     /// `no_gpu` is why `--device auto` did not choose GPUs.
@@ -29,11 +29,11 @@ pub enum Machine {
 }
 
 /// Naming GPUs rules the CPU out.
-pub fn wanted_device(device: Device, choice: &GpuChoice) -> Result<Device> {
+pub fn wanted_device(device: DeviceArg, selection: &GpuSelection) -> Result<DeviceArg> {
     match device {
-        _ if choice.gpus.is_empty() => Ok(device),
-        Device::Cpu => bail!("--gpus names GPUs, but --device is cpu: drop one of them"),
-        Device::Auto | Device::Cuda => Ok(Device::Cuda),
+        _ if selection.gpus.is_empty() => Ok(device),
+        DeviceArg::Cpu => bail!("--gpus names GPUs, but --device is cpu: drop one of them"),
+        DeviceArg::Auto | DeviceArg::Cuda => Ok(DeviceArg::Cuda),
     }
 }
 
@@ -46,13 +46,13 @@ pub fn check_model(config: &ModelConfig) -> Result<()> {
 impl Machine {
     /// For a whole replica.
     pub fn find(args: &ReplicaArgs) -> Result<Self> {
-        Self::choose(args, || Ok(Self::Gpus(find::usable(&args.gpu.choice)?)))
+        Self::choose(args, || Ok(Self::Gpus(find::usable(&args.gpu.selection)?)))
     }
 
     /// For one rank, which takes its own place in the list, so that a host's shards can all have the same flags.
     pub fn find_for_rank(args: &ReplicaArgs, rank: usize) -> Result<Self> {
         Self::choose(args, || {
-            let gpus = find::usable(&args.gpu.choice)?;
+            let gpus = find::usable(&args.gpu.selection)?;
             let uuid = &gpus[rank % gpus.len()].uuid;
             let visible = devices::find(uuid);
             Ok(Self::OneRank(visible.with_context(|| format!("start this shard with {}={uuid}", find::VISIBLE))?))
@@ -66,14 +66,14 @@ impl Machine {
             libraries::open(Kind::Cublas)?;
             anyhow::Ok(found)
         };
-        match wanted_device(args.device, &args.gpu.choice)? {
-            Device::Cpu => Ok(Self::cpu(None)),
-            Device::Cuda => with_libraries().map_err(refusal),
-            Device::Auto if !libraries::driver_is_installed() => {
+        match wanted_device(args.device, &args.gpu.selection)? {
+            DeviceArg::Cpu => Ok(Self::cpu(None)),
+            DeviceArg::Cuda => with_libraries().map_err(refusal),
+            DeviceArg::Auto if !libraries::driver_is_installed() => {
                 Ok(Self::cpu(Some("there is no NVIDIA driver (libcuda.so.1)".into())))
             }
-            Device::Auto if args.dtype == Some(DType::F32) => Ok(Self::cpu(Some("only it has float32".into()))),
-            Device::Auto => Ok(with_libraries().unwrap_or_else(|error| Self::cpu(Some(format!("{error:#}"))))),
+            DeviceArg::Auto if args.dtype == Some(DType::F32) => Ok(Self::cpu(Some("only it has float32".into()))),
+            DeviceArg::Auto => Ok(with_libraries().unwrap_or_else(|error| Self::cpu(Some(format!("{error:#}"))))),
         }
     }
 
@@ -85,8 +85,8 @@ impl Machine {
     /// Leaves the GPUs, if that is allowed, where they cannot run this model.
     pub fn for_model(self, config: &ModelConfig, args: &ReplicaArgs) -> Result<Self> {
         match check_model(config) {
-            Err(error) if !matches!(self, Self::Cpu { .. }) => match wanted_device(args.device, &args.gpu.choice)? {
-                Device::Auto => Ok(Self::cpu(Some(error.to_string()))),
+            Err(error) if !matches!(self, Self::Cpu { .. }) => match wanted_device(args.device, &args.gpu.selection)? {
+                DeviceArg::Auto => Ok(Self::cpu(Some(error.to_string()))),
                 _ => Err(refusal(error)),
             },
             _ => Ok(self),
@@ -102,13 +102,13 @@ impl Machine {
     pub fn plan_within(&self, fraction: f64, config: &ModelConfig, dtype: DType, args: &ReplicaArgs) -> Result<Plan> {
         let mut plan = match self {
             Self::Cpu { hardware, .. } => {
-                let mut plan = plan(config, dtype, hardware, &args.wishes())?;
+                let mut plan = plan(config, dtype, hardware, &args.plan_options())?;
                 plan.notes.extend(args.gpu.given().iter().map(|flag| format!("{flag} has no effect on the CPU")));
                 plan
             }
             Self::Gpus(gpus) => placement::plan_on(gpus, fraction, config, dtype, args)?,
             Self::OneRank(gpu) => {
-                let count = args.wishes().num_shard.unwrap_or(1);
+                let count = args.plan_options().num_shard.unwrap_or(1);
                 let hardware = Hardware::Gpus { count, memory_bytes: gpu.memory_bytes, fraction };
                 placement::plan_for(&hardware, Some(gpu).filter(|gpu| !gpu.has_bf16()), config, dtype, args)??
             }

@@ -7,15 +7,32 @@ use shardfleet_checkpoint::{DType, ModelConfig};
 use shardfleet_cuda::devices::Gpu;
 use shardfleet_planner::{Hardware, Plan, PlanError, PlanOptions, plan};
 
-use super::{GpuArgs, find::VISIBLE};
-use crate::{options::ReplicaArgs, supervisor::RankSpec};
+use super::find::VISIBLE;
+use crate::flags::{GpuArgs, ReplicaArgs};
+
+/// What sets one rank apart from its peers.
+#[derive(Clone)]
+pub struct RankPlacement {
+    /// As a report names it.
+    pub device: String,
+    pub arguments: Vec<String>,
+    pub environment: Vec<(&'static str, String)>,
+}
+
+impl RankPlacement {
+    pub fn on_cpu(cores: Vec<usize>) -> Self {
+        let list = cores.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+        let arguments = Vec::from_iter((!list.is_empty()).then(|| format!("--cores={list}")));
+        Self { device: "cpu".into(), arguments, environment: Vec::new() }
+    }
+}
 
 /// Plans for the fewest of `gpus`, from the first on, that the model fits. The smallest of them sets the memory.
 pub fn plan_on(gpus: &[Gpu], fraction: f64, config: &ModelConfig, stored: DType, args: &ReplicaArgs) -> Result<Plan> {
-    let wishes = args.wishes();
-    let shards = wishes.num_shard.unwrap_or(0);
+    let plan_options = args.plan_options();
+    let shards = plan_options.num_shard.unwrap_or(0);
     ensure!(
-        shards <= gpus.len() || args.gpu.choice.share_gpus,
+        shards <= gpus.len() || args.gpu.selection.share_gpus,
         "--num-shard {shards} needs a GPU for each shard, and there {}. Give fewer shards, more GPUs or --device cpu; \
          or, to try sharding out, --share-gpus",
         if gpus.len() == 1 { "is 1".to_owned() } else { format!("are {}", gpus.len()) }
@@ -52,10 +69,10 @@ pub fn plan_for(
     args: &ReplicaArgs,
 ) -> Result<Result<Plan, PlanError>> {
     let (dtype, note) = precision(config, stored, args.dtype.is_some(), without_bf16)?;
-    let outcome = plan(config, dtype, hardware, &PlanOptions { threads: None, ..args.wishes() });
+    let outcome = plan(config, dtype, hardware, &PlanOptions { threads: None, ..args.plan_options() });
     Ok(outcome.map(|mut plan| {
         plan.notes.extend(note);
-        plan.notes.extend(args.wishes().threads.map(|_| "--threads has no effect on GPUs".to_owned()));
+        plan.notes.extend(args.plan_options().threads.map(|_| "--threads has no effect on GPUs".to_owned()));
         plan
     }))
 }
@@ -86,7 +103,7 @@ pub fn of_ranks(gpus: &[Gpu], size: usize) -> impl Iterator<Item = &Gpu> {
 }
 
 /// Each rank is given a UUID, which unlike an index means the same in every process.
-pub fn rank_specs(gpus: &[Gpu], plan: &Plan, args: &GpuArgs) -> Vec<RankSpec> {
+pub fn place_ranks(gpus: &[Gpu], plan: &Plan, args: &GpuArgs) -> Vec<RankPlacement> {
     let Hardware::Gpus { fraction, .. } = plan.hardware else { unreachable!("the plan was made for these GPUs") };
     let spec = |(rank, gpu): (usize, &Gpu)| {
         let mut arguments = vec![format!("--gpus={}", gpu.uuid), format!("--cuda-memory-fraction={fraction}")];
@@ -106,7 +123,7 @@ pub fn rank_specs(gpus: &[Gpu], plan: &Plan, args: &GpuArgs) -> Vec<RankSpec> {
         defaults.push(("NCCL_SOCKET_IFNAME", "lo"));
         let unset = defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none());
         environment.extend(unset.map(|(name, value)| (name, value.to_owned())));
-        RankSpec { device: gpu.to_string(), arguments, environment }
+        RankPlacement { device: gpu.to_string(), arguments, environment }
     };
     of_ranks(gpus, plan.num_shard).enumerate().map(spec).collect()
 }

@@ -18,11 +18,13 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::GroupSpec;
+use super::{
+    GroupSpec,
+    heartbeat::{HEARTBEAT, ShardStatus},
+};
 use crate::{
-    lifeline::{HEARTBEAT, Status},
-    logging::{CHILD_OUTPUT, Role},
-    shard::ShardArgs,
+    flags::ShardArgs,
+    telemetry::logging::{CHILD_OUTPUT, Role},
 };
 
 const KEPT_LINES: usize = 10;
@@ -30,26 +32,26 @@ const KEPT_LINES: usize = 10;
 const REAP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Exit {
+pub enum ExitKind {
     /// It ended by itself, or by a signal from elsewhere.
     Status(ExitStatus),
     /// Its heartbeat stopped for this long, and we killed it.
     Silent(Duration),
     /// It was running when we killed the group.
-    Dismissed,
+    Terminated,
 }
 
 #[derive(Clone, Debug)]
-pub struct Ending {
+pub struct RankExit {
     pub rank: usize,
     pub phase: Phase,
-    pub exit: Exit,
+    pub exit: ExitKind,
     /// What it said of its own failure.
     pub failure: Option<Failure>,
     pub last_lines: VecDeque<String>,
 }
 
-impl Ending {
+impl RankExit {
     /// The ranks whose absence ended this one.
     pub fn blames(&self) -> &[usize] {
         match &self.failure {
@@ -64,9 +66,9 @@ impl Ending {
 
     fn note_status(&mut self, line: &[u8]) {
         match serde_json::from_slice(line) {
-            Ok(Status::Alive) => {}
-            Ok(Status::Entered(phase)) => self.phase = phase,
-            Ok(Status::Failed(failure)) => self.failure = Some(failure),
+            Ok(ShardStatus::Alive) => {}
+            Ok(ShardStatus::Entered(phase)) => self.phase = phase,
+            Ok(ShardStatus::Failed(failure)) => self.failure = Some(failure),
             Err(_) => self.note_log(line),
         }
     }
@@ -92,7 +94,7 @@ pub struct Child {
     logs: Split<BufReader<ChildStderr>>,
     /// Counted in our own ticks, so that a pause of the whole machine is no evidence against a child.
     allowed_silent_beats: u32,
-    ending: Ending,
+    ended: RankExit,
 }
 
 impl Child {
@@ -131,10 +133,10 @@ impl Child {
             process,
             // Half of a step's deadline, so that a frozen rank is named before its peers give up on it.
             allowed_silent_beats: ((spec.step_timeout / 2).div_duration_f32(HEARTBEAT) as u32).max(3),
-            ending: Ending {
+            ended: RankExit {
                 rank,
                 phase: Phase::Starting,
-                exit: Exit::Dismissed,
+                exit: ExitKind::Terminated,
                 failure: None,
                 last_lines: VecDeque::new(),
             },
@@ -142,32 +144,32 @@ impl Child {
     }
 
     /// Completes once the process is gone, which `kill` brings about.
-    pub async fn watch(mut self, kill: CancellationToken) -> Ending {
+    pub async fn watch(mut self, kill: CancellationToken) -> RankExit {
         let mut ticks = tokio::time::interval(HEARTBEAT);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut silent_beats = 0;
-        self.ending.exit = loop {
+        self.ended.exit = loop {
             tokio::select! {
                 biased;
-                Ok(status) = self.process.wait() => break Exit::Status(status),
-                () = kill.cancelled() => break Exit::Dismissed,
+                Ok(status) = self.process.wait() => break ExitKind::Status(status),
+                () = kill.cancelled() => break ExitKind::Terminated,
                 Ok(Some(line)) = self.statuses.next_segment() => {
                     silent_beats = 0;
-                    self.ending.note_status(&line);
+                    self.ended.note_status(&line);
                 }
-                Ok(Some(line)) = self.logs.next_segment() => self.ending.note_log(&line),
+                Ok(Some(line)) = self.logs.next_segment() => self.ended.note_log(&line),
                 _ = ticks.tick() => {
                     silent_beats += 1;
                     if silent_beats > self.allowed_silent_beats {
-                        break Exit::Silent(HEARTBEAT * self.allowed_silent_beats);
+                        break ExitKind::Silent(HEARTBEAT * self.allowed_silent_beats);
                     }
                 }
             }
         };
         if timeout(REAP_TIMEOUT, self.finish()).await.is_err() {
-            tracing::warn!(shard = self.ending.rank, "a killed shard has not gone: it is stuck in the kernel");
+            tracing::warn!(shard = self.ended.rank, "a killed shard has not gone: it is stuck in the kernel");
         }
-        self.ending
+        self.ended
     }
 
     /// Kills the process if need be, and reads its last words.
@@ -175,10 +177,10 @@ impl Child {
         // It fails only if the process has already been reaped.
         let _ = self.process.kill().await;
         while let Ok(Some(line)) = self.statuses.next_segment().await {
-            self.ending.note_status(&line);
+            self.ended.note_status(&line);
         }
         while let Ok(Some(line)) = self.logs.next_segment().await {
-            self.ending.note_log(&line);
+            self.ended.note_log(&line);
         }
     }
 }

@@ -4,6 +4,7 @@
 //! addresses. The router only reconnects.
 
 mod child;
+pub mod heartbeat;
 mod report;
 
 use std::{ffi::OsString, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
@@ -20,35 +21,21 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::{child::Ending, report::Report};
+use self::{child::RankExit, report::FailureReport};
+use crate::machine::placement::RankPlacement;
 
 /// Failures in a row, with no token served to a client, that make a crash loop. One request that kills every group it
 /// meets accounts for four.
 const CRASH_LOOP: u32 = 8;
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 /// How long the ranks that only followed leave for the one that failed first to be noticed.
-const INQUEST: Duration = Duration::from_millis(500);
-
-/// What sets one rank apart from its peers.
-#[derive(Clone)]
-pub struct RankSpec {
-    /// As a report names it.
-    pub device: String,
-    pub arguments: Vec<String>,
-    pub environment: Vec<(&'static str, String)>,
-}
-
-impl RankSpec {
-    pub fn on_cpu() -> Self {
-        Self { device: "cpu".into(), arguments: Vec::new(), environment: Vec::new() }
-    }
-}
+const ROOT_CAUSE_WAIT: Duration = Duration::from_millis(500);
 
 pub struct GroupSpec {
     /// The served name, and which of its replicas this is, for the log.
     pub model: String,
     pub replica: usize,
-    pub ranks: Vec<RankSpec>,
+    pub ranks: Vec<RankPlacement>,
     /// The flags of `shardfleet shard` that every rank shares.
     pub arguments: Vec<OsString>,
     pub step_timeout: Duration,
@@ -58,7 +45,7 @@ pub struct Supervisor {
     spec: GroupSpec,
     /// Private to this instance, so servers cannot collide and other users cannot connect.
     sockets: TempDir,
-    ranks: JoinSet<Ending>,
+    ranks: JoinSet<RankExit>,
     kill: CancellationToken,
     oom_kills: Option<u64>,
 }
@@ -89,9 +76,9 @@ impl Supervisor {
     pub async fn keep_alive(&mut self, replica: &ReplicaHandle) -> anyhow::Error {
         let (mut has_served, mut failures, mut tokens) = (false, 0, 0);
         loop {
-            let endings = self.failure().await;
-            has_served |= endings.iter().all(|ending| ending.phase == Phase::Serving);
-            let report = Report::new(endings, &self.spec.ranks, oom_kill_count() > self.oom_kills);
+            let exits = self.failure().await;
+            has_served |= exits.iter().all(|ended| ended.phase == Phase::Serving);
+            let report = FailureReport::new(exits, &self.spec.ranks, oom_kill_count() > self.oom_kills);
             if !has_served {
                 return anyhow!("{report}");
             }
@@ -129,23 +116,23 @@ impl Supervisor {
     }
 
     /// Waits until a rank fails, kills the rest, and gives how each ended, in that order.
-    async fn failure(&mut self) -> Vec<Ending> {
-        let mut endings = Vec::from_iter(self.next_ending().await);
-        let deadline = Instant::now() + INQUEST;
-        while endings.iter().all(|ending| !ending.blames().is_empty()) {
-            let Ok(Some(ending)) = timeout_at(deadline, self.next_ending()).await else { break };
-            endings.push(ending);
+    async fn failure(&mut self) -> Vec<RankExit> {
+        let mut exits = Vec::from_iter(self.next_exit().await);
+        let deadline = Instant::now() + ROOT_CAUSE_WAIT;
+        while exits.iter().all(|ended| !ended.blames().is_empty()) {
+            let Ok(Some(ended)) = timeout_at(deadline, self.next_exit()).await else { break };
+            exits.push(ended);
         }
-        endings.extend(self.kill_group().await);
-        endings
+        exits.extend(self.kill_group().await);
+        exits
     }
 
-    async fn kill_group(&mut self) -> Vec<Ending> {
+    async fn kill_group(&mut self) -> Vec<RankExit> {
         self.kill.cancel();
         std::mem::take(&mut self.ranks).join_all().await
     }
 
-    async fn next_ending(&mut self) -> Option<Ending> {
+    async fn next_exit(&mut self) -> Option<RankExit> {
         Some(self.ranks.join_next().await?.expect("watching a child does not panic"))
     }
 }

@@ -29,12 +29,12 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use super::Outage;
+use super::outage::Outage;
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(15);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Pusher {
+pub struct MetricsExporter {
     router: Router,
     client: MetricsServiceClient<Channel>,
     headers: MetadataMap,
@@ -43,7 +43,7 @@ pub struct Pusher {
     started: u64,
 }
 
-impl Pusher {
+impl MetricsExporter {
     pub fn new(url: &str, resource: &opentelemetry_sdk::Resource, router: Router) -> Result<Self> {
         let set = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let interval = set("OTEL_METRIC_EXPORT_INTERVAL").map(|millis| {

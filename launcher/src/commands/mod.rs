@@ -1,0 +1,134 @@
+//! The subcommands, a file each.
+
+mod chat;
+mod client;
+mod doctor;
+mod models;
+mod plan;
+mod profile;
+mod reference;
+mod router;
+mod selftest;
+mod serve;
+mod shard;
+mod tokenizer;
+
+use std::io;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::{
+    flags::{LogArgs, ShardArgs},
+    machine,
+    telemetry::logging::Role,
+};
+
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("BUILT_FROM"), ")");
+
+#[derive(Parser)]
+#[command(name = "shardfleet", version = VERSION, about)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub log: LogArgs,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve models from this machine: a router, and shard processes that it supervises
+    Serve(serve::ServeArgs),
+    /// Print placement, memory and budgets without loading weights
+    Plan(plan::PlanArgs),
+    /// Check this machine, and say how to fix what is wrong
+    Doctor(doctor::DoctorArgs),
+    /// Check each GPU kernel against the CPU, then time it
+    Selftest(selftest::SelftestArgs),
+    /// Time a prompt and some decoding steps on the CPU, by operation
+    Profile(profile::ProfileArgs),
+    /// Chat with a running server
+    Chat(chat::ChatArgs),
+    /// List, launch and stop the models of a running server
+    Models(models::ModelsArgs),
+    /// Put a server under load, and report throughput and latency
+    Bench(shardfleet_loadtest::BenchArgs),
+    /// Run a router alone, in front of shards that run elsewhere
+    Router(router::RouterArgs),
+    /// Run one shard alone
+    Shard(ShardArgs),
+    /// Run the tokenizer service alone
+    Tokenizer(tokenizer::TokenizerArgs),
+    /// Print a script that completes these commands and flags in a shell
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
+    /// Print docs/flags.md
+    #[command(hide = true)]
+    Flags,
+    /// Describe the first visible GPU to a launcher
+    #[command(hide = true)]
+    FirstGpu,
+}
+
+impl Command {
+    /// The role under which a service logs. Tools have none, and print their errors plainly.
+    pub fn role(&self) -> Option<Role> {
+        match self {
+            Self::Serve(_) => Some(Role::Launcher),
+            Self::Router(_) => Some(Role::Router),
+            Self::Shard(args) => Some(Role::Shard(args.rank)),
+            Self::Tokenizer(_) => Some(Role::Tokenizer),
+            Self::Plan(_)
+            | Self::Profile(_)
+            | Self::Doctor(_)
+            | Self::Selftest(_)
+            | Self::Chat(_)
+            | Self::Models(_)
+            | Self::Bench(_)
+            | Self::Completions { .. }
+            | Self::Flags
+            | Self::FirstGpu => None,
+        }
+    }
+
+    /// Async work is light beside the kernels, and each thread that wakes takes a core from them.
+    pub fn runtime(&self) -> io::Result<tokio::runtime::Runtime> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = match self {
+            Self::Shard(_) => return tokio::runtime::Builder::new_current_thread().enable_all().build(),
+            Self::Serve(_) | Self::Bench(_) => (cores / 4).clamp(1, 8),
+            _ => cores,
+        };
+        tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()
+    }
+
+    pub async fn run(self, log: &LogArgs) -> anyhow::Result<()> {
+        match self {
+            Self::Serve(args) => serve::run(args, log).await,
+            Self::Plan(args) => plan::run(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
+            Self::Selftest(args) => selftest::run(args),
+            Self::Profile(args) => profile::run(args).await,
+            Self::FirstGpu => machine::find::print_first_gpu(),
+            Self::Chat(args) => chat::run(args).await,
+            Self::Models(args) => models::run(args).await,
+            Self::Bench(args) => shardfleet_loadtest::run(args).await,
+            Self::Completions { shell } => reference::print_completions(shell, Cli::command()),
+            Self::Flags => reference::print_flags(Cli::command()),
+            Self::Router(args) => router::run(args).await,
+            Self::Shard(args) => shard::run(args).await,
+            Self::Tokenizer(args) => tokenizer::run(args).await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,59 @@
+//! `shardfleet router`: a router alone, over shards that something else supervises.
+
+use std::time::SystemTime;
+
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+use shardfleet_checkpoint::{Files, ModelConfig, fetch};
+use shardfleet_proto::transport::Address;
+
+use crate::{
+    flags::{FrontendArgs, ModelArgs, NameArgs},
+    hosting::{Frontend, model_key},
+    signals::Signals,
+};
+
+#[derive(Args)]
+pub struct RouterArgs {
+    /// The --listen address of every shard of one replica, in any order; with --redis-url, shards register instead
+    #[arg(long, env = "SHARDFLEET_SHARDS", value_delimiter = ',', value_name = "ADDRESS,...")]
+    shards: Vec<Address>,
+    /// The --shards obey the router with the highest epoch [default: the time of start, in microseconds]
+    #[arg(long, env = "SHARDFLEET_EPOCH", requires = "shards", value_name = "N")]
+    epoch: Option<u64>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    name: NameArgs,
+    #[command(flatten)]
+    frontend: FrontendArgs,
+}
+
+pub async fn run(args: RouterArgs) -> Result<()> {
+    let epoch = args.epoch.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.as_micros() as u64);
+    ensure!(!args.shards.is_empty() || args.frontend.fleet.is_on(), "give --shards, or --redis-url to find them there");
+    let source = (!args.shards.is_empty()).then(|| args.model.source()).transpose()?;
+    if source.is_none() && (args.model.source().is_ok() || args.name.served_model_name.is_some()) {
+        tracing::info!("a model id and --served-model-name are not needed: the router serves whatever shards register");
+    }
+    let signals = Signals::listen()?;
+    let frontend = Frontend::bind(&args.frontend, &args.model).await?;
+    let (router, models) = (frontend.router.clone(), frontend.models.clone());
+    let pin = async {
+        let Some(source) = source else { return Ok(()) };
+        let checkpoint = fetch(&source, Files::Metadata, &args.model.hub()).await?;
+        let key = model_key(args.name.or(source.model_id.clone()), &source, &checkpoint)?;
+        let spec = models.describe(key, &args.model, (&checkpoint, &ModelConfig::load(&checkpoint.dir)?)).await?;
+        let model = router.add_model(spec);
+        model.add_replica(models.replica(args.shards.clone(), epoch), Vec::new());
+        tracing::info!(epoch, "waiting for the shards");
+        model.ready().await.map(drop).map_err(|reason| anyhow!(reason))
+    };
+    let failed = async {
+        match pin.await {
+            Ok(()) => std::future::pending().await,
+            Err(error) => error,
+        }
+    };
+    frontend.run(signals, failed).await
+}

@@ -1,0 +1,73 @@
+//! `shardfleet serve`: a router in this process, over shard processes that it supervises.
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::Args;
+
+use crate::{
+    flags::{
+        FrontendArgs, LaunchArgs, LogArgs,
+        settings::{GivenSettings, Settings, read_config},
+    },
+    hosting::{Frontend, HostContext, ModelManager, resources::Resources},
+    signals::Signals,
+};
+
+#[derive(Args)]
+pub struct ServeArgs {
+    // First, since the fields after it take their values out of the matches.
+    #[command(flatten)]
+    given: GivenSettings,
+    #[command(flatten)]
+    pub launch: LaunchArgs,
+    /// A TOML file with a [[models]] table for each model; it may also stand in place of MODEL
+    #[arg(long, env = "SHARDFLEET_CONFIG", help_heading = "Several models", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where to remember launched models, so that they come back after a restart
+    #[arg(long, env = "SHARDFLEET_STATE_DIR", help_heading = "Several models", value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    frontend: FrontendArgs,
+}
+
+pub async fn run(args: ServeArgs, log: &LogArgs) -> Result<()> {
+    let ServeArgs { launch, given, config, state_dir, frontend: frontend_args } = args;
+    launch.compat.check()?;
+    let named = launch.model.source().ok().map(|source| PathBuf::from(source.model_id));
+    let named_file = named.clone().filter(|path| path.extension() == Some("toml".as_ref()) && !path.is_dir());
+    ensure!(named_file.is_none() || config.is_none(), "give one TOML file, as MODEL or as --config");
+    let (has_own_model, config) = (named.is_some() && named_file.is_none(), config.or(named_file));
+    let outlives_models = frontend_args.has_admin_key() || frontend_args.fleet.is_on();
+    if !has_own_model && config.is_none() && state_dir.is_none() && !outlives_models {
+        launch.model.source()?;
+    }
+    let defaults = given.defaults(has_own_model);
+    ensure!(!defaults.contains_key("served_model_name"), "--served-model-name needs --model-id: it names one model");
+    let listed = config.map(|path| read_config(&path, &defaults)).transpose()?.unwrap_or_default();
+
+    let signals = Signals::listen()?;
+    // The models of other machines take the defaults, and not the settings of this one's own.
+    let of_fleet =
+        frontend_args.fleet.is_on().then(|| LaunchArgs::from_settings(Settings::new(), &defaults)).transpose()?;
+    let frontend = Frontend::bind(&frontend_args, &of_fleet.as_ref().unwrap_or(&launch).model).await?;
+    if !has_own_model && listed.is_empty() {
+        tracing::info!("no model was named: /health fails until one is launched, restored or found");
+    }
+    let host = HostContext {
+        router: frontend.router.clone(),
+        models: frontend.models.clone(),
+        log: log.clone(),
+        defaults,
+        grace: frontend_args.grace.graceful_termination_timeout,
+        outlives_models,
+        resources: Resources::default(),
+    };
+    let (manager, mut failures) = ModelManager::new(host, state_dir.as_deref())?;
+    manager.start(has_own_model.then_some(launch).into_iter().chain(listed).collect())?;
+    frontend.router.set_lifecycle(Arc::new(manager.clone()));
+    let failed = async { failures.recv().await.unwrap_or_else(|| anyhow!("the supervisor has gone")) };
+    let outcome = frontend.run(signals, failed).await;
+    manager.close().await;
+    outcome
+}

@@ -1,0 +1,43 @@
+//! `shardfleet tokenizer`: the tokenizer service alone.
+
+use anyhow::Result;
+use clap::Args;
+use shardfleet_checkpoint::{Files, fetch};
+use shardfleet_proto::transport::{Address, Listener};
+
+use crate::{
+    flags::{ModelArgs, TelemetryArgs, TokenArgs},
+    signals::Signals,
+    telemetry::Telemetry,
+};
+
+#[derive(Args)]
+pub struct TokenizerArgs {
+    /// HOST:PORT or unix:PATH
+    #[arg(long, env = "SHARDFLEET_LISTEN", default_value = "127.0.0.1:3001", value_name = "ADDRESS")]
+    listen: Address,
+    /// The name under which routers serve the model [default: the model id as typed]
+    #[arg(long, env = "SHARDFLEET_SERVED_MODEL_NAME", value_name = "NAME")]
+    served_model_name: Option<String>,
+    #[command(flatten)]
+    token: TokenArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    telemetry: TelemetryArgs,
+}
+
+pub async fn run(args: TokenizerArgs) -> Result<()> {
+    let (source, mut signals) = (args.model.source()?, Signals::listen()?);
+    let listener = Listener::bind(&args.listen, args.token.token()?).await?;
+    let telemetry = Telemetry::start(&args.telemetry, "shardfleet-tokenizer", None)?;
+    let serving = async {
+        let tokenizer = args.model.tokenizer(&fetch(&source, Files::Metadata, &args.model.hub()).await?.dir).await?;
+        tracing::info!(address = %listener.address(), "listening");
+        let name = args.served_model_name.unwrap_or(source.model_id);
+        Ok(shardfleet_tokenizer::serve(listener, name, tokenizer).await?)
+    };
+    let outcome = signals.unless_stopped(serving).await.map(drop);
+    telemetry.flush().await;
+    outcome
+}

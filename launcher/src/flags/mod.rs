@@ -1,0 +1,28 @@
+//! The flags that several commands share, each declared once.
+//!
+//! A flag that TGI has is also read from TGI's environment name; any other, from its name behind `SHARDFLEET_`.
+
+pub mod compat;
+mod fleet;
+mod frontend;
+mod gpu;
+mod guards;
+mod launch;
+mod limits;
+mod model;
+pub mod parse;
+mod quantize;
+mod replica;
+mod service;
+pub mod settings;
+mod shard;
+mod telemetry;
+
+pub use frontend::FrontendArgs;
+pub use gpu::{GpuArgs, GpuSelection};
+pub use launch::LaunchArgs;
+pub use model::{ModelArgs, NameArgs};
+pub use replica::{DeviceArg, ReplicaArgs};
+pub use service::{AddressArgs, TokenArgs};
+pub use shard::ShardArgs;
+pub use telemetry::{LogArgs, TelemetryArgs};

@@ -1,0 +1,95 @@
+//! The flags that shape one replica: its device, precision, shards and budgets.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::{Args, ValueEnum, value_parser};
+use shardfleet_checkpoint::DType;
+use shardfleet_planner::PlanOptions;
+use shardfleet_shard::MAX_DRAFT;
+
+use super::{gpu::GpuArgs, parse::timeout, quantize::QuantizeArg};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum DeviceArg {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Shards and budgets (each is derived if not given)")]
+pub struct ReplicaArgs {
+    /// Where the model runs
+    #[arg(long, env = "SHARDFLEET_DEVICE", default_value = "auto")]
+    pub device: DeviceArg,
+    /// The precision of the weights: bfloat16, float16 or float32; auto keeps the checkpoint's
+    #[arg(long, env = "DTYPE", default_value = "auto", value_parser = dtype)]
+    // The full path keeps clap from reading `None` as "the flag is absent".
+    pub dtype: std::option::Option<DType>,
+    /// Round the weights to int8 or int4 while loading; GPTQ and AWQ checkpoints are recognised without it
+    #[arg(long, short, env = "QUANTIZE", alias = "quantization", default_value = "none", value_parser = QuantizeArg::parse, value_name = "MODE")]
+    pub quantize: QuantizeArg,
+    /// Shards that share the forward pass, up to the number of query heads
+    #[arg(long, env = "NUM_SHARD", visible_alias = "tensor-parallel-size", value_name = "N")]
+    num_shard: Option<usize>,
+    /// TGI's: false is one shard, and true is at least two
+    #[arg(long, env = "SHARDED", hide = true)]
+    sharded: Option<bool>,
+    /// Threads of each shard
+    #[arg(long, env = "SHARDFLEET_THREADS", value_name = "N")]
+    threads: Option<usize>,
+    /// The longest prompt
+    #[arg(long, env = "MAX_INPUT_TOKENS", value_name = "TOKENS")]
+    max_input_tokens: Option<usize>,
+    /// TGI's older name for --max-input-tokens
+    #[arg(long, env = "MAX_INPUT_LENGTH", conflicts_with = "max_input_tokens", hide = true)]
+    max_input_length: Option<usize>,
+    /// The most prompt and output tokens in one request
+    #[arg(long, env = "MAX_TOTAL_TOKENS", visible_alias = "max-model-len", value_name = "TOKENS")]
+    max_total_tokens: Option<usize>,
+    /// The most prompt tokens in one step; a longer prompt takes several steps
+    #[arg(long, env = "MAX_BATCH_PREFILL_TOKENS", visible_alias = "max-num-batched-tokens", value_name = "TOKENS")]
+    max_batch_prefill_tokens: Option<usize>,
+    /// The KV pool that running requests and the prefix cache share
+    #[arg(long, env = "MAX_BATCH_TOTAL_TOKENS", value_name = "TOKENS")]
+    max_batch_total_tokens: Option<usize>,
+    /// The most requests that run at once
+    #[arg(long, env = "MAX_BATCH_SIZE", visible_alias = "max-num-seqs", value_name = "N")]
+    max_batch_size: Option<usize>,
+    /// Guess up to this many tokens a step, at most 16, from the prompt and the output so far; the output stays the same
+    #[arg(long, env = "SPECULATE", default_value = "0", value_name = "N", value_parser = value_parser!(u8).range(..=MAX_DRAFT as i64))]
+    pub speculate: u8,
+    /// How long a loaded shard waits for its peers
+    #[arg(long, env = "SHARDFLEET_RENDEZVOUS_TIMEOUT", default_value = "300", value_parser = timeout, value_name = "SECONDS")]
+    pub rendezvous_timeout: Duration,
+    #[command(flatten)]
+    pub gpu: GpuArgs,
+}
+
+impl ReplicaArgs {
+    pub fn check(&self) -> Result<()> {
+        match (self.sharded, self.num_shard) {
+            (Some(sharded), Some(count)) if sharded != (count > 1) => {
+                bail!("--sharded {sharded} contradicts --num-shard {count}: drop --sharded")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn plan_options(&self) -> PlanOptions {
+        PlanOptions {
+            max_input_tokens: self.max_input_tokens.or(self.max_input_length),
+            max_total_tokens: self.max_total_tokens,
+            max_batch_prefill_tokens: self.max_batch_prefill_tokens,
+            max_batch_total_tokens: self.max_batch_total_tokens,
+            max_batch_size: self.max_batch_size,
+            num_shard: self.num_shard.or(self.sharded.map(|sharded| if sharded { 2 } else { 1 })),
+            threads: self.threads,
+        }
+    }
+}
+
+fn dtype(text: &str) -> Result<Option<DType>, String> {
+    (text != "auto").then(|| text.parse()).transpose()
+}

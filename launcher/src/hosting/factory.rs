@@ -1,0 +1,101 @@
+//! Describes models and replicas to the router.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use shardfleet_checkpoint::{Checkpoint, Embedding, Files, Head, ModelConfig, Source, fetch};
+use shardfleet_proto::transport::{Address, ClusterToken};
+use shardfleet_router::{GenerationDefaults, ModelKey, ModelSpec, ReplicaSpec, Resolver, Task};
+use shardfleet_tokenizer::AsyncTokenizer;
+
+use crate::flags::{FrontendArgs, ModelArgs};
+
+/// The router's flags that every model and replica is made with.
+#[derive(Clone)]
+pub struct ModelFactory {
+    tokenizer_url: Option<Address>,
+    pub(super) cluster_token: Option<ClusterToken>,
+    pub step_timeout: Duration,
+    restart_timeout: Duration,
+}
+
+impl ModelFactory {
+    pub fn new(args: &FrontendArgs) -> Result<Self> {
+        let FrontendArgs { step_timeout, restart_timeout, .. } = *args;
+        Ok(Self {
+            tokenizer_url: args.tokenizer_url.clone(),
+            cluster_token: args.token.token()?,
+            step_timeout,
+            restart_timeout,
+        })
+    }
+
+    /// For a launched model, which a tokenizer service cannot know.
+    pub fn in_process(&self) -> Self {
+        Self { tokenizer_url: None, ..self.clone() }
+    }
+
+    pub async fn describe(
+        &self,
+        key: ModelKey,
+        args: &ModelArgs,
+        (checkpoint, config): (&Checkpoint, &ModelConfig),
+    ) -> Result<ModelSpec> {
+        let tokenizer = args.tokenizer(&checkpoint.dir).await?;
+        if !tokenizer.has_chat_template() && config.encoder.is_none() {
+            tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
+        }
+        let encoder = match &self.tokenizer_url {
+            Some(address) => AsyncTokenizer::remote(address, self.cluster_token.as_ref(), &key.name)?,
+            None => AsyncTokenizer::local(tokenizer.clone()),
+        };
+        Ok(ModelSpec {
+            key,
+            title: None,
+            task: task(config),
+            end_tokens: config.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
+            defaults: GenerationDefaults::load(&checkpoint.dir).map_err(|error| anyhow!(error))?,
+            tokenizer,
+            encoder,
+            request_limit: None,
+        })
+    }
+
+    pub fn replica(&self, shards: Vec<Address>, epoch: u64) -> ReplicaSpec {
+        let Self { step_timeout, restart_timeout, .. } = *self;
+        ReplicaSpec { shards, cluster_token: self.cluster_token.clone(), epoch, step_timeout, restart_timeout }
+    }
+
+    /// Fetches the small files of the models that shards register.
+    pub(super) fn resolver(self, args: ModelArgs) -> Resolver {
+        Box::new(move |key| {
+            let (factory, args) = (self.clone(), args.clone());
+            let describe = async move {
+                let source = Source { model_id: key.model_id.clone(), revision: key.revision.clone() };
+                let checkpoint = fetch(&source, Files::Metadata, &args.hub()).await?;
+                factory.describe(key, &args, (&checkpoint, &ModelConfig::load(&checkpoint.dir)?)).await
+            };
+            Box::pin(async { describe.await.map_err(|error| format!("{error:#}")) })
+        })
+    }
+}
+
+/// A folder is named in full, since other processes have other working directories.
+pub fn model_key(name: String, source: &Source, checkpoint: &Checkpoint) -> Result<ModelKey> {
+    let model_id = match checkpoint.commit {
+        Some(_) => source.model_id.clone(),
+        None => std::path::absolute(&checkpoint.dir)?.components().as_path().display().to_string(),
+    };
+    Ok(ModelKey { name, model_id, revision: checkpoint.commit.clone() })
+}
+
+/// What the router must know of a model's purpose.
+fn task(config: &ModelConfig) -> Task {
+    match config.encoder.as_ref().map(|encoder| encoder.head.clone()) {
+        None => Task::Generate,
+        Some(Head::Embedding(Embedding { normalize, prompts, default_prompt, .. })) => {
+            Task::Embed { dimensions: config.hidden_size, normalize, prompts, default_prompt }
+        }
+        Some(Head::Labels { names, independent }) => Task::Label { names, independent },
+    }
+}
