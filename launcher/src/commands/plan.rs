@@ -4,14 +4,17 @@ use std::io::Write;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
-use shardfleet_checkpoint::{DType, Files, ModelConfig, fetch, host::Host};
+use shardfleet_checkpoint::{Files, ModelConfig, fetch, host::Host};
 use shardfleet_planner::{Hardware, Plan, plan};
 
 use super::serve::ServeArgs;
 use crate::{
     flags::{DeviceArg, parse::positive},
     hosting::resources::{Resources, share_in_turn, share_of},
-    machine::{self, Machine, placement},
+    machine::{
+        self, Machine, PlanInput, placement,
+        task::{GpuUse, TaskKind},
+    },
 };
 
 #[derive(Args)]
@@ -51,13 +54,13 @@ impl PlanArgs {
         })
     }
 
-    fn plan_here(&self, config: &ModelConfig, dtype: DType) -> Result<Plan> {
+    fn plan_here(&self, model: PlanInput) -> Result<Plan> {
         let replica = &self.serve.launch.replica;
         let machine = Machine::find(replica).map_err(|error| {
             anyhow!("{error}\nto plan for other GPUs, describe them, such as --gpu-count 2 --gpu-memory 24GiB")
         })?;
-        let machine = machine.for_model(config, replica)?;
-        let (placements, _) = Resources::default().place("", &machine, (config, dtype), &self.serve.launch)?;
+        let machine = machine.for_model(model.config, replica)?;
+        let (placements, _) = Resources::default().place("", &machine, model, &self.serve.launch)?;
         let mut plan = placements[0].plan.clone();
         let subject = |index| if placements.len() > 1 { format!("replica {index}") } else { "it".to_owned() };
         for (index, place) in placements.iter().enumerate() {
@@ -84,18 +87,21 @@ pub async fn run(args: PlanArgs) -> Result<()> {
     let checkpoint = fetch(&args.serve.launch.model.source()?, Files::Config, &args.serve.launch.model.hub()).await?;
     let config = replica.quantize.apply(ModelConfig::load_for_planning(&checkpoint.dir)?)?;
     let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;
-    let described = described.map(|hardware| match config.encoder.is_some() && !replica.gpu.has_fraction() {
-        true => share_in_turn(hardware, replicas, replica.plan_options().num_shard.unwrap_or(1)),
-        false => share_of(hardware, replicas),
+    let model = PlanInput { config: &config, task: TaskKind::of(&config), dtype };
+    let described = described.map(|hardware| match model.task.gpu_use() {
+        GpuUse::AsNeeded if !replica.gpu.has_fraction() => {
+            share_in_turn(hardware, replicas, replica.plan_options().num_shard.unwrap_or(1))
+        }
+        _ => share_of(hardware, replicas),
     });
     let has_gpu = !matches!(described, Some(Hardware::Gpus { count: 0, .. }));
     ensure!(has_gpu, "too few GPUs for --replicas {replicas}: raise --gpu-count, or lower --cuda-memory-fraction");
     let mut plan = match described {
-        None => args.plan_here(&config, dtype)?,
+        None => args.plan_here(model)?,
         Some(cpu @ Hardware::Cpu { .. }) => plan(&config, dtype, &cpu, &replica.plan_options())?,
         Some(gpus) => {
             machine::check_model(&config)?;
-            placement::plan_for(&gpus, None, &config, dtype, replica)??
+            placement::plan_for(&gpus, None, model, replica)??
         }
     };
     plan.notes.extend((replicas > 1).then(|| format!("this is one of {replicas} replicas")));

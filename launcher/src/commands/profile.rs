@@ -14,6 +14,7 @@ use crate::{
     machine::{
         Machine, cpu,
         prepare::{PreparedModel, prepare},
+        task::TaskKind,
     },
 };
 
@@ -49,19 +50,22 @@ pub async fn run(mut args: ProfileArgs) -> Result<()> {
     ensure!(args.replica.speculate == 0, "profile times plain steps: drop --speculate");
     args.replica.device = DeviceArg::Cpu;
     let (isa, source, machine) = (cpu::kernels()?, args.model.source()?, Machine::find(&args.replica)?);
-    let PreparedModel { checkpoint, config, plan, .. } =
+    let PreparedModel { checkpoint, config, task, plan, .. } =
         prepare(&source, args.model.hub(), &args.replica, machine).await?;
 
-    let usual = if config.encoder.is_some() { plan.budgets.max_input_tokens.min(512) } else { 512 };
+    let usual = match task {
+        TaskKind::Generate => 512,
+        TaskKind::Encode => plan.budgets.max_input_tokens.min(512),
+    };
     let (input_tokens, decoding_steps) =
         (args.input_tokens.map_or(usual, |count| count as usize), args.output_tokens as usize);
     let (load, budgets) = (Load { sequences: args.batch_size.into(), input_tokens, decoding_steps }, plan.budgets);
-    let [request, all] = match config.encoder {
-        None => [
+    let [request, all] = match task {
+        TaskKind::Generate => [
             (load.total_tokens(), budgets.max_total_tokens, "--max-total-tokens"),
             (load.pool_tokens(), budgets.max_batch_total_tokens, "--max-batch-total-tokens"),
         ],
-        Some(_) => [
+        TaskKind::Encode => [
             (input_tokens, budgets.max_input_tokens, "--max-input-tokens"),
             (input_tokens * load.sequences, budgets.max_batch_prefill_tokens, "--max-batch-prefill-tokens"),
         ],

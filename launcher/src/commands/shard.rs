@@ -61,7 +61,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         enter(Phase::Downloading);
     }
     let prepared = signals.unless_stopped(prepare(&source, args.model.hub(), &args.replica, machine)).await?;
-    let Some(PreparedModel { checkpoint, config, machine, plan }) = prepared else { return Ok(()) };
+    let Some(PreparedModel { checkpoint, config, machine, plan, .. }) = prepared else { return Ok(()) };
     if !supervised {
         machine.announce(size, isa.name());
         tracing::info!("{plan}");

@@ -41,8 +41,8 @@ impl ModelFactory {
         args: &ModelArgs,
         (checkpoint, config): (&Checkpoint, &ModelConfig),
     ) -> Result<ModelSpec> {
-        let tokenizer = args.tokenizer(&checkpoint.dir).await?;
-        if !tokenizer.has_chat_template() && config.encoder.is_none() {
+        let (tokenizer, task) = (args.tokenizer(&checkpoint.dir).await?, task(config));
+        if !tokenizer.has_chat_template() && matches!(task, Task::Generate) {
             tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
         }
         let encoder = match &self.tokenizer_url {
@@ -52,7 +52,7 @@ impl ModelFactory {
         Ok(ModelSpec {
             key,
             title: None,
-            task: task(config),
+            task,
             end_tokens: config.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
             defaults: GenerationDefaults::load(&checkpoint.dir).map_err(|error| anyhow!(error))?,
             tokenizer,

@@ -16,8 +16,9 @@ use super::{
 use crate::{
     flags::{LaunchArgs, LogArgs, ReplicaArgs},
     machine::{
-        Machine, cpu,
+        Machine, PlanInput, cpu,
         prepare::{self, PreparedModel, prepare},
+        task::GpuUse,
     },
     supervisor::{GroupSpec, Supervisor},
 };
@@ -46,19 +47,20 @@ impl ModelInstance {
         args.replica.gpu.explain_unneeded();
         let (source, machine, kernels) = (args.model.source()?, Machine::find(&args.replica)?, cpu::kernels()?);
         if let Err(too_few) = host.resources.check(&machine, args) {
-            // Encoders share GPUs, and only the config can tell that this is one.
-            match stop.run_until_cancelled(prepare::is_encoder(&source, args.model.hub())).await {
+            // Some models share GPUs, and only the config can tell whether this is one.
+            match stop.run_until_cancelled(prepare::fetch_task(&source, args.model.hub())).await {
                 None => return Ok(None),
-                Some(false) => return Err(too_few),
-                Some(true) => {}
+                Some(Some(task)) if task.gpu_use() == GpuUse::AsNeeded => {}
+                Some(_) => return Err(too_few),
             }
         }
         let prepared = stop.run_until_cancelled(prepare(&source, args.model.hub(), &args.replica, machine));
         let Some(model) = prepared.await.transpose()? else { return Ok(None) };
-        let PreparedModel { checkpoint, config, machine, .. } = &model;
+        let PreparedModel { checkpoint, config, task, machine, .. } = &model;
         let key = model_key(name.to_owned(), &source, checkpoint)?;
         let dtype = config.weight_dtype(&checkpoint.dir, args.replica.dtype)?;
-        let (placements, reservation) = host.resources.place(name, machine, (config, dtype), args)?;
+        let (placements, reservation) =
+            host.resources.place(name, machine, PlanInput { config, task: *task, dtype }, args)?;
         placements.iter().for_each(|place| place.machine.announce(place.plan.num_shard, kernels.name()));
         tracing::info!("{}", placements[0].plan);
         warn_of_crowding(machine, &placements);

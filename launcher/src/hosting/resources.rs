@@ -6,7 +6,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use shardfleet_checkpoint::{DType, ModelConfig};
 use shardfleet_cuda::devices::Gpu;
 use shardfleet_planner::{Hardware, Plan, ShardPlan};
 
@@ -14,24 +13,24 @@ use super::lock;
 use crate::{
     flags::LaunchArgs,
     machine::{
-        Machine, cpu,
+        Machine, PlanInput, cpu,
         placement::{self, RankPlacement},
+        task::GpuUse,
     },
 };
 
 /// Allows for fractions that sum to 1 only on paper.
 const WHOLE: f64 = 1.0 + 1e-6;
 
-/// Added to an encoder's planned share of a GPU, for the driver's rounding.
+/// Added to the share of a GPU that a plan needs, for the driver's rounding.
 const SPARE_BYTES: u64 = 64 << 20;
 
 /// What a model has been given.
-#[derive(Clone, Default)]
 struct Allocation {
     /// The share of each GPU's memory, by UUID.
     gpus: HashMap<String, f64>,
     cpu_bytes: u64,
-    is_encoder: bool,
+    gpu_use: GpuUse,
 }
 
 #[derive(Default)]
@@ -61,7 +60,7 @@ impl Drop for Reservation {
 }
 
 impl Resources {
-    /// Finds too few GPUs for a decoder before anything is downloaded.
+    /// Whether there are enough GPUs for a model that fills them. It needs no download.
     pub fn check(&self, machine: &Machine, args: &LaunchArgs) -> Result<()> {
         let (Machine::Gpus(gpus), shards) = (machine, args.replica.plan_options().num_shard.unwrap_or(1)) else {
             return Ok(());
@@ -70,7 +69,7 @@ impl Resources {
         if shards > gpus.len() && !args.replica.gpu.selection.share_gpus {
             return Ok(());
         }
-        let (allocations, mut allocation) = (lock(&self.0), Allocation::default());
+        let (allocations, mut allocation) = (lock(&self.0), Allocation::new(GpuUse::Fill));
         for _ in 0..args.replicas {
             let (free, fraction) = allocations.free_gpus(gpus, &allocation, args)?;
             allocation.take(&free, shards, fraction);
@@ -83,11 +82,11 @@ impl Resources {
         &self,
         name: &str,
         machine: &Machine,
-        (config, dtype): (&ModelConfig, DType),
+        model: PlanInput,
         args: &LaunchArgs,
     ) -> Result<(Vec<ReplicaPlacement>, Reservation)> {
         let (mut allocations, mut placements) = (lock(&self.0), Vec::new());
-        let mut allocation = Allocation { is_encoder: config.encoder.is_some(), ..Allocation::default() };
+        let mut allocation = Allocation::new(model.task.gpu_use());
         for index in 0..args.replicas {
             let (machine, mut fraction) = match machine {
                 Machine::Cpu { hardware, no_gpu } => {
@@ -100,14 +99,14 @@ impl Resources {
                 }
                 Machine::OneRank(_) => unreachable!("a launcher finds whole replicas"),
             };
-            let mut plan = match machine.plan_within(fraction, config, dtype, &args.replica) {
+            let mut plan = match machine.plan_within(fraction, model, &args.replica) {
                 outcome if args.replicas == 1 && allocations.by_model.is_empty() => outcome?,
                 outcome => outcome.with_context(|| {
                     format!("replica {} of {} does not fit beside the others", index + 1, args.replicas)
                 })?,
             };
             let ranks = if let Machine::Gpus(free) = &machine {
-                if allocation.is_encoder && !args.replica.gpu.has_fraction() {
+                if allocation.gpu_use == GpuUse::AsNeeded && !args.replica.gpu.has_fraction() {
                     fraction *= keep_to_need(&mut plan);
                 }
                 allocation.take(free, plan.num_shard, fraction);
@@ -136,16 +135,17 @@ impl Allocations {
 
     /// Those of `gpus` that have room for one more replica, the emptiest first, and the fraction that it may take.
     ///
-    /// If none is given, a decoder takes all that encoders have left of a GPU, and an encoder plans in what is free.
+    /// Without `--cuda-memory-fraction`, that is all that is free. [`keep_to_need`] may lower it once there is a plan.
     fn free_gpus(&self, gpus: &[Gpu], pending: &Allocation, args: &LaunchArgs) -> Result<(Vec<Gpu>, f64)> {
         let all = || self.by_model.values().chain([pending]);
         let used = |gpu: &Gpu| all().filter_map(|allocation| allocation.gpus.get(&gpu.uuid)).sum::<f64>();
         let given = args.replica.gpu.has_fraction().then(|| args.replica.gpu.fraction());
-        let has_decoder =
-            |gpu: &Gpu| all().any(|allocation| !allocation.is_encoder && allocation.gpus.contains_key(&gpu.uuid));
+        let is_filled = |gpu: &Gpu| {
+            all().any(|allocation| allocation.gpu_use == GpuUse::Fill && allocation.gpus.contains_key(&gpu.uuid))
+        };
         let has_room = |gpu: &&Gpu| match given {
             Some(fraction) => used(gpu) + fraction <= WHOLE,
-            None => used(gpu) * WHOLE < 1.0 && (pending.is_encoder || !has_decoder(gpu)),
+            None => used(gpu) * WHOLE < 1.0 && (pending.gpu_use == GpuUse::AsNeeded || !is_filled(gpu)),
         };
         let mut free: Vec<_> = gpus.iter().filter(has_room).cloned().collect();
         free.sort_by(|a, b| used(a).total_cmp(&used(b)));
@@ -153,8 +153,11 @@ impl Allocations {
         let needed = if args.replica.gpu.selection.share_gpus { 1 } else { shards.min(gpus.len()) };
         let holders = self.by_model.iter().filter(|(_, allocation)| !allocation.gpus.is_empty());
         let holders: String = holders.map(|(name, _)| format!(", beside the model {name:?}")).collect();
-        let or_first =
-            if pending.is_encoder { ". An encoder that starts before a decoder needs no fraction" } else { "" };
+        let (or_first, reach) = match pending.gpu_use {
+            GpuUse::AsNeeded => (". An encoder that starts before a decoder needs no fraction", shards),
+            // With its shard count open, it may spread over all the GPUs.
+            GpuUse::Fill => ("", args.replica.plan_options().num_shard.unwrap_or(usize::MAX)),
+        };
         ensure!(
             free.len() >= needed.max(1),
             "too few GPUs for --replicas {} of --num-shard {shards}: there are {}{holders}. Give fewer replicas or \
@@ -163,15 +166,16 @@ impl Allocations {
             args.replicas,
             gpus.len(),
         );
-        // A decoder whose shard count is open may spread over all of them.
-        let reach =
-            if pending.is_encoder { shards } else { args.replica.plan_options().num_shard.unwrap_or(usize::MAX) };
         let left = free.iter().take(reach).map(|gpu| 1.0 - used(gpu)).fold(1.0, f64::min);
         Ok((free, given.unwrap_or(left)))
     }
 }
 
 impl Allocation {
+    fn new(gpu_use: GpuUse) -> Self {
+        Self { gpus: HashMap::new(), cpu_bytes: 0, gpu_use }
+    }
+
     fn take(&mut self, free: &[Gpu], shards: usize, fraction: f64) {
         for gpu in free.iter().take(shards) {
             *self.gpus.entry(gpu.uuid.clone()).or_default() += fraction;
@@ -188,7 +192,7 @@ fn keep_to_need(plan: &mut Plan) -> f64 {
     kept
 }
 
-/// What each of several replicas of an encoder gets, where they take the GPUs in turn.
+/// What each of several replicas gets, where they take the GPUs in turn and only the memory that they need.
 pub fn share_in_turn(hardware: Hardware, replicas: usize, shards: usize) -> Hardware {
     let Hardware::Gpus { count, memory_bytes, fraction } = hardware else { return share_of(hardware, replicas) };
     let on_fullest = (replicas * shards.min(count)).div_ceil(count).max(1);

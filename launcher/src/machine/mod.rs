@@ -5,6 +5,7 @@ pub mod find;
 pub mod placement;
 pub mod prepare;
 pub mod shared_memory;
+pub mod task;
 
 use anyhow::{Context, Result, anyhow, bail};
 use shardfleet_checkpoint::{
@@ -17,7 +18,17 @@ use shardfleet_cuda::{
 };
 use shardfleet_planner::{Hardware, Plan, plan};
 
+use self::task::TaskKind;
 use crate::flags::{DeviceArg, GpuSelection, ReplicaArgs};
+
+/// The model that a plan is for.
+#[derive(Clone, Copy)]
+pub struct PlanInput<'a> {
+    pub config: &'a ModelConfig,
+    pub task: TaskKind,
+    /// The one asked for, or else the checkpoint's.
+    pub dtype: DType,
+}
 
 pub enum Machine {
     /// `no_gpu` is why `--device auto` did not choose GPUs.
@@ -93,28 +104,26 @@ impl Machine {
         }
     }
 
-    /// `dtype` is the one asked for, or else the checkpoint's.
-    pub fn plan(&self, config: &ModelConfig, dtype: DType, args: &ReplicaArgs) -> Result<Plan> {
-        self.plan_within(args.gpu.fraction(), config, dtype, args)
+    pub fn plan(&self, model: PlanInput, args: &ReplicaArgs) -> Result<Plan> {
+        self.plan_within(args.gpu.fraction(), model, args)
     }
 
     /// The same in `fraction` of each GPU, whatever the flags say.
-    pub fn plan_within(&self, fraction: f64, config: &ModelConfig, dtype: DType, args: &ReplicaArgs) -> Result<Plan> {
+    pub fn plan_within(&self, fraction: f64, model: PlanInput, args: &ReplicaArgs) -> Result<Plan> {
         let mut plan = match self {
             Self::Cpu { hardware, .. } => {
-                let mut plan = plan(config, dtype, hardware, &args.plan_options())?;
+                let mut plan = plan(model.config, model.dtype, hardware, &args.plan_options())?;
                 plan.notes.extend(args.gpu.given().iter().map(|flag| format!("{flag} has no effect on the CPU")));
                 plan
             }
-            Self::Gpus(gpus) => placement::plan_on(gpus, fraction, config, dtype, args)?,
+            Self::Gpus(gpus) => placement::plan_on(gpus, fraction, model, args)?,
             Self::OneRank(gpu) => {
                 let count = args.plan_options().num_shard.unwrap_or(1);
                 let hardware = Hardware::Gpus { count, memory_bytes: gpu.memory_bytes, fraction };
-                placement::plan_for(&hardware, Some(gpu).filter(|gpu| !gpu.has_bf16()), config, dtype, args)??
+                placement::plan_for(&hardware, Some(gpu).filter(|gpu| !gpu.has_bf16()), model, args)??
             }
         };
-        let drafts_in_vain = config.encoder.is_some() && args.speculate > 0;
-        plan.notes.extend(drafts_in_vain.then(|| "--speculate has no effect on an encoder".to_owned()));
+        plan.notes.extend(model.task.speculation_note().filter(|_| args.speculate > 0).map(String::from));
         Ok(plan)
     }
 

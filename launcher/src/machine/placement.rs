@@ -3,11 +3,11 @@
 use std::env;
 
 use anyhow::{Result, bail, ensure};
-use shardfleet_checkpoint::{DType, ModelConfig};
+use shardfleet_checkpoint::DType;
 use shardfleet_cuda::devices::Gpu;
 use shardfleet_planner::{Hardware, Plan, PlanError, PlanOptions, plan};
 
-use super::find::VISIBLE;
+use super::{PlanInput, find::VISIBLE};
 use crate::flags::{GpuArgs, ReplicaArgs};
 
 /// What sets one rank apart from its peers.
@@ -28,7 +28,7 @@ impl RankPlacement {
 }
 
 /// Plans for the fewest of `gpus`, from the first on, that the model fits. The smallest of them sets the memory.
-pub fn plan_on(gpus: &[Gpu], fraction: f64, config: &ModelConfig, stored: DType, args: &ReplicaArgs) -> Result<Plan> {
+pub fn plan_on(gpus: &[Gpu], fraction: f64, model: PlanInput, args: &ReplicaArgs) -> Result<Plan> {
     let plan_options = args.plan_options();
     let shards = plan_options.num_shard.unwrap_or(0);
     ensure!(
@@ -45,7 +45,7 @@ pub fn plan_on(gpus: &[Gpu], fraction: f64, config: &ModelConfig, stored: DType,
             memory_bytes: used.iter().map(|gpu| gpu.memory_bytes).min().unwrap_or(0),
             fraction: fraction / shards.div_ceil(gpus.len()).max(1) as f64,
         };
-        let outcome = plan_for(&hardware, used.iter().find(|gpu| !gpu.has_bf16()), config, stored, args)?;
+        let outcome = plan_for(&hardware, used.iter().find(|gpu| !gpu.has_bf16()), model, args)?;
         let is_last_try = shards > 0 || taken == gpus.len();
         match outcome {
             Ok(plan) if is_last_try || plan.num_shard <= taken => return Ok(plan),
@@ -64,12 +64,11 @@ pub fn plan_on(gpus: &[Gpu], fraction: f64, config: &ModelConfig, stored: DType,
 pub fn plan_for(
     hardware: &Hardware,
     without_bf16: Option<&Gpu>,
-    config: &ModelConfig,
-    stored: DType,
+    model: PlanInput,
     args: &ReplicaArgs,
 ) -> Result<Result<Plan, PlanError>> {
-    let (dtype, note) = precision(config, stored, args.dtype.is_some(), without_bf16)?;
-    let outcome = plan(config, dtype, hardware, &PlanOptions { threads: None, ..args.plan_options() });
+    let (dtype, note) = precision(model, args.dtype.is_some(), without_bf16)?;
+    let outcome = plan(model.config, dtype, hardware, &PlanOptions { threads: None, ..args.plan_options() });
     Ok(outcome.map(|mut plan| {
         plan.notes.extend(note);
         plan.notes.extend(args.plan_options().threads.map(|_| "--threads has no effect on GPUs".to_owned()));
@@ -79,8 +78,7 @@ pub fn plan_for(
 
 /// A type that was asked for is honoured or refused. The checkpoint's own is changed where it must be, with a note.
 fn precision(
-    config: &ModelConfig,
-    dtype: DType,
+    PlanInput { task, dtype, .. }: PlanInput,
     asked: bool,
     without_bf16: Option<&Gpu>,
 ) -> Result<(DType, Option<String>)> {
@@ -88,8 +86,7 @@ fn precision(
         (DType::F16, _) | (DType::Bf16, None) => return Ok((dtype, None)),
         (DType::Bf16, Some(gpu)) => (DType::F16, format!("{gpu} has no bfloat16")),
         (DType::F32, old) => {
-            // An encoder normalises after every branch, so it needs float16's digits and not bfloat16's range.
-            let nearest = if old.is_some() || config.encoder.is_some() { DType::F16 } else { DType::Bf16 };
+            let nearest = if old.is_some() { DType::F16 } else { task.half_precision() };
             (nearest, "GPUs compute in 16 bits".into())
         }
     };

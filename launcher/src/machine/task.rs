@@ -1,0 +1,49 @@
+//! All that the launcher does differently for each task. A new task is a variant here, and the compiler asks for the rest.
+
+use shardfleet_checkpoint::{DType, ModelConfig};
+
+/// What a model computes. It is chosen once, when the config has been read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskKind {
+    Generate,
+    Encode,
+}
+
+/// How much of a GPU a replica takes when `--cuda-memory-fraction` is not given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GpuUse {
+    /// All that is left, for its KV pool. So two such replicas cannot share a GPU.
+    Fill,
+    /// Only what its plan needs.
+    AsNeeded,
+}
+
+impl TaskKind {
+    pub fn of(config: &ModelConfig) -> Self {
+        if config.encoder.is_some() { Self::Encode } else { Self::Generate }
+    }
+
+    pub fn gpu_use(self) -> GpuUse {
+        match self {
+            Self::Generate => GpuUse::Fill,
+            Self::Encode => GpuUse::AsNeeded,
+        }
+    }
+
+    /// What a float32 checkpoint becomes on a GPU that has both 16-bit types.
+    pub fn half_precision(self) -> DType {
+        match self {
+            Self::Generate => DType::Bf16,
+            // An encoder normalises after every branch, so it needs float16's digits and not bfloat16's range.
+            Self::Encode => DType::F16,
+        }
+    }
+
+    /// The plan's note on `--speculate`, if this task has no use for it.
+    pub fn speculation_note(self) -> Option<&'static str> {
+        match self {
+            Self::Generate => None,
+            Self::Encode => Some("--speculate has no effect on an encoder"),
+        }
+    }
+}
