@@ -77,7 +77,7 @@ impl Command {
         match self {
             Self::Serve(_) => Some(Role::Launcher),
             Self::Router(_) => Some(Role::Router),
-            Self::Shard(args) => Some(Role::Shard(args.rank)),
+            Self::Shard(args) => Some(Role::Shard(args.spec.rank)),
             Self::Tokenizer(_) => Some(Role::Tokenizer),
             Self::Plan(_)
             | Self::Profile(_)

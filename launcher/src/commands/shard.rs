@@ -1,6 +1,8 @@
 //! `shardfleet shard`: one rank of a replica, alone or as a child of `serve`.
 
-use anyhow::{Result, ensure};
+use std::io::stdin;
+
+use anyhow::{Context, Result, ensure};
 use shardfleet_planner::Hardware;
 use shardfleet_proto::transport::Listener;
 use shardfleet_router::{Registration, ShardRecord};
@@ -8,7 +10,7 @@ use shardfleet_shard::{Assignment, Device, Failure, Phase, ShardOptions};
 use tokio::sync::Notify;
 
 use crate::{
-    flags::ShardArgs,
+    flags::{ShardArgs, ShardSpec},
     hosting::model_key,
     machine::{
         Machine, cpu,
@@ -18,9 +20,10 @@ use crate::{
     supervisor::heartbeat::{self, ShardStatus},
 };
 
-pub async fn run(args: ShardArgs) -> Result<()> {
+pub async fn run(mut args: ShardArgs) -> Result<()> {
     if args.supervised {
-        heartbeat::start(&args.listen)?;
+        args.spec = ShardSpec::from_json(stdin().lock()).context("cannot read the spec on standard input")?;
+        heartbeat::start(&args.spec.listen)?;
     }
     let outcome = serve(&args).await;
     if let (Err(error), true) = (&outcome, args.supervised) {
@@ -31,7 +34,7 @@ pub async fn run(args: ShardArgs) -> Result<()> {
 }
 
 async fn serve(args: &ShardArgs) -> Result<()> {
-    let supervised = args.supervised;
+    let (spec, supervised) = (&args.spec, args.supervised);
     let enter = move |phase: Phase| {
         if supervised {
             heartbeat::report(&ShardStatus::Entered(phase));
@@ -39,18 +42,18 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         tracing::info!(%phase, "phase");
     };
     enter(Phase::Starting);
-    cpu::set_affinity(&args.cores)?;
-    let (rank, size) = (args.rank, args.replica.plan_options().num_shard.unwrap_or(1));
+    cpu::set_affinity(&spec.cores)?;
+    let (rank, size) = (spec.rank, spec.replica.plan_options().num_shard.unwrap_or(1));
     ensure!(rank < size, "--rank {rank} needs a --num-shard above it, and that is {size}");
-    ensure!(rank == 0 || args.master_addr.is_some(), "rank {rank} needs --master-addr, the --listen address of rank 0");
-    let (source, isa, mut signals) = (args.model.source()?, cpu::kernels()?, Signals::listen()?);
-    let mut machine = Machine::find_for_rank(&args.replica, rank)?;
+    ensure!(rank == 0 || spec.master_addr.is_some(), "rank {rank} needs --master-addr, the --listen address of rank 0");
+    let (source, isa, mut signals) = (spec.model.source()?, cpu::kernels()?, Signals::listen()?);
+    let mut machine = Machine::find_for_rank(&spec.replica, rank)?;
     if let (Machine::Cpu { hardware: Hardware::Cpu { memory_bytes, .. }, .. }, true) = (&mut machine, supervised) {
         // The launcher has checked the fit. A second look would count the peers that have loaded twice.
         *memory_bytes = u64::MAX;
     }
     let cluster_token = args.token.token()?;
-    let listener = Listener::bind(&args.listen, cluster_token.clone()).await?;
+    let listener = Listener::bind(&spec.listen, cluster_token.clone()).await?;
     if !supervised {
         tracing::info!(address = %listener.address(), "listening");
     }
@@ -60,39 +63,39 @@ async fn serve(args: &ShardArgs) -> Result<()> {
     if !source.is_folder()? {
         enter(Phase::Downloading);
     }
-    let prepared = signals.unless_stopped(prepare(&source, args.model.hub(), &args.replica, machine)).await?;
+    let prepared = signals.unless_stopped(prepare(&source, spec.model.hub(), &spec.replica, machine)).await?;
     let Some(PreparedModel { checkpoint, config, machine, plan, .. }) = prepared else { return Ok(()) };
     if !supervised {
         machine.announce(size, isa.name());
         tracing::info!("{plan}");
     }
     // It registers before it loads, so that routers show it as starting and fetch the tokenizer meanwhile.
-    let model = model_key(args.name.or(source.model_id.clone()), &source, &checkpoint)?;
+    let model = model_key(spec.name.or(source.model_id.clone()), &source, &checkpoint)?;
     let registration = store.zip(advertised).map(|(store, address)| {
-        let leader = args.master_addr.as_ref().filter(|_| rank > 0).unwrap_or(&address);
+        let leader = spec.master_addr.as_ref().filter(|_| rank > 0).unwrap_or(&address);
         let replica = args.replica_name.clone().unwrap_or_else(|| leader.to_string());
         let device = if let Machine::OneRank(gpu) = &machine { gpu.to_string() } else { "cpu".to_owned() };
         Registration { store, address, record: ShardRecord { replica, rank, size, model, device, draining: false } }
     });
-    let pool_given = args.replica.plan_options().max_batch_total_tokens.is_some() && !args.pool_is_derived;
+    let pool_given = spec.replica.plan_options().max_batch_total_tokens.is_some() && !spec.pool_is_derived;
     let device = match machine {
-        Machine::OneRank(gpu) => Device::Cuda(args.replica.gpu.backend_options(gpu.ordinal, pool_given)),
+        Machine::OneRank(gpu) => Device::Cuda(spec.replica.gpu.backend_options(gpu.ordinal, pool_given)),
         _ => Device::Cpu { isa, threads: plan.threads },
     };
     let options = ShardOptions {
         assignment: Assignment { dir: checkpoint.dir, config, dtype: plan.dtype, rank, size, budgets: plan.budgets },
         device,
-        master: args.master_addr.clone(),
+        master: spec.master_addr.clone(),
         cluster_token,
-        rendezvous_timeout: args.replica.rendezvous_timeout,
-        speculate: args.replica.speculate.into(),
+        rendezvous_timeout: spec.replica.rendezvous_timeout,
+        speculate: spec.replica.speculate.into(),
     };
 
     let drain = Notify::new();
     let out_of_time = async {
         if signals.next().await == Stop::Drain {
             drain.notify_one();
-            let _ = tokio::time::timeout(args.grace.graceful_termination_timeout, signals.next()).await;
+            let _ = tokio::time::timeout(spec.grace.graceful_termination_timeout, signals.next()).await;
         }
     };
     let drained = async {

@@ -1,14 +1,20 @@
 //! The flags that only GPUs have.
 
 use clap::{Args, builder::BoolishValueParser};
+use serde::{Deserialize, Serialize};
+use shardfleet_cuda::devices::Gpu;
 
-#[derive(Args)]
+use super::as_text;
+
+#[derive(Args, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "GPUs")]
 pub struct GpuArgs {
     #[command(flatten)]
     pub selection: GpuSelection,
     /// The share of each GPU's memory to use; the KV pool takes what the model leaves of it [default: all that encoders leave; for an encoder, what it needs]
     #[arg(long, env = "CUDA_MEMORY_FRACTION", visible_alias = "gpu-memory-utilization", value_parser = fraction, value_name = "FRACTION")]
+    // As text, since a JSON number may come back one bit off.
+    #[serde(with = "as_text::optional")]
     cuda_memory_fraction: Option<f64>,
     /// Launch each kernel by itself instead of replaying recorded graphs
     #[arg(long, env = "SHARDFLEET_NO_CUDA_GRAPHS", visible_alias = "enforce-eager", value_parser = BoolishValueParser::new())]
@@ -24,7 +30,7 @@ pub struct GpuArgs {
     no_split_kv: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Serialize, Deserialize)]
 pub struct GpuSelection {
     /// The GPUs to use, in rank order: indices among the visible ones, UUIDs or MIG ids [default: all visible]
     #[arg(long, env = "SHARDFLEET_GPUS", value_delimiter = ',', value_name = "GPU,...")]
@@ -53,20 +59,22 @@ impl GpuArgs {
         }
     }
 
-    /// The switches that are on, as a child takes them.
-    pub fn switches(&self) -> impl Iterator<Item = &'static str> {
-        let switches = [
+    /// Leaves a shard no choice but `fraction` of `gpu`. A UUID, unlike an index, means the same in every process.
+    pub fn pin(&mut self, gpu: &Gpu, fraction: f64) {
+        self.selection.gpus = vec![gpu.uuid.clone()];
+        self.cuda_memory_fraction = Some(fraction);
+    }
+
+    /// The flags that were given, other than `--gpus`.
+    pub fn given(&self) -> Vec<&'static str> {
+        let flags = [
+            ("--cuda-memory-fraction", self.has_fraction()),
             ("--share-gpus", self.selection.share_gpus),
             ("--no-cuda-graphs", !self.graphs()),
             ("--no-overlap", self.no_overlap),
             ("--no-split-kv", self.no_split_kv),
         ];
-        switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag)
-    }
-
-    /// The flags that were given, other than `--gpus`.
-    pub fn given(&self) -> Vec<&'static str> {
-        self.cuda_memory_fraction.map(|_| "--cuda-memory-fraction").into_iter().chain(self.switches()).collect()
+        flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).collect()
     }
 
     pub fn backend_options(&self, ordinal: usize, pool_given: bool) -> shardfleet_cuda::Options {

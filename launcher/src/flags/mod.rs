@@ -2,6 +2,7 @@
 //!
 //! A flag that TGI has is also read from TGI's environment name; any other, from its name behind `SHARDFLEET_`.
 
+mod as_text;
 pub mod compat;
 mod fleet;
 mod frontend;
@@ -19,10 +20,10 @@ mod shard;
 mod telemetry;
 
 pub use frontend::FrontendArgs;
-pub use gpu::{GpuArgs, GpuSelection};
+pub use gpu::GpuSelection;
 pub use launch::LaunchArgs;
 pub use model::{ModelArgs, NameArgs};
 pub use replica::{DeviceArg, ReplicaArgs};
 pub use service::{AddressArgs, TokenArgs};
-pub use shard::ShardArgs;
+pub use shard::{ShardArgs, ShardSpec};
 pub use telemetry::{LogArgs, TelemetryArgs};

@@ -7,10 +7,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
+use serde::{Deserialize, Serialize};
 use shardfleet_checkpoint::{HubOptions, Source};
 use shardfleet_tokenizer::Tokenizer;
 
-#[derive(Args, Clone)]
+#[derive(Args, Default, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// The same as --model-id
@@ -31,6 +32,11 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    pub fn in_folder(dir: &Path) -> Result<Self> {
+        let model_id = dir.to_str().with_context(|| format!("the path {} is not UTF-8", dir.display()))?;
+        Ok(Self { model_id: Some(model_id.to_owned()), ..Self::default() })
+    }
+
     pub fn hub(&self) -> HubOptions {
         self.huggingface_hub_cache.clone().into_iter().fold(HubOptions::from_env(), HubOptions::with_cache)
     }
@@ -49,7 +55,7 @@ impl ModelArgs {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Serialize, Deserialize)]
 pub struct NameArgs {
     /// The name that clients use [default: the model id as typed]
     #[arg(long, env = "SHARDFLEET_SERVED_MODEL_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new(), value_name = "NAME")]

@@ -1,5 +1,7 @@
 //! `--quantize`, in our spelling, TGI's and vLLM's.
 
+use std::{fmt, str::FromStr};
+
 use anyhow::{Result, bail};
 use shardfleet_checkpoint::{Method, ModelConfig, Quantize};
 
@@ -30,8 +32,10 @@ const PACKED: [(&str, &[Method]); 6] = [
     ("awq-marlin", &[Method::Awq]),
 ];
 
-impl QuantizeArg {
-    pub fn parse(text: &str) -> Result<Self, String> {
+impl FromStr for QuantizeArg {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim().to_ascii_lowercase().replace('_', "-");
         let like = ON_LOAD.into_iter().find(|(name, _)| *name == text).map(|(name, mode)| Self::Like(name, mode));
         let packed = PACKED.into_iter().find(|(name, _)| *name == text).map(|(name, ways)| Self::Packed(name, ways));
@@ -46,7 +50,19 @@ impl QuantizeArg {
             }),
         }
     }
+}
 
+impl fmt::Display for QuantizeArg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::None => "none",
+            Self::OnLoad(mode) => mode.name(),
+            Self::Like(name, _) | Self::Packed(name, _) => name,
+        })
+    }
+}
+
+impl QuantizeArg {
     /// The model as it will be held.
     pub fn apply(self, config: ModelConfig) -> Result<ModelConfig> {
         match (self, config.packing()) {

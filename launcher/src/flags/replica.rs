@@ -4,20 +4,22 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum, value_parser};
+use serde::{Deserialize, Serialize};
 use shardfleet_checkpoint::DType;
-use shardfleet_planner::PlanOptions;
+use shardfleet_planner::{Plan, PlanOptions};
 use shardfleet_shard::MAX_DRAFT;
 
-use super::{gpu::GpuArgs, parse::timeout, quantize::QuantizeArg};
+use super::{as_text, gpu::GpuArgs, parse::timeout, quantize::QuantizeArg};
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum DeviceArg {
     Auto,
     Cpu,
     Cuda,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "Shards and budgets (each is derived if not given)")]
 pub struct ReplicaArgs {
     /// Where the model runs
@@ -25,10 +27,12 @@ pub struct ReplicaArgs {
     pub device: DeviceArg,
     /// The precision of the weights: bfloat16, float16 or float32; auto keeps the checkpoint's
     #[arg(long, env = "DTYPE", default_value = "auto", value_parser = dtype)]
+    #[serde(with = "as_text::optional")]
     // The full path keeps clap from reading `None` as "the flag is absent".
     pub dtype: std::option::Option<DType>,
     /// Round the weights to int8 or int4 while loading; GPTQ and AWQ checkpoints are recognised without it
-    #[arg(long, short, env = "QUANTIZE", alias = "quantization", default_value = "none", value_parser = QuantizeArg::parse, value_name = "MODE")]
+    #[arg(long, short, env = "QUANTIZE", alias = "quantization", default_value = "none", value_parser = str::parse::<QuantizeArg>, value_name = "MODE")]
+    #[serde(with = "as_text")]
     pub quantize: QuantizeArg,
     /// Shards that share the forward pass, up to the number of query heads
     #[arg(long, env = "NUM_SHARD", visible_alias = "tensor-parallel-size", value_name = "N")]
@@ -74,6 +78,24 @@ impl ReplicaArgs {
                 bail!("--sharded {sharded} contradicts --num-shard {count}: drop --sharded")
             }
             _ => Ok(()),
+        }
+    }
+
+    /// These settings with every choice that `plan` made filled in, so that a restarted shard cannot choose differently.
+    pub fn pinned_to(&self, plan: &Plan) -> Self {
+        Self {
+            device: if plan.hardware.is_cpu() { DeviceArg::Cpu } else { DeviceArg::Cuda },
+            dtype: Some(plan.dtype),
+            quantize: plan.quantize.map_or(QuantizeArg::None, QuantizeArg::OnLoad),
+            num_shard: Some(plan.num_shard),
+            sharded: None,
+            threads: Some(plan.threads),
+            max_input_tokens: Some(plan.budgets.max_input_tokens),
+            max_total_tokens: Some(plan.budgets.max_total_tokens),
+            max_batch_prefill_tokens: Some(plan.budgets.max_batch_prefill_tokens),
+            max_batch_total_tokens: Some(plan.budgets.max_batch_total_tokens),
+            max_batch_size: Some(plan.budgets.max_batch_size),
+            ..self.clone()
         }
     }
 

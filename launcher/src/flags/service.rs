@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use clap::Args;
+use serde::{Deserialize, Serialize};
 use shardfleet_proto::transport::ClusterToken;
 
 use super::parse::seconds;
@@ -60,7 +61,7 @@ impl TokenArgs {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Serialize, Deserialize)]
 pub struct GraceArgs {
     /// How long open requests may go on after SIGTERM
     #[arg(long, env = "GRACEFUL_TERMINATION_TIMEOUT", default_value = "90", value_parser = seconds, value_name = "SECONDS")]

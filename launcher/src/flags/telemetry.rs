@@ -17,6 +17,16 @@ pub struct LogArgs {
     pub log_replica: Option<usize>,
 }
 
+impl LogArgs {
+    /// These flags for a shard, with the index of its replica if the model has several.
+    pub fn for_child(&self, replica: Option<usize>) -> Vec<String> {
+        let mut flags = vec![format!("--log-level={}", self.log_level)];
+        flags.extend(self.json_output.then(|| "--json-output".to_owned()));
+        flags.extend(replica.map(|replica| format!("--log-replica={replica}")));
+        flags
+    }
+}
+
 fn level(text: &str) -> Result<LevelFilter, &'static str> {
     let text = match text {
         "" => "info",

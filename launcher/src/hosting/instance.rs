@@ -1,9 +1,7 @@
 //! One model on this machine: its files, its share of the hardware, and a supervisor for each replica.
 
-use std::ffi::OsString;
-
 use anyhow::{Error, Result, anyhow};
-use shardfleet_planner::{Hardware, Plan};
+use shardfleet_planner::Hardware;
 use shardfleet_router::{ModelHandle, ModelSpec, ReplicaHandle};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -14,7 +12,7 @@ use super::{
     resources::{ReplicaPlacement, Reservation},
 };
 use crate::{
-    flags::{LaunchArgs, LogArgs, ReplicaArgs},
+    flags::{LaunchArgs, ShardSpec},
     machine::{
         Machine, PlanInput, cpu,
         prepare::{self, PreparedModel, prepare},
@@ -65,10 +63,16 @@ impl ModelInstance {
         tracing::info!("{}", placements[0].plan);
         warn_of_crowding(machine, &placements);
         let start = |(replica, ReplicaPlacement { plan, ranks, .. }): (usize, ReplicaPlacement)| {
-            let mut arguments = shard_arguments(&model, &plan, &args.replica, &host.log);
-            arguments.extend((args.replicas > 1).then(|| format!("--log-replica={replica}").into()));
-            let step_timeout = host.models.step_timeout;
-            Supervisor::start(GroupSpec { model: name.to_owned(), replica, ranks, arguments, step_timeout })
+            let group = GroupSpec {
+                model: name.to_owned(),
+                replica,
+                ranks,
+                log_flags: host.log.for_child((args.replicas > 1).then_some(replica)),
+                step_timeout: host.models.step_timeout,
+            };
+            Supervisor::start(group, |rank, addresses| {
+                ShardSpec::supervised(rank, addresses, &checkpoint.dir, &args.replica, &plan)
+            })
         };
         let groups = placements.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
 
@@ -137,30 +141,4 @@ fn warn_of_crowding(machine: &Machine, placements: &[ReplicaPlacement]) {
         let flags: Vec<_> = counts.into_iter().filter(|&(_, count)| count > 1).map(|(flag, _)| flag).collect();
         tracing::warn!("{threads} threads share {cores} cores, which is slower: lower {}", flags.join(" or "));
     }
-}
-
-/// Everything is spelt out, so that a restarted shard cannot decide differently.
-fn shard_arguments(model: &PreparedModel, plan: &Plan, replica: &ReplicaArgs, log: &LogArgs) -> Vec<OsString> {
-    let Plan { hardware, num_shard, threads, dtype, budgets, .. } = plan;
-    let mut model_id = OsString::from("--model-id=");
-    model_id.push(&model.checkpoint.dir);
-    let flags = [
-        format!("--device={}", if hardware.is_cpu() { "cpu" } else { "cuda" }),
-        format!("--dtype={dtype}"),
-        format!("--quantize={}", plan.quantize.map_or("none", |mode| mode.name())),
-        format!("--num-shard={num_shard}"),
-        format!("--threads={threads}"),
-        format!("--max-input-tokens={}", budgets.max_input_tokens),
-        format!("--max-total-tokens={}", budgets.max_total_tokens),
-        format!("--max-batch-prefill-tokens={}", budgets.max_batch_prefill_tokens),
-        format!("--max-batch-total-tokens={}", budgets.max_batch_total_tokens),
-        format!("--max-batch-size={}", budgets.max_batch_size),
-        format!("--rendezvous-timeout={}", replica.rendezvous_timeout.as_secs_f64()),
-        format!("--speculate={}", replica.speculate),
-        format!("--log-level={}", log.log_level),
-    ];
-    let flags = flags.into_iter().chain(log.json_output.then(|| "--json-output".to_owned()));
-    let flags =
-        flags.chain(replica.plan_options().max_batch_total_tokens.is_none().then(|| "--pool-is-derived".to_owned()));
-    flags.map(OsString::from).chain([model_id]).collect()
 }

@@ -110,11 +110,11 @@ impl Resources {
                     fraction *= keep_to_need(&mut plan);
                 }
                 allocation.take(free, plan.num_shard, fraction);
-                placement::place_ranks(free, &plan, &args.replica.gpu)
+                placement::place_ranks(free, &plan)
             } else {
                 allocation.cpu_bytes += plan.shards.iter().map(ShardPlan::total_bytes).sum::<u64>();
                 let cores = cpu::cores_of_replica(index, args.replicas, plan.num_shard * plan.threads);
-                vec![RankPlacement::on_cpu(cores); plan.num_shard]
+                vec![RankPlacement::Cpu { cores }; plan.num_shard]
             };
             placements.push(ReplicaPlacement { machine, plan, ranks });
         }

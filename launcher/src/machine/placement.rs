@@ -8,22 +8,45 @@ use shardfleet_cuda::devices::Gpu;
 use shardfleet_planner::{Hardware, Plan, PlanError, PlanOptions, plan};
 
 use super::{PlanInput, find::VISIBLE};
-use crate::flags::{GpuArgs, ReplicaArgs};
+use crate::flags::{ReplicaArgs, ShardSpec};
 
-/// What sets one rank apart from its peers.
+/// The hardware of one rank.
 #[derive(Clone)]
-pub struct RankPlacement {
-    /// As a report names it.
-    pub device: String,
-    pub arguments: Vec<String>,
-    pub environment: Vec<(&'static str, String)>,
+pub enum RankPlacement {
+    /// With no `cores`, it may run on any.
+    Cpu {
+        cores: Vec<usize>,
+    },
+    Gpu {
+        gpu: Gpu,
+        fraction: f64,
+        environment: Vec<(&'static str, String)>,
+    },
 }
 
 impl RankPlacement {
-    pub fn on_cpu(cores: Vec<usize>) -> Self {
-        let list = cores.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-        let arguments = Vec::from_iter((!list.is_empty()).then(|| format!("--cores={list}")));
-        Self { device: "cpu".into(), arguments, environment: Vec::new() }
+    /// As reports name it.
+    pub fn device(&self) -> String {
+        match self {
+            Self::Cpu { .. } => "cpu".into(),
+            Self::Gpu { gpu, .. } => gpu.to_string(),
+        }
+    }
+
+    /// The variables that NVIDIA's libraries must see in its process.
+    pub fn environment(&self) -> &[(&'static str, String)] {
+        match self {
+            Self::Cpu { .. } => &[],
+            Self::Gpu { environment, .. } => environment,
+        }
+    }
+
+    pub fn apply(&self, mut spec: ShardSpec) -> ShardSpec {
+        match self {
+            Self::Cpu { cores } => spec.cores.clone_from(cores),
+            Self::Gpu { gpu, fraction, .. } => spec.replica.gpu.pin(gpu, *fraction),
+        }
+        spec
     }
 }
 
@@ -99,12 +122,9 @@ pub fn of_ranks(gpus: &[Gpu], size: usize) -> impl Iterator<Item = &Gpu> {
     gpus.iter().cycle().take(size)
 }
 
-/// Each rank is given a UUID, which unlike an index means the same in every process.
-pub fn place_ranks(gpus: &[Gpu], plan: &Plan, args: &GpuArgs) -> Vec<RankPlacement> {
+pub fn place_ranks(gpus: &[Gpu], plan: &Plan) -> Vec<RankPlacement> {
     let Hardware::Gpus { fraction, .. } = plan.hardware else { unreachable!("the plan was made for these GPUs") };
-    let spec = |(rank, gpu): (usize, &Gpu)| {
-        let mut arguments = vec![format!("--gpus={}", gpu.uuid), format!("--cuda-memory-fraction={fraction}")];
-        arguments.extend(args.switches().map(String::from));
+    let place = |(rank, gpu): (usize, &Gpu)| {
         // NCCL would otherwise listen on a fixed port.
         let mut defaults = vec![("NCCL_RAS_ENABLE", "0")];
         let mut environment = Vec::new();
@@ -120,7 +140,7 @@ pub fn place_ranks(gpus: &[Gpu], plan: &Plan, args: &GpuArgs) -> Vec<RankPlaceme
         defaults.push(("NCCL_SOCKET_IFNAME", "lo"));
         let unset = defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none());
         environment.extend(unset.map(|(name, value)| (name, value.to_owned())));
-        RankPlacement { device: gpu.to_string(), arguments, environment }
+        RankPlacement::Gpu { gpu: gpu.clone(), fraction, environment }
     };
-    of_ranks(gpus, plan.num_shard).enumerate().map(spec).collect()
+    of_ranks(gpus, plan.num_shard).enumerate().map(place).collect()
 }

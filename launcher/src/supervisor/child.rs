@@ -2,14 +2,15 @@
 
 use std::{
     collections::VecDeque,
-    io::Write,
+    fs::File,
+    io::{Seek, Write},
     process::{ExitStatus, Stdio},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use clap::Args;
-use shardfleet_proto::transport::Address;
+use rustix::fs::{MemfdFlags, memfd_create};
 use shardfleet_shard::{Cause, Failure, Phase};
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Split},
@@ -23,7 +24,7 @@ use super::{
     heartbeat::{HEARTBEAT, ShardStatus},
 };
 use crate::{
-    flags::ShardArgs,
+    flags::{ShardArgs, ShardSpec},
     telemetry::logging::{CHILD_OUTPUT, Role},
 };
 
@@ -98,10 +99,11 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn spawn(spec: &GroupSpec, rank: usize, addresses: &[Address]) -> Result<Self> {
+    pub fn spawn(group: &GroupSpec, spec: &ShardSpec) -> Result<Self> {
+        let rank = spec.rank;
         // This very binary, even if an upgrade has since replaced the file.
         let mut command = Command::new("/proc/self/exe");
-        // Its flags say everything. The variables were for the launcher, or for another model.
+        // Its spec says everything. The variables were for the launcher, or for another model.
         for variable in
             ShardArgs::augment_args(clap::Command::new("shard")).get_arguments().filter_map(clap::Arg::get_env)
         {
@@ -109,30 +111,35 @@ impl Child {
         }
         let mut process = command
             .arg0(std::env::args_os().next().unwrap_or_else(|| "shardfleet".into()))
-            .args(["shard", "--supervised", "--rank", &rank.to_string()])
-            .args(["--listen", &addresses[rank].to_string(), "--master-addr", &addresses[0].to_string()])
-            .args(&spec.arguments)
-            .args(&spec.ranks[rank].arguments)
-            .envs(spec.ranks[rank].environment.iter().cloned())
-            // A service manager may signal every process at once. The launcher alone decides when a drain is over.
-            .arg("--graceful-termination-timeout=1000000")
+            .args(["shard", "--supervised"])
+            // These repeat the spec, so that `ps` tells shards apart.
+            .args(["--rank", &rank.to_string(), "--listen", &spec.listen.to_string()])
+            .arg(format!("--model-id={}", spec.model.source()?.model_id))
+            .args(&group.log_flags)
+            .envs(group.ranks[rank].environment().iter().cloned())
             // Otherwise RUST_BACKTRACE makes a failing grammar take minutes, a backtrace for each of its levels.
             .env("RUST_LIB_BACKTRACE", "0")
             // Its own process group keeps it clear of the terminal's signals.
             .process_group(0)
-            .stdin(Stdio::null())
+            .stdin(spec_file(spec).with_context(|| format!("cannot start the shard of rank {rank}"))?)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()
             .with_context(|| format!("cannot start the shard of rank {rank}"))?;
-        tracing::info!(model = spec.model, replica = spec.replica, shard = rank, pid = process.id(), "started a shard");
+        tracing::info!(
+            model = group.model,
+            replica = group.replica,
+            shard = rank,
+            pid = process.id(),
+            "started a shard"
+        );
         Ok(Self {
             statuses: BufReader::new(process.stdout.take().expect("piped above")).split(b'\n'),
             logs: BufReader::new(process.stderr.take().expect("piped above")).split(b'\n'),
             process,
             // Half of a step's deadline, so that a frozen rank is named before its peers give up on it.
-            allowed_silent_beats: ((spec.step_timeout / 2).div_duration_f32(HEARTBEAT) as u32).max(3),
+            allowed_silent_beats: ((group.step_timeout / 2).div_duration_f32(HEARTBEAT) as u32).max(3),
             ended: RankExit {
                 rank,
                 phase: Phase::Starting,
@@ -183,4 +190,12 @@ impl Child {
             self.ended.note_log(&line);
         }
     }
+}
+
+/// A file in memory, since writing to a pipe could block and a disk could be full.
+fn spec_file(spec: &ShardSpec) -> Result<File> {
+    let mut file = File::from(memfd_create("shard-spec", MemfdFlags::CLOEXEC)?);
+    writeln!(file, "{}", spec.to_json()?)?;
+    file.rewind()?;
+    Ok(file)
 }

@@ -7,7 +7,7 @@ mod child;
 pub mod heartbeat;
 mod report;
 
-use std::{ffi::OsString, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
+use std::{os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use shardfleet_checkpoint::host::oom_kill_count;
@@ -22,7 +22,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{child::RankExit, report::FailureReport};
-use crate::machine::placement::RankPlacement;
+use crate::{flags::ShardSpec, machine::placement::RankPlacement};
 
 /// Failures in a row, with no token served to a client, that make a crash loop. One request that kills every group it
 /// meets accounts for four.
@@ -36,40 +36,53 @@ pub struct GroupSpec {
     pub model: String,
     pub replica: usize,
     pub ranks: Vec<RankPlacement>,
-    /// The flags of `shardfleet shard` that every rank shares.
-    pub arguments: Vec<OsString>,
+    /// These stay flags, so that a shard can log before it has read its spec.
+    pub log_flags: Vec<String>,
     pub step_timeout: Duration,
 }
 
 pub struct Supervisor {
-    spec: GroupSpec,
+    group: GroupSpec,
+    /// One for each rank. Every restart gets the same.
+    shards: Vec<ShardSpec>,
     /// Private to this instance, so servers cannot collide and other users cannot connect.
-    sockets: TempDir,
+    _sockets: TempDir,
     ranks: JoinSet<RankExit>,
     kill: CancellationToken,
     oom_kills: Option<u64>,
 }
 
 impl Supervisor {
-    pub fn start(spec: GroupSpec) -> Result<Self> {
+    /// `describe` makes the spec of a rank, given the addresses of all.
+    pub fn start(group: GroupSpec, describe: impl Fn(usize, &[Address]) -> Result<ShardSpec>) -> Result<Self> {
         // A socket's path may have only 107 bytes.
         let parent =
             Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() < 64).unwrap_or(PathBuf::from("/tmp"));
         let private = std::fs::Permissions::from_mode(0o700);
         let sockets = tempfile::Builder::new().prefix("shardfleet-").permissions(private).tempdir_in(&parent);
         let sockets = sockets.with_context(|| format!("cannot make sockets in {}: set TMPDIR", parent.display()))?;
-        let mut supervisor =
-            Self { spec, sockets, ranks: JoinSet::new(), kill: CancellationToken::new(), oom_kills: None };
+        let address = |rank| Address::Unix(sockets.path().join(format!("{rank}.sock")));
+        let addresses: Vec<_> = (0..group.ranks.len()).map(address).collect();
+        let shards = group.ranks.iter().enumerate().map(|(rank, place)| Ok(place.apply(describe(rank, &addresses)?)));
+        let shards = shards.collect::<Result<_>>()?;
+        let mut supervisor = Self {
+            group,
+            shards,
+            _sockets: sockets,
+            ranks: JoinSet::new(),
+            kill: CancellationToken::new(),
+            oom_kills: None,
+        };
         supervisor.start_group()?;
         Ok(supervisor)
     }
 
     pub fn addresses(&self) -> Vec<Address> {
-        (0..self.spec.ranks.len()).map(|rank| Address::Unix(self.sockets.path().join(format!("{rank}.sock")))).collect()
+        self.shards.iter().map(|shard| shard.listen.clone()).collect()
     }
 
     pub fn devices(&self) -> Vec<String> {
-        self.spec.ranks.iter().map(|rank| rank.device.clone()).collect()
+        self.group.ranks.iter().map(RankPlacement::device).collect()
     }
 
     /// Restarts the group after each failure. Returns the report of a failure at start, or of a crash loop.
@@ -78,7 +91,7 @@ impl Supervisor {
         loop {
             let exits = self.failure().await;
             has_served |= exits.iter().all(|ended| ended.phase == Phase::Serving);
-            let report = FailureReport::new(exits, &self.spec.ranks, oom_kill_count() > self.oom_kills);
+            let report = FailureReport::new(exits, &self.group.ranks, oom_kill_count() > self.oom_kills);
             if !has_served {
                 return anyhow!("{report}");
             }
@@ -90,7 +103,7 @@ impl Supervisor {
                 );
             }
             let back_off = FIRST_BACK_OFF * (1 << (failures - 1));
-            tracing::error!(model = self.spec.model, replica = self.spec.replica, "{report}");
+            tracing::error!(model = self.group.model, replica = self.group.replica, "{report}");
             replica.note_failure(report.to_string().lines().take(2).collect::<Vec<_>>().join("; "));
             tracing::info!(failures, "restarting the group in {:.1} s", back_off.as_secs_f32());
             tokio::time::sleep(back_off).await;
@@ -107,9 +120,8 @@ impl Supervisor {
 
     fn start_group(&mut self) -> Result<()> {
         (self.kill, self.oom_kills) = (CancellationToken::new(), oom_kill_count());
-        let addresses = self.addresses();
-        for rank in 0..self.spec.ranks.len() {
-            let child = child::Child::spawn(&self.spec, rank, &addresses)?;
+        for shard in &self.shards {
+            let child = child::Child::spawn(&self.group, shard)?;
             self.ranks.spawn(child.watch(self.kill.clone()));
         }
         Ok(())

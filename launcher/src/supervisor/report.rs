@@ -31,7 +31,7 @@ impl FailureReport {
             .or_else(|| exits.iter().find(|ended| !ended.saw_a_peer_leave()))
             .unwrap_or(&exits[0]);
         let blamer = blamer_of(root_cause.rank).filter(|_| root_cause.exit == ExitKind::Terminated);
-        let device = ranks[root_cause.rank].device.clone();
+        let device = ranks[root_cause.rank].device();
         Self {
             peer_report: blamer.and_then(|peer| peer.failure.clone()),
             root_cause: root_cause.clone(),
@@ -122,7 +122,7 @@ mod tests {
     }
 
     fn cpus() -> Vec<RankPlacement> {
-        vec![RankPlacement::on_cpu(Vec::new()); 4]
+        vec![RankPlacement::Cpu { cores: Vec::new() }; 4]
     }
 
     fn killed(signal: Signal) -> ExitKind {
