@@ -37,6 +37,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve models from this machine: a router, and shard processes that it supervises
+    #[command(help_template = serve::HELP, mut_args = serve::everyday_first)]
     Serve(serve::ServeArgs),
     /// Print placement, memory and budgets without loading weights
     Plan(plan::PlanArgs),
@@ -125,10 +126,27 @@ impl Command {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use super::*;
+
+    #[test]
+    fn the_help_of_serve_opens_with_examples_that_parse_and_the_everyday_flags() {
+        for flag in ["-h", "--help"] {
+            let help = Cli::try_parse_from(["shardfleet", "serve", flag]).err().expect("help").to_string();
+            let (opening, _) = help.split_once("\nModel:").expect("the other flags follow");
+            let examples: Vec<_> = opening.lines().filter(|line| line.starts_with("  shardfleet serve")).collect();
+            assert!(!examples.is_empty(), "{opening}");
+            for example in examples {
+                assert!(Cli::try_parse_from(example.split_whitespace()).is_ok(), "{example}");
+            }
+            let (_, everyday) = opening.split_once("Everyday flags:").expect("a heading");
+            for id in serve::EVERYDAY.iter().filter(|id| **id != "model") {
+                assert!(everyday.contains(&format!("--{}", id.replace('_', "-"))), "{id} is not in {everyday}");
+            }
+        }
+    }
 
     #[test]
     fn the_command_line_is_consistent() {
-        super::Cli::command().debug_assert();
+        Cli::command().debug_assert();
     }
 }

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, anyhow, ensure};
-use clap::Args;
+use clap::{Arg, Args};
 
 use crate::{
     flags::{
@@ -13,6 +13,28 @@ use crate::{
     hosting::{Frontend, HostContext, ModelManager, resources::Resources},
     signals::Signals,
 };
+
+pub const HELP: &str = "\
+{about}
+
+Examples:
+  shardfleet serve HuggingFaceTB/SmolLM2-135M-Instruct
+  shardfleet serve Qwen/Qwen2.5-7B-Instruct --num-shard 2 --hostname 0.0.0.0 --api-key KEY
+
+Only the model is needed. `shardfleet plan` takes the same flags, and shows what would be chosen for the rest.
+
+{usage-heading} {usage}
+
+{all-args}";
+
+/// The ids of the flags that most people need.
+pub const EVERYDAY: [&str; 9] =
+    ["model", "model_id", "device", "quantize", "num_shard", "max_total_tokens", "hostname", "port", "api_key"];
+
+/// Headings appear in the order of their first flags, and the model is the first of all.
+pub fn everyday_first(flag: Arg) -> Arg {
+    if EVERYDAY.contains(&flag.get_id().as_str()) { flag.help_heading("Everyday flags") } else { flag }
+}
 
 #[derive(Args)]
 pub struct ServeArgs {
