@@ -8,6 +8,7 @@
 //! is written before any is read. So a block may be read as soon as its write is planned, and reused as soon as its
 //! last reader is.
 
+mod input;
 mod pace;
 mod plan;
 mod pool;
@@ -16,8 +17,9 @@ mod scheduler;
 mod sequence;
 mod step;
 
+pub use input::{Limits, Request, Resume};
 pub use plan::STEPS_IN_FLIGHT;
-pub use scheduler::{Limits, Load, Request, Resume, Scheduler, TooLong};
+pub use scheduler::{Load, Scheduler, TooLong};
 pub use step::{Finish, Open, Progress, Sampled, Step, Work};
 
 /// An id in the model's vocabulary.
