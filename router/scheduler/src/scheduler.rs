@@ -70,13 +70,8 @@ impl Scheduler {
         }
     }
 
-    /// Queues a request under an id that no open request has.
-    pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), TooLong> {
-        self.resume(id, request, Resume::default())
-    }
-
-    /// Queues a request that goes on from where it was.
-    pub fn resume(&mut self, id: RequestId, request: Request, resume: Resume) -> Result<(), TooLong> {
+    /// Queues a request under an id that no open request has. A new one has the default `resume`.
+    pub fn submit(&mut self, id: RequestId, request: Request, resume: Resume) -> Result<(), TooLong> {
         assert!(!request.prompt.is_empty(), "a prompt needs a token");
         let mut sequence = Sequence::new(request, resume);
         if !sequence.fits(&self.limits) {
@@ -155,49 +150,30 @@ impl Scheduler {
         progress
     }
 
-    /// The shards were lost, with their KV and the steps in flight. Every request waits to resume from its confirmed
-    /// tokens, except those returned, which keep crashing the shards and are forgotten.
+    /// The shards were lost, with their KV and the steps in flight, so every request is forgotten. The caller submits
+    /// them again, here or elsewhere, except those returned, which keep crashing the shards.
     #[must_use]
     pub fn crash(&mut self) -> Vec<RequestId> {
-        let mut guilty = Vec::new();
-        for (id, Incarnation { mut sequence, steps_in_flight, .. }) in std::mem::take(&mut self.running) {
-            sequence.crashes += u32::from(steps_in_flight > 0);
-            if sequence.crashes >= CRASHES_TO_SUSPECT + CRASHES_ALONE {
-                self.suspects.remove(&id);
-                guilty.push(id);
-                continue;
-            }
-            if sequence.crashes >= CRASHES_TO_SUSPECT {
-                self.suspects.insert(id);
-            }
-            self.waiting.insert(id, sequence);
-        }
+        let is_guilty = |live: &Incarnation| {
+            live.sequence.crashes + u32::from(live.steps_in_flight > 0) >= CRASHES_TO_SUSPECT + CRASHES_ALONE
+        };
+        let guilty = self.running.iter().filter(|(_, live)| is_guilty(live)).map(|(&id, _)| id).collect();
+        self.running.clear();
+        self.waiting = Queue::default();
+        self.suspects.clear();
         self.pool = Pool::new(self.limits.num_blocks);
         self.to_release.clear();
         self.steps_committed = self.steps_planned;
         guilty
     }
 
-    /// Adopts the limits of the shards that came back after a [`Self::crash`]. Requests that no longer fit are
-    /// returned and forgotten.
-    #[must_use]
-    pub fn resize(&mut self, limits: Limits) -> Vec<RequestId> {
-        assert!(self.running.is_empty(), "limits change only while nothing runs");
-        if limits == self.limits {
-            return Vec::new();
+    /// Adopts the limits of the shards that came back after a [`Self::crash`].
+    pub fn resize(&mut self, limits: Limits) {
+        assert!(self.running.is_empty() && self.waiting.len() == 0, "limits change only while no request is open");
+        if limits != self.limits {
+            self.limits = limits;
+            self.pool = Pool::new(limits.num_blocks);
         }
-        self.limits = limits;
-        self.pool = Pool::new(limits.num_blocks);
-        let mut too_long = Vec::new();
-        for id in self.waiting.ids().collect::<Vec<_>>() {
-            let mut sequence = self.waiting.remove(id).expect("it is waiting");
-            sequence.digests.clear();
-            sequence.digest(&self.digester, limits.block_size);
-            too_long.extend((!sequence.fits(&limits)).then_some(id));
-            self.waiting.insert(id, sequence);
-        }
-        too_long.iter().for_each(|&id| self.cancel(id));
-        too_long
     }
 
     pub fn load(&self) -> Load {

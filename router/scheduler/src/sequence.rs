@@ -1,5 +1,5 @@
-//! One request, described by counters. What outlives preemptions and crashes is in [`Sequence`]; what belongs to one
-//! stay on the shards is in [`Incarnation`].
+//! One request, described by counters. What outlives a preemption is in [`Sequence`]; what lasts only while the shards
+//! have it open is in [`Incarnation`].
 
 use std::ops::Range;
 

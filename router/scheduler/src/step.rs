@@ -46,12 +46,6 @@ pub struct Sampled<'a> {
     pub offer: &'a [Token],
 }
 
-impl From<Token> for Sampled<'_> {
-    fn from(token: Token) -> Self {
-        Self { accepted: 0, token, offer: &[] }
-    }
-}
-
 /// What the shards must know of a new sequence.
 #[derive(Debug)]
 pub struct Open {

@@ -6,7 +6,7 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},
 };
-use shardfleet_scheduler::{Finish, Limits, Request, RequestId, Scheduler, Step, TooLong};
+use shardfleet_scheduler::{Finish, Limits, Request, RequestId, Resume, Scheduler, Step, TooLong};
 
 const LIMITS: Limits =
     Limits { block_size: 4, num_blocks: 64, max_sequences: 16, max_prefill_tokens: 20, max_total_tokens: 64 };
@@ -22,9 +22,9 @@ fn lengths(step: &Step) -> Vec<usize> {
 #[test]
 fn shorter_inputs_fill_a_step_and_the_one_that_they_passed_is_next() {
     let mut scheduler = Scheduler::new(LIMITS);
-    assert_eq!(scheduler.submit(RequestId(99), input(21, 0)), Err(TooLong));
+    assert_eq!(scheduler.submit(RequestId(99), input(21, 0), Resume::default()), Err(TooLong));
     for (id, length) in (0..).zip([12, 15, 9, 5, 4, 3]) {
-        scheduler.submit(RequestId(id), input(length, 0)).unwrap();
+        scheduler.submit(RequestId(id), input(length, 0), Resume::default()).unwrap();
     }
     assert_eq!([(); 2].map(|()| lengths(&scheduler.plan().unwrap())), [vec![12, 5, 3], vec![15, 4]]);
 }
@@ -41,7 +41,12 @@ proptest! {
     ) {
         let mut scheduler = Scheduler::new(Limits { num_blocks, max_sequences, ..LIMITS });
         let (mut in_flight, mut ended) = (VecDeque::new(), Vec::new());
-        let mut turn = |scheduler: &mut Scheduler, crashes: bool| {
+        let submit = |scheduler: &mut Scheduler, id: usize| {
+            let (length, owner, _) = arrivals[id];
+            scheduler.submit(RequestId(id as u64), input(length, owner), Resume::default()).unwrap();
+        };
+        // With a crash, every input up to the given one that has not ended is submitted again.
+        let mut turn = |scheduler: &mut Scheduler, crash: Option<usize>| {
             while let Some(step) = scheduler.plan() {
                 let mut blocks = HashSet::new();
                 assert!(lengths(&step).iter().sum::<usize>() <= LIMITS.max_prefill_tokens);
@@ -54,19 +59,21 @@ proptest! {
             }
             let load = scheduler.load();
             assert!(load.running <= max_sequences && (load.queued == 0 || !in_flight.is_empty()), "it waits while idle");
-            if crashes {
+            if let Some(last) = crash {
                 in_flight.clear();
                 assert!(scheduler.crash().is_empty());
+                let is_open = |id: &usize| ended.iter().all(|&(done, _)| done != *id as u64);
+                (0..=last).filter(is_open).for_each(|id| submit(scheduler, id));
             } else if let Some(step) = in_flight.pop_front() {
                 let nothing = vec![None; step.work.len()];
                 ended.extend(scheduler.commit(step, &nothing).iter().map(|it| (it.request.0, it.finish)));
             }
         };
-        for (id, &(length, owner, turns)) in arrivals.iter().enumerate() {
-            scheduler.submit(RequestId(id as u64), input(length, owner)).unwrap();
-            (0..turns / 2).for_each(|_| turn(&mut scheduler, id == crash_at));
+        for (id, &(_, _, turns)) in arrivals.iter().enumerate() {
+            submit(&mut scheduler, id);
+            (0..turns / 2).for_each(|_| turn(&mut scheduler, (id == crash_at).then_some(id)));
         }
-        (0..200).for_each(|_| turn(&mut scheduler, false));
+        (0..200).for_each(|_| turn(&mut scheduler, None));
         ended.sort_by_key(|&(id, _)| id);
         prop_assert_eq!(ended, (0..arrivals.len() as u64).map(|id| (id, Some(Finish::Length))).collect::<Vec<_>>());
         prop_assert_eq!(scheduler.load().blocks_used, 0);

@@ -48,7 +48,7 @@ impl Sequences {
         let Scheduling { fingerprint, request: tokens } = scheduling;
         debug!(request = id.0, prompt_tokens = tokens.prompt.len(), max_tokens = tokens.max_tokens, "queued a request");
         let clock = SequenceClock::new(tokens.prompt.len());
-        if fingerprint == self.group.fingerprint && self.scheduler.resume(id, tokens, resume).is_ok() {
+        if fingerprint == self.group.fingerprint && self.scheduler.submit(id, tokens, resume).is_ok() {
             self.open.insert(id, Sequence { payload, started: false, events, clock });
         }
     }
@@ -126,8 +126,7 @@ impl Sequences {
         if group.fingerprint != self.group.fingerprint {
             warn!(before = self.group.fingerprint, now = group.fingerprint, "the shards came back with another model");
         }
-        let too_long = self.scheduler.resize(wire::limits(&group));
-        assert!(too_long.is_empty(), "every request was handed back");
+        self.scheduler.resize(wire::limits(&group));
         self.group = group;
     }
 

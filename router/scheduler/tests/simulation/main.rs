@@ -1,13 +1,18 @@
 //! Drives the real scheduler against a fake shard.
+//!
+//! A crash takes the router's path. The scheduler forgets every request and hands it back to its client, which submits
+//! it again with the tokens and scores that it has received, and with a count of the crashes that it had work in.
 
 mod properties;
 mod shard;
 mod traces;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use shard::{Output, Shard, alone};
-use shardfleet_scheduler::{Finish, Limits, Request, RequestId, STEPS_IN_FLIGHT, Sampled, Scheduler, Step, Work};
+use shardfleet_scheduler::{
+    Finish, Limits, Request, RequestId, Resume, STEPS_IN_FLIGHT, Sampled, Scheduler, Step, Work,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum End {
@@ -20,7 +25,10 @@ enum End {
 struct Client {
     request: Request,
     output: Output,
-    cached_tokens: usize,
+    /// From its first result.
+    cached_tokens: Option<usize>,
+    /// Crashes that it had work in since its last result.
+    crashes: u32,
     end: Option<End>,
 }
 
@@ -29,6 +37,8 @@ struct Simulation {
     shard: Shard,
     clients: Vec<Client>,
     in_flight: VecDeque<(Step, Vec<Output>)>,
+    /// Requests that a crash handed back, and that have not been submitted again.
+    handed_back: Vec<RequestId>,
     trace: Vec<String>,
     /// What a token takes, if the scheduler is told of times.
     token_seconds: Option<f64>,
@@ -41,6 +51,7 @@ impl Simulation {
             shard: Shard::new(limits),
             clients: Vec::new(),
             in_flight: VecDeque::new(),
+            handed_back: Vec::new(),
             trace: Vec::new(),
             token_seconds: None,
         }
@@ -48,9 +59,22 @@ impl Simulation {
 
     fn submit(&mut self, request: Request) -> RequestId {
         let id = RequestId(self.clients.len() as u64);
-        let end = self.scheduler.submit(id, request.clone()).err().map(|_| End::TooLong);
-        self.clients.push(Client { request, output: Output::default(), cached_tokens: 0, end });
+        self.clients.push(Client { request, output: Output::default(), cached_tokens: None, crashes: 0, end: None });
+        self.send(id);
         id
+    }
+
+    /// Queues an open request from where its client has got to.
+    fn send(&mut self, id: RequestId) {
+        let Client { request, output, crashes, end: None, .. } = &self.clients[id.0 as usize] else { return };
+        let resume = Resume { output: output.tokens.clone(), scored: output.scores.len(), crashes: *crashes };
+        if self.scheduler.submit(id, request.clone(), resume).is_err() {
+            self.end(id, End::TooLong);
+        }
+    }
+
+    fn resubmit_all(&mut self) {
+        std::mem::take(&mut self.handed_back).into_iter().for_each(|id| self.send(id));
     }
 
     fn cancel(&mut self, id: RequestId) {
@@ -91,7 +115,8 @@ impl Simulation {
             assert_eq!(client.end, None, "progress after the end");
             client.output.scores.extend(&outputs[progress.work].scores[progress.scores]);
             client.output.tokens.extend(progress.token);
-            client.cached_tokens = progress.cached_tokens;
+            client.cached_tokens.get_or_insert(progress.cached_tokens);
+            client.crashes = 0;
             if let Some(finish) = progress.finish {
                 self.end(progress.request, End::Finished(finish));
             }
@@ -105,26 +130,44 @@ impl Simulation {
         self.commit()
     }
 
-    /// Loses the shard, and brings back one with `limits`.
+    /// Loses the shard, and brings back one with `limits`, to which every request returns at once.
     fn crash(&mut self, limits: Limits) {
+        self.lose_shard(limits);
+        self.resubmit_all();
+    }
+
+    /// The same, but leaves the requests in `handed_back`.
+    fn lose_shard(&mut self, limits: Limits) {
         self.trace.push("  crash".into());
-        self.in_flight.clear();
+        let in_flight = self.in_flight.drain(..).flat_map(|(step, _)| step.work);
+        for id in in_flight.map(|work| work.request).collect::<HashSet<_>>() {
+            self.clients[id.0 as usize].crashes += 1;
+        }
         let speculate = self.shard.speculate;
         self.shard = Shard::new(limits);
         self.shard.speculate = speculate;
         self.scheduler.crash().into_iter().for_each(|id| self.end(id, End::Guilty));
-        self.scheduler.resize(limits).into_iter().for_each(|id| self.end(id, End::TooLong));
+        let load = self.scheduler.load();
+        assert_eq!((load.queued, load.running, load.blocks_used), (0, 0, 0), "a crash leaves nothing behind");
+        self.scheduler.resize(limits);
+        let open = (0..).zip(&self.clients).filter(|(_, client)| client.end.is_none());
+        self.handed_back = open.map(|(id, _)| RequestId(id)).collect();
+    }
+
+    fn cached_tokens(&self) -> Vec<usize> {
+        self.clients.iter().map(|client| client.cached_tokens.expect("it has had a result")).collect()
     }
 
     /// Runs until idle, checks what must hold after any history, and returns the trace.
     fn check(&mut self) -> String {
+        self.resubmit_all();
         assert!((0..100_000).any(|_| !self.turn()), "the scheduler never goes idle");
         let load = self.scheduler.load();
         assert_eq!((load.queued, load.running, load.blocks_used, self.shard.open_sequences()), (0, 0, 0, 0));
-        for Client { request, output, end, cached_tokens } in &self.clients {
+        for Client { request, output, end, cached_tokens, .. } in &self.clients {
             let expected = alone(request);
             assert!(expected.tokens.starts_with(&output.tokens) && expected.scores.starts_with(&output.scores));
-            assert!(*cached_tokens < request.prompt.len());
+            assert!(cached_tokens.unwrap_or(0) < request.prompt.len());
             if let End::Finished(finish) = end.expect("every request ends") {
                 assert_eq!(*output, expected);
                 let at_end_token = output.tokens.last().is_some_and(|last| request.end_tokens.contains(last));

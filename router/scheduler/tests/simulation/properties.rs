@@ -18,6 +18,9 @@ enum Event {
     Commit,
     Turns(usize),
     Crash(Option<Limits>),
+    /// Clients run on tasks of their own, so after a crash they come back in any order, among new ones.
+    Resubmit(usize),
+    ResubmitAll,
 }
 
 /// Pools so small that preemption and eviction are the rule.
@@ -54,6 +57,8 @@ fn event() -> impl Strategy<Value = Event> {
         5 => Just(Event::Commit),
         4 => (1..12_usize).prop_map(Event::Turns),
         2 => prop::option::weighted(0.2, limits()).prop_map(Event::Crash),
+        4 => any::<usize>().prop_map(Event::Resubmit),
+        4 => Just(Event::ResubmitAll),
     ]
 }
 
@@ -63,7 +68,7 @@ proptest! {
     #[test]
     fn any_history_gives_each_request_its_own_output(
         mut limits in limits(),
-        events in vec(event(), 1..90),
+        events in vec(event(), 1..120),
         speculate in prop_oneof![Just(0), 1..7_usize],
     ) {
         let mut simulation = Simulation::new(limits);
@@ -78,8 +83,14 @@ proptest! {
                 Event::Turns(turns) => (0..turns).for_each(|_| _ = simulation.turn()),
                 Event::Crash(changed) => {
                     limits = changed.unwrap_or(limits);
-                    simulation.crash(limits);
+                    simulation.lose_shard(limits);
                 }
+                Event::Resubmit(_) if simulation.handed_back.is_empty() => {}
+                Event::Resubmit(pick) => {
+                    let id = simulation.handed_back.remove(pick % simulation.handed_back.len());
+                    simulation.send(id);
+                }
+                Event::ResubmitAll => simulation.resubmit_all(),
             }
         }
         simulation.check();

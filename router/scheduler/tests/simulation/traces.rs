@@ -34,7 +34,7 @@ fn requests_that_arrive_together_compute_a_common_prefix_once() {
     let tails = [100..120, 200..201, 300..302];
     let mut simulation = simulate(LIMITS, tails.map(|tail| request((0..12).chain(tail), 1)));
     assert_snapshot!(simulation.check());
-    assert_eq!(simulation.clients.iter().map(|client| client.cached_tokens).collect::<Vec<_>>(), [0, 12, 12]);
+    assert_eq!(simulation.cached_tokens(), [0, 12, 12]);
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn the_next_turn_of_a_chat_reuses_the_reply() {
     let reply = simulation.clients[0].output.tokens.clone();
     simulation.submit(request((0..5).chain(reply).chain(50..53), 1));
     simulation.check();
-    assert_eq!(simulation.clients[1].cached_tokens, 12);
+    assert_eq!(simulation.cached_tokens(), [0, 12]);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn only_requests_with_the_same_salt_share_a_prefix() {
     let requests = ["a", "b", "", "a"].map(|salt| Request { cache_salt: salt.into(), ..request(0..9, 1) });
     let mut simulation = simulate(LIMITS, requests);
     simulation.check();
-    assert_eq!(simulation.clients.iter().map(|client| client.cached_tokens).collect::<Vec<_>>(), [0, 0, 0, 8]);
+    assert_eq!(simulation.cached_tokens(), [0, 0, 0, 8]);
 }
 
 const ROOMY: Limits =
