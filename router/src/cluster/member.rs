@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
 use super::{
-    Cluster, Roster,
+    Cluster, Membership,
     model_loader::{ModelLoader, Resolver},
     peer::Peer,
     registry::{LeaseRequests, Listing, Snapshot},
@@ -262,14 +262,14 @@ impl Member {
     fn publish(&mut self) {
         let mut refused = self.loader.refusals();
         refused.extend(self.snapshot.refused.clone());
-        let mut roster = lock(&self.cluster.roster);
+        let mut membership = lock(&self.cluster.membership);
         for (name, cause) in &refused {
-            if roster.as_ref().is_none_or(|before| before.refused.get(name) != Some(cause)) {
+            if membership.as_ref().is_none_or(|before| before.refused.get(name) != Some(cause)) {
                 warn!("not using {name}: {cause}");
             }
         }
         let peers = self.peers.values().cloned().collect();
-        *roster = Some(Roster { redis_answers: self.redis_answers, peers, refused });
+        *membership = Some(Membership { redis_answers: self.redis_answers, peers, refused });
         self.has_settled |= self.snapshot.settled;
         if self.has_settled {
             let names = self.found.values().map(|found| found.replica.key.name.clone());

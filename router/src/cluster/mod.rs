@@ -41,7 +41,7 @@ pub struct ClusterOptions {
 
 /// The fleet beyond its replicas, for `/v1/fleet`.
 #[derive(Clone, Default)]
-pub(crate) struct Roster {
+pub(crate) struct Membership {
     pub redis_answers: bool,
     pub peers: Vec<Arc<Peer>>,
     /// What is in the registry and not in use, by name, and why.
@@ -51,14 +51,14 @@ pub(crate) struct Roster {
 /// This router's part in the fleet, which is none until it joins.
 #[derive(Default)]
 pub(crate) struct Cluster {
-    roster: Mutex<Option<Roster>>,
+    membership: Mutex<Option<Membership>>,
 }
 
 impl Cluster {
     /// Takes part in a fleet until the catalog closes, and then gives its leases up.
     pub async fn join(self: Arc<Self>, catalog: Arc<Catalog>, options: ClusterOptions) {
         let ClusterOptions { store, listener, advertise, cluster_token, step_timeout, resolve } = options;
-        *lock(&self.roster) = Some(Roster::default());
+        *lock(&self.membership) = Some(Membership::default());
         catalog.set_fleet_names(FleetNames::Unknown);
         let serving = tokio::spawn(listener.serve(service::routes(catalog.clone(), store.heartbeat() / 2)));
         info!(router = catalog.router_id, %advertise, "joining the fleet");
@@ -69,11 +69,11 @@ impl Cluster {
     }
 
     /// Absent without Redis.
-    pub fn roster(&self) -> Option<Roster> {
-        lock(&self.roster).clone()
+    pub fn membership(&self) -> Option<Membership> {
+        lock(&self.membership).clone()
     }
 
     pub fn redis_answers(&self) -> Option<bool> {
-        lock(&self.roster).as_ref().map(|roster| roster.redis_answers)
+        lock(&self.membership).as_ref().map(|membership| membership.redis_answers)
     }
 }

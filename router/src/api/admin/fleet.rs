@@ -141,7 +141,7 @@ pub(super) async fn fleet(State(app): State<AppState>) -> Json<Fleet> {
 
 impl Fleet {
     pub fn of(catalog: &Catalog, cluster: &Cluster) -> Self {
-        let (mut launches, roster) = (catalog.launches(), cluster.roster());
+        let (mut launches, membership) = (catalog.launches(), cluster.membership());
         let mut models = Vec::new();
         for model in catalog.models() {
             let launch = if model.replicas.discovered { None } else { launches.remove(&model.key.name) };
@@ -169,15 +169,15 @@ impl Fleet {
             cause: Some(launch.excuse()),
             replicas: Vec::new(),
         }));
-        let redis = roster.as_ref().map(|roster| if roster.redis_answers { "up" } else { "down" });
-        let roster = roster.unwrap_or_default();
+        let redis = membership.as_ref().map(|membership| if membership.redis_answers { "up" } else { "down" });
+        let membership = membership.unwrap_or_default();
         let this = (catalog.router_id.clone(), (if catalog.is_draining() { "draining" } else { "ready" }, None));
-        let routers = std::iter::once(this).chain(roster.peers.iter().map(|peer| (peer.id.clone(), peer.state())));
+        let routers = std::iter::once(this).chain(membership.peers.iter().map(|peer| (peer.id.clone(), peer.state())));
         Self {
             models,
             routers: routers.map(|(id, (state, cause))| Member { id, state, cause }).collect(),
             redis,
-            refused: roster.refused.into_iter().map(|(name, cause)| Refusal { name, cause }).collect(),
+            refused: membership.refused.into_iter().map(|(name, cause)| Refusal { name, cause }).collect(),
         }
     }
 }

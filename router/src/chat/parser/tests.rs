@@ -86,11 +86,11 @@ fn a_thought_may_be_opened_by_the_prompt_or_cut_short() {
 
 #[test]
 fn arguments_are_sent_before_they_end_and_extra_calls_can_be_dropped() {
-    let (mut parser, mut said) = (Parser::new(Hermes, vec!["f".into()], false, false), MessageDelta::default());
-    parser.push(r#"<tool_call>{"name": "f", "arguments": {"a"#, &mut said);
-    assert_eq!(said.calls[0].arguments, r#"{"a"#);
-    parser.push(r#"": 1}}</tool_call><tool_call>{"name": "f", "arguments": {}}</tool_call>"#, &mut said);
-    assert_eq!((said.calls.len(), said.calls[0].arguments.as_str()), (1, r#"{"a": 1}"#));
+    let (mut parser, mut delta) = (Parser::new(Hermes, vec!["f".into()], false, false), MessageDelta::default());
+    parser.push(r#"<tool_call>{"name": "f", "arguments": {"a"#, &mut delta);
+    assert_eq!(delta.calls[0].arguments, r#"{"a"#);
+    parser.push(r#"": 1}}</tool_call><tool_call>{"name": "f", "arguments": {}}</tool_call>"#, &mut delta);
+    assert_eq!((delta.calls.len(), delta.calls[0].arguments.as_str()), (1, r#"{"a": 1}"#));
 }
 
 #[rustfmt::skip]
