@@ -45,7 +45,7 @@ impl ModelFactory {
         if !tokenizer.has_chat_template() && matches!(task, Task::Generate) {
             tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
         }
-        let encoder = match &self.tokenizer_url {
+        let async_tokenizer = match &self.tokenizer_url {
             Some(address) => AsyncTokenizer::remote(address, self.cluster_token.as_ref(), &key.name)?,
             None => AsyncTokenizer::local(tokenizer.clone()),
         };
@@ -56,7 +56,7 @@ impl ModelFactory {
             end_tokens: config.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
             defaults: GenerationDefaults::load(&checkpoint.dir).map_err(|error| anyhow!(error))?,
             tokenizer,
-            encoder,
+            async_tokenizer,
             request_limit: None,
         })
     }

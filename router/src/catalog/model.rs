@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// How often a tokenizer service is tried, and how long it may take.
-const ENCODER_CHECK: Duration = Duration::from_secs(2);
+const TOKENIZER_CHECK: Duration = Duration::from_secs(2);
 
 /// A model to serve.
 pub struct ModelSpec {
@@ -31,7 +31,8 @@ pub struct ModelSpec {
     pub title: Option<String>,
     pub task: Task,
     pub tokenizer: Tokenizer,
-    pub encoder: AsyncTokenizer,
+    /// Tokenizes prompts off the async threads, here or at --tokenizer-url.
+    pub async_tokenizer: AsyncTokenizer,
     pub end_tokens: Vec<u32>,
     pub defaults: GenerationDefaults,
     /// The most open requests of this model alone.
@@ -43,7 +44,7 @@ pub(crate) struct Model {
     pub title: Option<String>,
     pub task: Task,
     pub tokenizer: Tokenizer,
-    pub encoder: AsyncTokenizer,
+    pub async_tokenizer: AsyncTokenizer,
     pub end_tokens: Vec<u32>,
     pub defaults: GenerationDefaults,
     pub request_limit: Option<usize>,
@@ -55,20 +56,22 @@ pub(crate) struct Model {
     pub metrics: Arc<ModelMetrics>,
     /// Why it takes no new request, ever again.
     pub stopping: OnceLock<String>,
-    /// Why prompts cannot be encoded now.
-    encoder_fault: Mutex<Option<String>>,
+    /// Why prompts cannot be tokenized now.
+    tokenizer_fault: Mutex<Option<String>>,
 }
 
 impl Model {
     pub(super) fn new(spec: ModelSpec, replicas: ReplicaSet, metrics: Arc<ModelMetrics>) -> Arc<Self> {
-        let ModelSpec { key, title, task, tokenizer, encoder, end_tokens, defaults, request_limit } = spec;
+        let ModelSpec { key, title, task, tokenizer, async_tokenizer, end_tokens, defaults, request_limit } = spec;
         let model = Arc::new(Self {
             key,
             title,
             task,
-            encoder_fault: Mutex::new(encoder.is_remote().then(|| "the tokenizer has not answered yet".into())),
+            tokenizer_fault: Mutex::new(
+                async_tokenizer.is_remote().then(|| "the tokenizer has not answered yet".into()),
+            ),
             tokenizer,
-            encoder,
+            async_tokenizer,
             end_tokens,
             defaults,
             request_limit,
@@ -78,8 +81,8 @@ impl Model {
             metrics,
             stopping: OnceLock::new(),
         });
-        if model.encoder.is_remote() {
-            tokio::spawn(Self::watch_encoder(Arc::downgrade(&model)));
+        if model.async_tokenizer.is_remote() {
+            tokio::spawn(Self::watch_tokenizer(Arc::downgrade(&model)));
         }
         model
     }
@@ -117,7 +120,7 @@ impl Model {
     pub fn health(&self) -> Result<(), Error> {
         let ReplicaStatus { state, group, .. } = self.best()?;
         group.map_or(Ok(()), |group| self.task.check(&group))?;
-        let fault = if state.is_ready() { lock(&self.encoder_fault).clone() } else { Some(state.to_string()) };
+        let fault = if state.is_ready() { lock(&self.tokenizer_fault).clone() } else { Some(state.to_string()) };
         fault.map_or(Ok(()), |fault| Err(Error::Unavailable(fault)))
     }
 
@@ -135,12 +138,12 @@ impl Model {
             .or_else(|error| self.replicas.statuses().into_iter().find_map(|(_, status)| status.group).ok_or(error))
     }
 
-    /// Keeps `encoder_fault` true of a tokenizer service, for as long as the model exists.
-    async fn watch_encoder(model: Weak<Self>) {
+    /// Keeps `tokenizer_fault` true of a tokenizer service, for as long as the model exists.
+    async fn watch_tokenizer(model: Weak<Self>) {
         let mut logged = None;
         while let Some(model) = model.upgrade() {
-            let trial = model.encoder.encode(Input::Text { text: String::new(), add_special_tokens: false });
-            let fault = match tokio::time::timeout(ENCODER_CHECK, trial).await {
+            let trial = model.async_tokenizer.encode(Input::Text { text: String::new(), add_special_tokens: false });
+            let fault = match tokio::time::timeout(TOKENIZER_CHECK, trial).await {
                 Ok(outcome) => outcome.err().map(|error| error.to_string()),
                 Err(_) => Some("the tokenizer at --tokenizer-url does not answer".into()),
             };
@@ -148,10 +151,10 @@ impl Model {
                 tracing::warn!("{fault}");
             }
             logged.clone_from(&fault);
-            *lock(&model.encoder_fault) = fault;
+            *lock(&model.tokenizer_fault) = fault;
             model.replicas.changes.send_replace(());
             drop(model);
-            tokio::time::sleep(ENCODER_CHECK).await;
+            tokio::time::sleep(TOKENIZER_CHECK).await;
         }
     }
 }

@@ -30,5 +30,5 @@ pub(super) async fn tokenize_even_if_empty(
     field: &str,
     input: Input,
 ) -> Result<Encoded, Error> {
-    record.during("tokenize", model.encoder.encode(input)).await.map_err(|error| Error::encoding(field, error))
+    record.during("tokenize", model.async_tokenizer.encode(input)).await.map_err(|error| Error::encoding(field, error))
 }

@@ -91,11 +91,11 @@ impl Server {
             log_requests: true,
         });
         let tokenizer = byte_tokenizer(dir.path());
-        let encoder = AsyncTokenizer::local(tokenizer.clone());
+        let async_tokenizer = AsyncTokenizer::local(tokenizer.clone());
         let spec = ModelSpec {
             key: ModelKey { name: "fake".into(), model_id: "fake".into(), revision: None },
             tokenizer,
-            encoder,
+            async_tokenizer,
             end_tokens: vec![END],
             defaults: GenerationDefaults::default(),
             title: None,

@@ -123,7 +123,7 @@ impl Inputs {
         }
         let mut passages = Vec::new();
         if !request.passages.is_empty() {
-            let encoded = record.during("tokenize", model.encoder.encode_passages(request)).await;
+            let encoded = record.during("tokenize", model.async_tokenizer.encode_passages(request)).await;
             passages = encoded.map_err(|error| Error::encoding(field, error))?;
         }
         given.into_iter().for_each(|(at, passage)| passages.insert(at, passage));
