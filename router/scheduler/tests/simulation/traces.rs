@@ -2,7 +2,7 @@
 //! request 0, opens it as sequence 1, gives it block 2 and samples.
 
 use insta::assert_snapshot;
-use shardfleet_scheduler::{Limits, Request, RequestId, Token};
+use shardfleet_scheduler::{Finish, Limits, Request, RequestId, Token};
 
 use crate::{End, Simulation, shard::alone};
 
@@ -141,4 +141,69 @@ fn a_prompt_has_short_steps_beside_a_stream_and_the_whole_budget_alone() {
     simulation.submit(Request { prompt: vec![2; 600], max_tokens: 1, ..Request::default() });
     let trace = simulation.check();
     assert!(trace.contains("r1 0..60 ") && trace.contains("r1 60..120\nr1 120..420\n"), "{trace}");
+}
+
+#[test]
+fn a_prompt_waits_while_a_stream_may_need_the_last_block() {
+    let mut simulation = simulate(Limits { num_blocks: 3, ..LIMITS }, [request(0..4, 8), request(100..105, 4)]);
+    simulation.check();
+    assert_eq!(simulation.scheduler.load().preemptions, 0);
+}
+
+#[test]
+fn a_higher_priority_value_is_preempted_first_even_if_it_is_older() {
+    let requests = [Request { priority: 1, ..request(0..4, 8) }, request(100..104, 8)];
+    let mut simulation = simulate(Limits { num_blocks: 4, ..LIMITS }, requests);
+    let trace = simulation.check();
+    assert_eq!(simulation.scheduler.load().preemptions, 1);
+    assert!(trace.find("r1 ends") < trace.find("r0 ends"), "{trace}");
+}
+
+/// `request` has had work in three crashes, so one more would fail it. Its first step since then has landed.
+fn after_three_crashes_and_a_step(request: Request) -> Simulation {
+    let mut simulation = simulate(LIMITS, [request]);
+    for _ in 0..3 {
+        assert!(simulation.plan());
+        simulation.crash(LIMITS);
+    }
+    assert!(simulation.plan() && simulation.commit());
+    simulation
+}
+
+#[test]
+fn a_crash_counts_against_a_suspect_only_if_it_had_work_in_flight() {
+    for (has_work, end) in [(false, End::Finished(Finish::Length)), (true, End::Guilty)] {
+        let mut simulation = after_three_crashes_and_a_step(request(0..20, 2));
+        assert!(!has_work || simulation.plan());
+        simulation.crash(LIMITS);
+        simulation.check();
+        assert_eq!(simulation.clients[0].end, Some(end));
+    }
+}
+
+#[test]
+fn a_token_or_some_scores_clear_a_suspect_of_earlier_crashes() {
+    for request in [request(0..2, 4), Request { score_prompt: true, ..request(0..20, 0) }] {
+        let mut simulation = after_three_crashes_and_a_step(request);
+        assert!(simulation.plan());
+        simulation.crash(LIMITS);
+        simulation.check();
+        assert_eq!(simulation.clients[0].end, Some(End::Finished(Finish::Length)));
+    }
+}
+
+#[test]
+fn a_prompt_that_was_interrupted_does_not_count_its_own_blocks_as_cached() {
+    let mut simulation = simulate(LIMITS, [request(100..102, 1)]);
+    for _ in 0..2 {
+        simulation.resubmit_all();
+        simulation.plan();
+        simulation.lose_shard(LIMITS);
+    }
+    simulation.submit(request(0..20, 1));
+    assert!(simulation.plan() && simulation.commit());
+    // The first request returns as a suspect, and so takes the second off the shards.
+    let trace = simulation.check();
+    assert!(trace.contains("r1 8..16 as"), "{trace}");
+    assert_eq!(simulation.cached_tokens(), [0, 0]);
 }
