@@ -6,16 +6,19 @@
 mod config;
 mod dtype;
 mod error;
+mod families;
 pub mod host;
 mod hub;
 mod json;
+mod load;
 mod size;
 mod slice;
 mod weights;
 
 pub use config::{
-    Block, Embedding, EncoderConfig, Family, Head, Method, Mlp, ModelConfig, Packing, Pooling, Quantization, Quantize,
-    Rope, RopeScaling, ZeroPoints,
+    Activation, AttentionSpec, DecoderSpec, DenseMlpSpec, Embedding, EncoderNames, EncoderSpec, Head, LayerSpec,
+    Method, MixerSpec, MlpSpec, ModelConfig, ModelNames, NormKind, NormSpec, Packing, Pooling, Projections,
+    Quantization, Quantize, ResidualSpec, Rope, RopeScaling, Task, ZeroPoints,
 };
 pub use dtype::DType;
 pub use error::Error;

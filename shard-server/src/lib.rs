@@ -2,46 +2,36 @@
 //!
 //! One thread owns the device and runs steps in order. The async side only moves messages and watches deadlines.
 //! Whatever goes wrong ends the shard with a [`Failure`]: the replica is the unit of recovery.
+//!
+//! The folders are layers, and each uses only those after it: `service`, `runners`, `speculation`, `models`, `loader`.
 
-mod constraints;
-mod decoder;
+mod assignment;
 mod device;
-mod drafts;
-mod encoder;
-mod graph;
+mod footprint;
 mod loader;
-mod memory;
+mod models;
 pub mod profile;
-mod rendezvous;
-pub mod runner;
+pub mod runners;
 mod service;
-mod session;
+mod speculation;
 mod status;
 mod warm_up;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-pub use drafts::MAX_DRAFT;
-use shardfleet_checkpoint::{DType, ModelConfig};
+pub use assignment::{Assignment, Budgets};
+pub use footprint::RankFootprint;
 pub use shardfleet_cpu::Isa;
 use shardfleet_grammar::Grammars;
-use shardfleet_planner::Budgets;
 use shardfleet_proto::transport::{Address, ClusterToken, Listener};
+pub use speculation::MAX_DRAFT;
 pub use status::{Cause, Failure, Phase};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{rendezvous::Rendezvous, session::Session};
-
-/// A model, and the part of it that one rank runs.
-#[derive(Clone)]
-pub struct Assignment {
-    pub dir: PathBuf,
-    pub config: ModelConfig,
-    pub dtype: DType,
-    pub rank: usize,
-    pub size: usize,
-    pub budgets: Budgets,
-}
+use crate::{
+    runners::RunnerType,
+    service::{Rendezvous, Session},
+};
 
 /// What a rank runs on.
 pub enum Device {
@@ -70,11 +60,12 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), Failure> {
     let Assignment { dir, config, rank, .. } = &options.assignment;
-    let (session, jobs) =
-        Session::new((*rank == 0 && config.encoder.is_none()).then(|| Grammars::new(dir.clone(), config.vocab_size)));
+    let runner = RunnerType::of(&options.assignment);
+    let grammars = (*rank == 0 && runner.samples()).then(|| Grammars::new(dir.clone(), config.vocab_size));
+    let (session, jobs) = Session::new(runner, grammars);
     let (lost_sender, mut lost) = mpsc::channel(1);
     let (rendezvous, joins) = Rendezvous::new(&options, lost_sender);
-    let server = listener.serve(service::routes(session.clone(), joins).add_service(memory::service(&options)));
+    let server = listener.serve(service::routes(&options, session.clone(), joins));
 
     let (ended, device) = oneshot::channel();
     let device_session = Arc::clone(&session);

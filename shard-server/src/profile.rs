@@ -3,11 +3,10 @@
 use serde::Serialize;
 use shardfleet_backend::BLOCK_SIZE;
 use shardfleet_cpu::{Arithmetic, Cpu, Entry, Operation, Peaks};
-use shardfleet_proto::shard::{Open, Step, Work};
 
 use crate::{
     Assignment, Failure, Isa,
-    runner::{Loaded, Runner, limits},
+    runners::{self, NewSequence, Runner, RunnerType, Step, Work},
 };
 
 /// Sequences of one length, which decode together.
@@ -78,6 +77,7 @@ fn name_of(operation: Operation) -> String {
         Operation::Product { inputs, outputs } => format!("product {inputs} -> {outputs}"),
         Operation::Embed => "embedding".into(),
         Operation::Norm => "norm".into(),
+        Operation::Scale => "scaling".into(),
         Operation::RotateAndStore => "rotate and store".into(),
         Operation::Attend => "attention".into(),
         Operation::Sample => "sampling".into(),
@@ -94,22 +94,26 @@ pub fn run(
 ) -> Result<Report, Failure> {
     // No cache is this large, so reading more would show nothing new.
     const MOST_BYTES: usize = 2 << 30;
-    let mut cpu = Cpu::new(isa, threads, 0, limits(assignment)?)?;
+    let mut cpu = Cpu::new(isa, threads, 0, assignment.limits()?)?;
     let peaks = cpu.measure_peaks(weights_bytes.min(MOST_BYTES))?;
-    let mut runner = Loaded::new(cpu, assignment)?.with_pool(assignment, load.pool_tokens() / BLOCK_SIZE)?;
-    let phases = if assignment.config.encoder.is_some() { encoding } else { generating };
+    let mut runner = runners::load(cpu, assignment, None)?;
+    runner.state().allocate_kv(load.pool_tokens() / BLOCK_SIZE)?;
+    let phases = match RunnerType::of(assignment) {
+        RunnerType::Generate => generating,
+        RunnerType::Encode => encoding,
+    };
     Ok(Report {
         kernels: isa.name(),
         threads,
         peak_bytes_a_second: peaks.bytes,
         peak_multiply_adds_a_second: Arithmetic::ALL.map(|it| (it.name(), peaks.multiply_adds(it))).into(),
-        phases: phases(&mut runner, assignment, load, peaks)?,
+        phases: phases(&mut *runner, assignment, load, peaks)?,
     })
 }
 
 /// Runs a step of all the sequences once for each of `decoding_steps`.
 fn encoding(
-    runner: &mut Runner<Cpu>,
+    runner: &mut dyn Runner<Cpu>,
     assignment: &Assignment,
     load: Load,
     peaks: Peaks,
@@ -119,45 +123,45 @@ fn encoding(
         sequence: sequence as u64,
         open: Some(random_prompt(assignment, length)),
         new_blocks: ((sequence * blocks) as u32..).take(blocks).collect(),
-        count: length as u32,
+        count: length,
         ..Work::default()
     };
     let step = Step { reset: true, work: (0..load.sequences).map(work).collect(), ..Step::default() };
-    runner.backend().start_profile(peaks);
+    runner.state().backend.start_profile(peaks);
     (0..load.decoding_steps).try_for_each(|_| runner.run(&step).map(drop))?;
     let name = format!("a step of {} x {length} tokens", load.sequences);
-    Ok(vec![Timing::of_phase(name, &runner.backend().end_profile(), load.decoding_steps)])
+    Ok(vec![Timing::of_phase(name, &runner.state().backend.end_profile(), load.decoding_steps)])
 }
 
 fn generating(
-    runner: &mut Runner<Cpu>,
+    runner: &mut dyn Runner<Cpu>,
     assignment: &Assignment,
     load: Load,
     peaks: Peaks,
 ) -> Result<Vec<Timing>, Failure> {
-    runner.backend().start_profile(peaks);
+    runner.state().backend.start_profile(peaks);
     for sequence in 0..load.sequences {
         compute_prompt(runner, assignment, load, sequence)?;
     }
     let name = format!("a prompt of {} tokens", load.input_tokens);
-    let prompt = Timing::of_phase(name, &runner.backend().end_profile(), load.sequences);
+    let prompt = Timing::of_phase(name, &runner.state().backend.end_profile(), load.sequences);
 
-    runner.backend().start_profile(peaks);
-    for start in (load.input_tokens as u32..).take(load.decoding_steps) {
+    runner.state().backend.start_profile(peaks);
+    for start in (load.input_tokens..).take(load.decoding_steps) {
         let work = |sequence| Work { sequence, start, count: 1, sample: true, ..Work::default() };
         runner.run(&Step { work: (0..load.sequences as u64).map(work).collect(), ..Step::default() })?;
     }
     let name = format!("a decoding step at batch size {}", load.sequences);
-    Ok(vec![prompt, Timing::of_phase(name, &runner.backend().end_profile(), load.decoding_steps)])
+    Ok(vec![prompt, Timing::of_phase(name, &runner.state().backend.end_profile(), load.decoding_steps)])
 }
 
-fn random_prompt(assignment: &Assignment, length: usize) -> Open {
+fn random_prompt(assignment: &Assignment, length: usize) -> NewSequence {
     let tokens = (0..length).map(|_| rand::random_range(0..assignment.config.vocab_size as u32)).collect();
-    Open { tokens, prompt_length: length as u32, ..Open::default() }
+    RunnerType::of(assignment).plain_sequence(tokens)
 }
 
 fn compute_prompt(
-    runner: &mut Runner<Cpu>,
+    runner: &mut dyn Runner<Cpu>,
     assignment: &Assignment,
     load: Load,
     sequence: usize,
@@ -166,8 +170,8 @@ fn compute_prompt(
     let blocks = load.total_tokens().div_ceil(BLOCK_SIZE);
     for start in (0..length).step_by(chunk) {
         let count = chunk.min(length - start);
-        let (sample, count) = (start + count == length, count as u32);
-        let mut work = Work { sequence: sequence as u64, start: start as u32, count, sample, ..Work::default() };
+        let sample = start + count == length;
+        let mut work = Work { sequence: sequence as u64, start, count, sample, ..Work::default() };
         if start == 0 {
             work.open = Some(random_prompt(assignment, length));
             work.new_blocks = ((sequence * blocks) as u32..).take(blocks).collect();

@@ -3,9 +3,13 @@
 use std::time::{Duration, Instant};
 
 use shardfleet_backend::{BLOCK_SIZE, Backend};
-use shardfleet_proto::shard::{Open, Step, StepCost, Work};
+use shardfleet_checkpoint::{MixerSpec, MlpSpec};
 
-use crate::{Assignment, Failure, runner::Runner, session::Session};
+use crate::{
+    Assignment, Failure,
+    runners::{Runner, RunnerType, Step, StepCost, Work},
+    service::Session,
+};
 
 pub struct WarmUp<'a> {
     pub assignment: &'a Assignment,
@@ -21,7 +25,7 @@ impl WarmUp<'_> {
     /// records a graph the second time.
     pub fn rehearse<B: Backend>(
         &self,
-        runner: &mut Runner<B>,
+        runner: &mut dyn Runner<B>,
         blocks: usize,
         batch_sizes: &[usize],
     ) -> Result<(), Failure> {
@@ -44,7 +48,7 @@ impl WarmUp<'_> {
     }
 
     /// Runs every operation, and times a step of one token and a step of a block of them.
-    pub fn measure<B: Backend>(&self, runner: &mut Runner<B>) -> Result<StepCost, Failure> {
+    pub fn measure<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<StepCost, Failure> {
         let Assignment { config, budgets, .. } = self.assignment;
         let mut time = |count: usize| -> Result<f64, Failure> {
             let (step, started) = (self.step(&[count], 1, true), Instant::now());
@@ -56,17 +60,26 @@ impl WarmUp<'_> {
         let base_seconds = time(1)?;
         runner.run(&Step { reset: true, ..Step::default() })?;
 
-        // Multiply-adds in a layer: for a token, and for a pair of positions. Attention's can be this much slower.
+        // Multiply-adds in the layers: for a token, and for a pair of positions. Attention's can be this much slower.
         const ATTENTION_SLOWDOWN: f64 = 4.0;
-        let attention_width = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim;
-        let for_token = config.hidden_size * (attention_width + 3 * config.intermediate_size);
-        let for_pair = 2 * config.num_heads * config.head_dim;
+        let (mut for_token, mut for_pair) = (0, 0);
+        for layer in &config.layers {
+            match &layer.mixer {
+                MixerSpec::Attention(it) => {
+                    for_token += config.hidden_size * 2 * (it.heads + it.kv_heads) * it.head_dim;
+                    for_pair += 2 * it.heads * it.head_dim;
+                }
+            }
+            for_token += match &layer.mlp {
+                MlpSpec::Dense(it) => config.hidden_size * 3 * it.intermediate_size,
+            };
+        }
         let attention_seconds = ATTENTION_SLOWDOWN * token_seconds * for_pair as f64 / for_token as f64;
-        Ok(StepCost { base_seconds, token_seconds, attention_seconds })
+        Ok(StepCost { base: base_seconds, token: token_seconds, attention: attention_seconds })
     }
 
     /// What one more sampling row adds to a step, as a share of a step of one row.
-    pub fn row_cost<B: Backend>(&self, runner: &mut Runner<B>) -> Result<f64, Failure> {
+    pub fn row_cost<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<f64, Failure> {
         // Rows cost next to nothing until the arithmetic outlasts reading the weights, and more than this after.
         const LEAST: f64 = 0.005;
         let rows = self.assignment.budgets.max_batch_size.min(BLOCK_SIZE);
@@ -83,7 +96,7 @@ impl WarmUp<'_> {
     }
 
     fn samples(&self) -> bool {
-        self.assignment.config.encoder.is_none()
+        RunnerType::of(self.assignment).samples()
     }
 
     /// The longest prompt that leaves room for what it samples.
@@ -94,13 +107,11 @@ impl WarmUp<'_> {
     /// Opens and computes prompts of these lengths. Their results are of no use, so they may share the `blocks`.
     fn step(&self, lengths: &[usize], blocks: usize, score: bool) -> Step {
         let (mut ids, sample) = ((0..blocks as u32).cycle(), self.samples());
-        let work = lengths.iter().zip(0..).map(|(&length, sequence)| {
-            let count = length as u32;
-            let open = Some(Open { tokens: vec![0; length], prompt_length: count, ..Open::default() });
-            let new_blocks = ids.by_ref().take(length.div_ceil(BLOCK_SIZE)).collect();
+        let work = lengths.iter().zip(0..).map(|(&count, sequence)| {
+            let open = Some(RunnerType::of(self.assignment).plain_sequence(vec![0; count]));
+            let new_blocks = ids.by_ref().take(count.div_ceil(BLOCK_SIZE)).collect();
             Work { sequence, open, new_blocks, start: 0, count, sample, score: score && sample, draft: Vec::new() }
         });
-        let deadline_ms = self.patience.as_millis().try_into().unwrap_or(u32::MAX);
-        Step { reset: true, work: work.collect(), deadline_ms, ..Step::default() }
+        Step { reset: true, work: work.collect(), deadline: Some(self.patience), ..Step::default() }
     }
 }

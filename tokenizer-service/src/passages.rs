@@ -8,14 +8,14 @@ use crate::Error;
 
 /// The tokens that a tokenizer puts around texts.
 #[derive(Default)]
-pub(crate) struct PairTemplate {
+pub(crate) struct Frame {
     /// Before the first text, and after each.
     pub pieces: Vec<Vec<u32>>,
     /// Where the second token type starts, if the first text had no tokens.
     pub second_segment: Option<usize>,
 }
 
-impl PairTemplate {
+impl Frame {
     /// Reads it from what the tokenizer made of texts whose one token is `mark`.
     pub fn of(ids: &[u32], types: &[u32], mark: u32) -> Self {
         let first_text = ids.iter().position(|&id| id == mark).unwrap_or(usize::MAX);
@@ -32,11 +32,7 @@ impl PairTemplate {
 }
 
 /// Frames each passage of `request`, whose texts have become `texts`. `frames` are for one text and for two.
-pub(crate) fn frame(
-    request: &Passages,
-    texts: &[Vec<u32>],
-    frames: &[PairTemplate; 2],
-) -> Result<Vec<EncodedPassage>, Error> {
+pub(crate) fn frame(request: &Passages, texts: &[Vec<u32>], frames: &[Frame; 2]) -> Result<Vec<EncodedPassage>, Error> {
     let text = |index: u32| {
         let absent = || Error::Encode(format!("a passage names text {index} of {}", texts.len()));
         texts.get(index as usize).map(Vec::as_slice).ok_or_else(absent)

@@ -4,9 +4,7 @@ use std::{collections::HashSet, ops::Range, path::Path};
 
 use tokenizers::{AddedToken, Encoding, Token};
 
-use crate::{
-    Error, files::read_text, passages::PairTemplate, settings::Settings, spelling::Spelling, tiktoken, wordpiece,
-};
+use crate::{Error, files::read_text, passages::Frame, settings::Settings, spelling::Spelling, tiktoken, wordpiece};
 
 const MISSING: &str = "there is no such file. If the model has only a SentencePiece tokenizer.model, convert it: python -c \
     \"from transformers import AutoTokenizer as T; T.from_pretrained('FOLDER').save_pretrained('FOLDER')\"";
@@ -16,7 +14,7 @@ pub(crate) struct Vocabulary {
     special: HashSet<u32>,
     pub spelling: Spelling,
     /// Around one text, and around a pair.
-    pub frames: [PairTemplate; 2],
+    pub frames: [Frame; 2],
     lowers_passages: bool,
 }
 
@@ -95,11 +93,11 @@ impl Vocabulary {
     }
 }
 
-fn frame(tokenizer: &tokenizers::Tokenizer, is_pair: bool) -> tokenizers::Result<PairTemplate> {
+fn frame(tokenizer: &tokenizers::Tokenizer, is_pair: bool) -> tokenizers::Result<Frame> {
     const MARK: u32 = u32::MAX;
     let text = |kind| Encoding::from_tokens(vec![Token::new(MARK, "a".into(), (0, 1))], kind);
     let framed = tokenizer.post_process(text(0), is_pair.then(|| text(1)), true)?;
-    Ok(PairTemplate::of(framed.get_ids(), framed.get_type_ids(), MARK))
+    Ok(Frame::of(framed.get_ids(), framed.get_type_ids(), MARK))
 }
 
 /// How many tokens to drop: a client that applies the template itself has already written the start tokens.

@@ -2,14 +2,8 @@
 
 use std::fmt;
 
-use crate::{
-    BLOCK_SIZE, Budgets, Hardware, Plan, PlanOptions, ROUTER_BYTES, ShardPlan,
-    solve::{Problem, USEFUL_TOKENS, largest_pool},
-};
+use crate::{BLOCK_SIZE, Budgets, Hardware, Plan, PlanOptions, ROUTER_BYTES, ShardPlan, solve::Problem};
 use shardfleet_checkpoint::{DType, ModelConfig, Quantization, Quantize, Size};
-
-/// A prefill budget and batch size that need hardly any workspace.
-const SMALL_STEP: (usize, usize) = (64, 8);
 
 /// A replica that does not fit.
 #[derive(Clone, Debug)]
@@ -38,7 +32,7 @@ impl Shortfall {
         let rounded = |mode| asked.config.quantized(mode).filter(|config| fewer_bits(config, asked.config));
         let (int8, int4) = (rounded(Quantize::Int8), rounded(Quantize::Int4));
         let candidates = [
-            smaller_budgets(asked),
+            asked.task.smaller_budgets(asked),
             narrower_dtype(asked),
             int8.as_ref().and_then(|config| trimmed(Problem { config, ..*asked })),
             int4.as_ref().and_then(|config| trimmed(Problem { config, ..*asked })),
@@ -54,60 +48,11 @@ impl Shortfall {
                 quantize: changed.config.quantize(),
                 hardware,
                 options,
-                budgets: solved(&changed)?.budgets,
+                budgets: changed.check().ok().and_then(|()| changed.solve())?.budgets,
             })
         });
         Self { suggestions: suggestions.collect(), least }
     }
-}
-
-pub(crate) fn solved(problem: &Problem<'_>) -> Option<Plan> {
-    problem.check().ok()?;
-    problem.solve()
-}
-
-/// The largest budgets that fit. The step is cut only if the pool would otherwise be of no use.
-fn smaller_budgets<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
-    if asked.config.encoder.is_some() {
-        return asked.with_smaller_steps();
-    }
-    let mut best = None;
-    for step in [None, Some(asked.usual_step()), Some(SMALL_STEP)] {
-        let fits = |pool| solved(&shrink(asked, pool, step)).is_some();
-        if !fits(BLOCK_SIZE) {
-            continue;
-        }
-        // Free memory drifts, and the advice should still hold when it is tried.
-        let pool = (largest_pool(BLOCK_SIZE, fits) / BLOCK_SIZE * 9).div_ceil(10) * BLOCK_SIZE;
-        best = Some(shrink(asked, pool, step));
-        if pool >= USEFUL_TOKENS {
-            break;
-        }
-    }
-    best
-}
-
-/// `asked`, cut down to need no more than `pool` tokens of KV, and to a `step` of prefill budget and batch size.
-fn shrink<'a>(asked: &Problem<'a>, pool: usize, step: Option<(usize, usize)>) -> Problem<'a> {
-    let mut options = asked.options;
-    if let Some((prefill, batch_size)) = step {
-        let usual = asked.usual_step();
-        let cap = |given: Option<usize>, usual, most| if given.unwrap_or(usual) > most { Some(most) } else { given };
-        options.max_batch_prefill_tokens = cap(options.max_batch_prefill_tokens, usual.0, prefill);
-        options.max_batch_size = cap(options.max_batch_size, usual.1, batch_size);
-    }
-    if pool < USEFUL_TOKENS {
-        // A pool this small is never derived.
-        options.max_batch_total_tokens.get_or_insert(pool);
-    }
-    let pool = options.max_batch_total_tokens.map_or(pool, |given| given.min(pool));
-    for given in
-        [&mut options.max_batch_total_tokens, &mut options.max_total_tokens, &mut options.max_batch_prefill_tokens]
-    {
-        *given = given.map(|tokens| tokens.min(pool));
-    }
-    options.max_input_tokens = options.max_input_tokens.map(|tokens| tokens.min(pool - 1));
-    Problem { options, ..*asked }
 }
 
 fn narrower_dtype<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
@@ -121,7 +66,7 @@ fn fewer_bits(config: &ModelConfig, than: &ModelConfig) -> bool {
 
 /// `problem`, with smaller budgets if it needs them.
 fn trimmed(problem: Problem<'_>) -> Option<Problem<'_>> {
-    if solved(&problem).is_some() { Some(problem) } else { smaller_budgets(&problem) }
+    if problem.is_solvable() { Some(problem) } else { problem.task.smaller_budgets(&problem) }
 }
 
 fn whole_gpus<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
@@ -137,7 +82,10 @@ fn more_gpus<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
         options: PlanOptions { num_shard: Some(shards), ..asked.options },
         ..*asked
     };
-    (1..=asked.most_shards()).map(with).find(|problem| solved(problem).is_some())
+    // Counting a large group takes time, so those that cannot even hold the weights are skipped.
+    let weights = asked.plan_with(1, asked.least_pool()).shards[0].weights_bytes;
+    let fewest = (weights / asked.hardware.usable_bytes().max(1)).max(1) as usize;
+    (fewest..=asked.most_shards()).map(with).find(Problem::is_solvable)
 }
 
 /// Enough memory for one request of the full length.

@@ -3,25 +3,27 @@
 //! A value that is given is honoured or refused. Only the others are derived, and the notes say how.
 
 mod advice;
-mod encoder;
 mod memory;
 mod options;
 mod solve;
 mod table;
-mod weights;
+mod tasks;
 
-use serde::Serialize;
+use std::ops::Range;
 
 pub use advice::{Shortfall, Suggestion};
-pub use memory::{ROUTER_BYTES, SHARED_MEMORY_BYTES};
+use memory::Counted;
 pub use options::PlanOptions;
-use shardfleet_checkpoint::{DType, ModelConfig, Quantize, Slice};
+use serde::Serialize;
+pub use shardfleet_backend::{BLOCK_SIZE, MAX_ALTERNATIVES};
+use shardfleet_checkpoint::{DType, ModelConfig, Quantize};
+pub use shardfleet_shard::Budgets;
 use solve::Problem;
 
-/// Tokens in a KV block.
-pub const BLOCK_SIZE: usize = 16;
-/// The most alternatives beside a scored token.
-pub const MAX_ALTERNATIVES: usize = 20;
+/// The router's share of a machine's memory.
+pub const ROUTER_BYTES: u64 = 100 << 20;
+/// What each rank of a CPU group of several maps for its collectives.
+pub const SHARED_MEMORY_BYTES: u64 = shardfleet_cpu::SHARED_MEMORY_BYTES as u64;
 
 /// What one replica may use.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -33,26 +35,24 @@ pub enum Hardware {
     Gpus { count: usize, memory_bytes: u64, fraction: f64 },
 }
 
-/// The limits that a group sets memory aside for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Budgets {
-    pub max_input_tokens: usize,
-    pub max_total_tokens: usize,
-    pub max_batch_prefill_tokens: usize,
-    /// The KV pool, a multiple of [`BLOCK_SIZE`].
-    pub max_batch_total_tokens: usize,
-    pub max_batch_size: usize,
-}
-
 /// What one rank holds, and its memory with the pool full.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct ShardPlan {
     pub rank: usize,
-    pub slice: Slice,
+    pub slice: ShardSlice,
     pub weights_bytes: u64,
     pub workspace_bytes: u64,
     pub kv_bytes: u64,
     pub kv_bytes_per_token: u64,
+}
+
+/// A rank's part of the first layer, and of the vocabulary.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct ShardSlice {
+    pub heads: Range<usize>,
+    pub kv_heads: Range<usize>,
+    pub mlp: Range<usize>,
+    pub vocab: Range<usize>,
 }
 
 /// A replica that fits. It displays as a table.
@@ -71,6 +71,9 @@ pub struct Plan {
     /// The form of the layers' matrices, such as `bfloat16`, `int8` or `GPTQ int4`.
     pub weights: String,
     pub budgets: Budgets,
+    /// What each of the budgets bounds in this task, if anything, for the table.
+    #[serde(skip)]
+    pub budget_meanings: [Option<&'static str>; 5],
     pub shards: Vec<ShardPlan>,
     /// What was derived or adjusted, and why.
     pub notes: Vec<String>,
@@ -88,9 +91,17 @@ pub enum PlanError {
 
 /// Works out what `options` leaves open, or says what would fit instead.
 pub fn plan(config: &ModelConfig, dtype: DType, hardware: &Hardware, options: &PlanOptions) -> Result<Plan, PlanError> {
-    let problem = Problem { config, dtype, hardware: *hardware, options: *options };
+    let (task, counted) = (tasks::budgeting(config), &Counted::default());
+    let problem = Problem { config, task, counted, dtype, hardware: *hardware, options: *options };
     problem.check()?;
     problem.solve().ok_or_else(|| PlanError::DoesNotFit(Box::new(Shortfall::of(&problem))))
+}
+
+impl PlanOptions {
+    /// Finds what is wrong whatever the hardware.
+    pub fn check(&self, config: &ModelConfig) -> Result<(), PlanError> {
+        self.check_against(config, &tasks::budgeting(config).flag_rules())
+    }
 }
 
 impl Hardware {

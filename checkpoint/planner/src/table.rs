@@ -45,21 +45,15 @@ impl fmt::Display for Plan {
         }
 
         let budgets = &self.budgets;
-        let for_decoders = [
-            ("--max-input-tokens", budgets.max_input_tokens, "the longest prompt"),
-            ("--max-total-tokens", budgets.max_total_tokens, "prompt and reply of one request"),
-            ("--max-batch-prefill-tokens", budgets.max_batch_prefill_tokens, "prompt tokens in one step"),
-            ("--max-batch-total-tokens", budgets.max_batch_total_tokens, "the KV pool that running requests share"),
-            ("--max-batch-size", budgets.max_batch_size, "requests running at once"),
+        let values = [
+            ("--max-input-tokens", budgets.max_input_tokens),
+            ("--max-total-tokens", budgets.max_total_tokens),
+            ("--max-batch-prefill-tokens", budgets.max_batch_prefill_tokens),
+            ("--max-batch-total-tokens", budgets.max_batch_total_tokens),
+            ("--max-batch-size", budgets.max_batch_size),
         ];
-        let for_encoders = [
-            ("--max-input-tokens", budgets.max_input_tokens, "the longest text, or pair of texts"),
-            ("--max-batch-prefill-tokens", budgets.max_batch_prefill_tokens, "tokens in one step"),
-            ("--max-batch-total-tokens", budgets.max_batch_total_tokens, "scratch keys and values, of one layer"),
-            ("--max-batch-size", budgets.max_batch_size, "texts running at once"),
-        ];
-        for (flag, value, meaning) in if self.task == "generate" { &for_decoders[..] } else { &for_encoders } {
-            write!(f, "\n{flag:<26} {value:>8}  {meaning}")?;
+        for ((flag, value), meaning) in values.into_iter().zip(self.budget_meanings) {
+            meaning.map_or(Ok(()), |meaning| write!(f, "\n{flag:<26} {value:>8}  {meaning}"))?;
         }
         if !self.notes.is_empty() {
             writeln!(f)?;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, path::Path};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Family;
+use super::layer::{Activation, NormSpec};
 use crate::{
     Error,
     json::{self, Settings},
@@ -30,7 +30,7 @@ const MODES: [(&str, &str); 6] = [
 
 /// What only an encoder has.
 #[derive(Clone, Debug, PartialEq)]
-pub struct EncoderConfig {
+pub struct EncoderSpec {
     pub head: Head,
     /// Rows in the table of token types, which may be none.
     pub segments: usize,
@@ -38,6 +38,17 @@ pub struct EncoderConfig {
     pub first_position: usize,
     /// The longest input that the model was made for. Its position table may reach further.
     pub usual_tokens: usize,
+    pub names: EncoderNames,
+}
+
+/// The modules around an encoder's layers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct EncoderNames {
+    /// The table of token types.
+    pub segments: &'static str,
+    pub embedding_norm: NormSpec,
+    /// A classifier's two matrices, and what stands between them.
+    pub classifier: ([&'static str; 2], Activation),
 }
 
 /// What follows the last layer.
@@ -91,40 +102,31 @@ impl Module {
     }
 }
 
-impl EncoderConfig {
-    /// `positions` is the height of the position table.
-    pub(super) fn read(settings: Settings<'_>, family: Family, positions: usize, dir: &Path) -> Result<Self, Error> {
+impl EncoderSpec {
+    /// Reads the head and the usual length of a model with `context` positions.
+    pub(crate) fn read(
+        settings: Settings<'_>,
+        dir: &Path,
+        names: EncoderNames,
+        segments: usize,
+        first_position: usize,
+        context: usize,
+    ) -> Result<Self, Error> {
         if let Some(kind) = settings.get::<&str>("position_embedding_type")?.filter(|&kind| kind != "absolute") {
             return Err(settings.unsupported(format!("position_embedding_type {kind:?} is not supported; absolute is")));
         }
-        let first_position = match family {
-            Family::Roberta => settings.get::<u32>("pad_token_id")?.unwrap_or(1) as usize + 1,
-            _ => 0,
-        };
-        if positions < first_position + 2 {
-            return Err(settings.invalid("max_position_embeddings leaves no room after pad_token_id".into()));
-        }
-        let segments = match family {
-            Family::DistilBert => 0,
-            _ => settings.get::<std::num::NonZeroU16>("type_vocab_size")?.map_or(2, |count| count.get().into()),
-        };
         let class = settings.get::<Vec<&str>>("architectures")?.and_then(|names| names.first().copied());
         let head = match Embedding::read(dir)? {
             Some(embedding) => Head::Embedding(embedding),
             None if class.is_some_and(|class| class.ends_with("ForSequenceClassification")) => labels(settings)?,
             None => Head::Embedding(Embedding::default()),
         };
-        let usual_tokens = usual_tokens(dir)?.unwrap_or(usize::MAX).min(positions - first_position);
-        Ok(Self { head, segments, first_position, usual_tokens })
+        let usual_tokens = usual_tokens(dir)?.unwrap_or(usize::MAX).min(context);
+        Ok(Self { head, segments, first_position, usual_tokens, names })
     }
 
-    /// The small files that the encoder in `dir` may have, as far as those already there tell. A decoder has none.
+    /// The small files that the encoder in `dir` may have, as far as those already there tell.
     pub(crate) fn side_files(dir: &Path) -> Vec<String> {
-        let path = dir.join("config.json");
-        let family = |object| Family::of(Settings { path: &path, object: &object }).ok();
-        if !json::read(&path).ok().flatten().and_then(family).is_some_and(Family::is_encoder) {
-            return Vec::new();
-        }
         let modules = modules(dir).unwrap_or_default();
         let pooling = modules.iter().find(|module| module.kind() == "Pooling").and_then(Module::config_file);
         [MODULES, LENGTH, PROMPTS, TOKENIZER, "added_tokens.json"]

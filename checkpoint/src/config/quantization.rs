@@ -58,6 +58,9 @@ pub enum ZeroPoints {
 }
 
 impl Quantize {
+    /// What the embedding and the output layer are rounded to, whatever the layers are.
+    pub const VOCABULARY: Self = Self::Int8;
+
     pub const fn bits(self) -> usize {
         match self {
             Self::Int8 => 8,
@@ -99,13 +102,13 @@ impl Quantization {
 
     /// That of the embedding and the output layer, whose errors cost the most. Checkpoints leave both dense.
     pub fn of_vocabulary(self) -> Option<Self> {
-        matches!(self, Self::OnLoad(_)).then_some(Self::OnLoad(Quantize::Int8))
+        matches!(self, Self::OnLoad(_)).then_some(Self::OnLoad(Quantize::VOCABULARY))
     }
 }
 
 impl Packing {
     /// From the config, or else from a file beside it.
-    pub(super) fn find(config: Settings<'_>, dir: &Path) -> Result<Option<Self>, Error> {
+    pub(crate) fn find(config: Settings<'_>, dir: &Path) -> Result<Option<Self>, Error> {
         for key in ["quantization_config", "compression_config", "quantization"] {
             if let Some(settings) = config.nested(key)? {
                 return Self::read(settings, key, None).map(Some);

@@ -2,7 +2,6 @@
 
 use std::f64::consts::TAU;
 
-use super::Family;
 use crate::{Error, json::Settings};
 
 const DEFAULT_THETA: f64 = 10_000.0;
@@ -49,15 +48,40 @@ pub enum RopeScaling {
     },
 }
 
+/// How a family reads its RoPE settings.
+pub(crate) struct RopeSchema {
+    /// The default of the setting of this name. `None` allows only whole heads.
+    pub partial_rotary_factor: Option<f64>,
+    pub interleaved: bool,
+    /// A setting that gives theta as a multiple of 10,000, in place of `rope_theta`.
+    pub theta_ratio_key: Option<&'static str>,
+    /// The default of `original_max_position_embeddings`. `None` is the context.
+    pub original_context: Option<f64>,
+    /// Whether the type "yarn" is another name for longrope.
+    pub yarn_is_longrope: bool,
+}
+
+impl RopeSchema {
+    pub const USUAL: Self = Self {
+        partial_rotary_factor: None,
+        interleaved: false,
+        theta_ratio_key: None,
+        original_context: None,
+        yarn_is_longrope: false,
+    };
+}
+
 impl Rope {
-    pub(super) fn plain(columns: usize) -> Self {
+    pub(crate) fn plain(columns: usize) -> Self {
         Self { theta: DEFAULT_THETA, columns, interleaved: false, scaling: RopeScaling::None, scale: 1.0 }
     }
 
-    pub(super) fn read(config: Settings<'_>, family: Family, head_dim: usize, context: usize) -> Result<Self, Error> {
-        if family == Family::Gpt2 || family.is_encoder() {
-            return Ok(Self::plain(0));
-        }
+    pub(crate) fn read(
+        config: Settings<'_>,
+        schema: &RopeSchema,
+        head_dim: usize,
+        context: usize,
+    ) -> Result<Self, Error> {
         // transformers 5 nests everything in rope_parameters, yet lets a rope_scaling beside it win.
         let (scaling, parameters) = (config.nested("rope_scaling")?, config.nested("rope_parameters")?);
         let scaling = scaling.filter(|scaling| !scaling.object.is_empty());
@@ -66,11 +90,11 @@ impl Rope {
             theta = theta.or(settings.positive("rope_theta")?);
             share = share.or(settings.positive("partial_rotary_factor")?);
         }
-        if family == Family::ChatGlm {
-            theta = config.positive("rope_ratio")?.map(|ratio| ratio * DEFAULT_THETA);
+        if let Some(key) = schema.theta_ratio_key {
+            theta = config.positive(key)?.map(|ratio| ratio * DEFAULT_THETA);
         }
-        let share = share.unwrap_or(if family.is_glm() { 0.5 } else { 1.0 });
-        if share != 1.0 && !family.is_glm() && family != Family::Phi3 {
+        let share = share.unwrap_or(schema.partial_rotary_factor.unwrap_or(1.0));
+        if share != 1.0 && schema.partial_rotary_factor.is_none() {
             let reason = format!("partial_rotary_factor {share} is not supported in this architecture; only 1 is");
             return Err(config.unsupported(reason));
         }
@@ -82,11 +106,11 @@ impl Rope {
             )));
         }
         let mut rope =
-            Self { theta: theta.unwrap_or(DEFAULT_THETA), interleaved: family.is_glm(), ..Self::plain(columns) };
+            Self { theta: theta.unwrap_or(DEFAULT_THETA), interleaved: schema.interleaved, ..Self::plain(columns) };
         if let Some(settings) = scaling.or(parameters) {
             let given = config.positive(ORIGINAL_CONTEXT)?.or(settings.positive(ORIGINAL_CONTEXT)?);
-            let original = given.unwrap_or(if family == Family::Phi3 { 4096.0 } else { context as f64 });
-            (rope.scaling, rope.scale) = rope.read_scaling(settings, family, original, context as f64 / original)?;
+            let original = given.or(schema.original_context).unwrap_or(context as f64);
+            (rope.scaling, rope.scale) = rope.read_scaling(settings, schema, original, context as f64 / original)?;
         }
         Ok(rope)
     }
@@ -95,7 +119,7 @@ impl Rope {
     fn read_scaling(
         &self,
         settings: Settings<'_>,
-        family: Family,
+        schema: &RopeSchema,
         original_context: f64,
         stretch: f64,
     ) -> Result<(RopeScaling, f64), Error> {
@@ -118,8 +142,7 @@ impl Rope {
                 }
                 RopeScaling::Llama3 { factor: needed("factor")?, low_freq_factor, high_freq_factor, original_context }
             }
-            // The first Phi-3 configs gave longrope both other names.
-            Some("yarn") if family != Family::Phi3 => return self.read_yarn(settings, original_context, stretch),
+            Some("yarn") if !schema.yarn_is_longrope => return self.read_yarn(settings, original_context, stretch),
             Some("longrope" | "su" | "yarn") => return self.read_long(settings, original_context, stretch),
             Some(other) => {
                 return Err(settings.unsupported(format!(
@@ -173,7 +196,7 @@ impl Rope {
     }
 
     /// The context that yarn opens up. Qwen's instructions for it leave `max_position_embeddings` as it was.
-    pub(super) fn stretched_context(&self) -> usize {
+    pub(crate) fn stretched_context(&self) -> usize {
         match self.scaling {
             RopeScaling::Yarn { factor, original_context, .. } => (factor * original_context) as usize,
             _ => 0,

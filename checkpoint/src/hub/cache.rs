@@ -18,13 +18,13 @@ use std::{
 
 use super::Files;
 use crate::{
-    EncoderConfig, Error,
+    Error, families,
     weights::index::{INDEX_FILE, Index, SINGLE_FILE},
 };
 
 /// How much of what is wanted a snapshot holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Holding {
+pub(super) enum CacheState {
     Everything,
     /// Every required file. Nobody has asked the hub about some optional ones.
     Enough,
@@ -80,7 +80,7 @@ impl Repository {
         fs::write(&path, "").map_err(Error::io(&path))
     }
 
-    pub fn holding(&self, commit: &str, files: Files) -> Holding {
+    pub fn holding(&self, commit: &str, files: Files) -> CacheState {
         let choose =
             |names: &&[&str]| names.iter().find(|name| self.has(commit, name)).unwrap_or(&names[0]).to_string();
         let mut required: Vec<String> = files.required().iter().map(choose).collect();
@@ -90,15 +90,15 @@ impl Repository {
                 _ => required.push(format!("{SINGLE_FILE} or {INDEX_FILE}")),
             }
         }
-        let side_files = EncoderConfig::side_files(&self.snapshot(commit));
+        let side_files = families::side_files(&self.snapshot(commit));
         let optional = files.optional().iter().chain(files.required().iter().map(|names| &names[0]));
         let mut optional = optional.copied().chain(side_files.iter().map(String::as_str));
         match required.into_iter().find(|file| !self.has(commit, file)) {
-            Some(file) => Holding::Lacks(file),
+            Some(file) => CacheState::Lacks(file),
             None if optional.all(|file| self.has(commit, file) || self.is_known_absent(commit, file)) => {
-                Holding::Everything
+                CacheState::Everything
             }
-            None => Holding::Enough,
+            None => CacheState::Enough,
         }
     }
 
@@ -131,7 +131,7 @@ impl Repository {
     /// Records that `revision` is at `commit`. A ref never leaves a snapshot that can be served for one that cannot,
     /// or fetching just a config would break the next offline start; the move waits for the weights.
     pub fn record(&self, revision: &str, commit: &str) -> Result<(), Error> {
-        let servable = |commit: &str| !matches!(self.holding(commit, Files::All), Holding::Lacks(_));
+        let servable = |commit: &str| !matches!(self.holding(commit, Files::All), CacheState::Lacks(_));
         let waiting = self.dir.join(".waiting_refs").join(commit);
         let point = |revision: &str| replace(&self.dir.join("refs").join(revision), commit, &self.dir);
         match self.commit_of(revision) {

@@ -13,15 +13,15 @@ use std::{
 };
 
 use crate::{
-    EncoderConfig, Error,
+    Error,
     config::quantization::SIDE_FILES,
-    json,
+    families, json,
     weights::{
         convert_pickles,
         index::{INDEX_FILE, Index, SINGLE_FILE, stays_inside},
     },
 };
-use cache::{Holding, Repository, is_commit};
+use cache::{CacheState, Repository, is_commit};
 use client::{Client, Failure};
 use download::Snapshot;
 pub use options::HubOptions;
@@ -156,7 +156,7 @@ impl HubOptions {
         let source = source.plain();
         let repository = Repository::new(&self.cache, &source.model_id);
         let commit = repository.commit_of(source.revision());
-        commit.is_some_and(|commit| !matches!(repository.holding(&commit, Files::All), Holding::Lacks(_)))
+        commit.is_some_and(|commit| !matches!(repository.holding(&commit, Files::All), CacheState::Lacks(_)))
     }
 
     /// Asks the hub once whether it is there and, given a model, whether it would serve it. The error says why not.
@@ -208,14 +208,14 @@ impl Job<'_> {
     async fn run(&self) -> Result<String, Failure> {
         let cached = self.repository.commit_of(self.revision).map(|it| (self.repository.holding(&it, self.files), it));
         let commit = match cached {
-            Some((Holding::Everything, commit)) if is_commit(self.revision) => commit,
-            Some((Holding::Everything | Holding::Enough, commit)) if self.hub.offline => commit,
-            Some((Holding::Everything | Holding::Enough, commit)) => self.refresh(&commit).await.unwrap_or_else(|reason| {
+            Some((CacheState::Everything, commit)) if is_commit(self.revision) => commit,
+            Some((CacheState::Everything | CacheState::Enough, commit)) if self.hub.offline => commit,
+            Some((CacheState::Everything | CacheState::Enough, commit)) => self.refresh(&commit).await.unwrap_or_else(|reason| {
                 tracing::warn!(model = self.model, commit, %reason, "cannot update from the hub, so using the cache");
                 commit
             }),
             _ if self.hub.offline => {
-                let lacking = if let Some((Holding::Lacks(file), _)) = cached { file } else { "this model".into() };
+                let lacking = if let Some((CacheState::Lacks(file), _)) = cached { file } else { "this model".into() };
                 return Err(Failure::Lasting(format!(
                     "HF_HUB_OFFLINE is set, and the cache {} lacks {lacking} at the revision {:?}: start once without \
                      it, or give a folder",
@@ -264,7 +264,7 @@ impl Job<'_> {
 
     async fn download(&self, client: &Client<'_>, commit: &str) -> Result<(), Failure> {
         let repository = &self.repository;
-        if repository.holding(commit, self.files) == Holding::Everything {
+        if repository.holding(commit, self.files) == CacheState::Everything {
             return Ok(());
         }
         let snapshot = Snapshot { client, repository, model: self.model, commit };
@@ -290,7 +290,7 @@ impl Job<'_> {
         require(config).await?;
         // Twice, since one of an encoder's files names another.
         for _ in 0..2 {
-            for file in EncoderConfig::side_files(&repository.snapshot(commit)) {
+            for file in families::side_files(&repository.snapshot(commit)) {
                 if !repository.is_known_absent(commit, &file) {
                     snapshot.obtain(&file).await?;
                 }

@@ -1,7 +1,7 @@
 //! Quantisation settings in their published spellings, and the slices and sizes that follow from them.
 
 use serde_json::{Value, json};
-use shardfleet_checkpoint::{DType, Method, ModelConfig, Packing, Quantize, Slice, ZeroPoints};
+use shardfleet_checkpoint::{DType, DenseMlpSpec, Method, MlpSpec, ModelConfig, Packing, Quantize, Slice, ZeroPoints};
 
 use crate::fixtures::{assert_error, config_folder, model};
 
@@ -87,10 +87,11 @@ fn the_format_is_part_of_the_fingerprint() {
 
 #[test]
 fn mlp_columns_split_between_groups_while_there_are_enough() {
-    let mut config = quantized(gptq(json!({})));
-    let mut cuts = |columns, size| {
-        config.intermediate_size = columns;
-        Vec::from_iter((0..size).map(|rank| Slice::of(&config, rank, size).unwrap().mlp.end))
+    let config = quantized(gptq(json!({})));
+    let MlpSpec::Dense(mlp) = config.layers[0].mlp;
+    let cuts = |intermediate_size, size| {
+        let mlp = DenseMlpSpec { intermediate_size, ..mlp };
+        Vec::from_iter((0..size).map(|rank| Slice::of(&config, rank, size).unwrap().mlp_columns(&mlp).end))
     };
     assert_eq!(cuts(29_568, 2), [115 * 128, 231 * 128]);
     assert_eq!(cuts(256, 3), [64, 160, 256]);

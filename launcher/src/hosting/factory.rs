@@ -91,11 +91,14 @@ pub fn model_key(name: String, source: &Source, checkpoint: &Checkpoint) -> Resu
 
 /// What the router must know of a model's purpose.
 fn task(config: &ModelConfig) -> Task {
-    match config.encoder.as_ref().map(|encoder| encoder.head.clone()) {
-        None => Task::Generate,
-        Some(Head::Embedding(Embedding { normalize, prompts, default_prompt, .. })) => {
+    let encoder = match &config.task {
+        shardfleet_checkpoint::Task::Generate(_) => return Task::Generate,
+        shardfleet_checkpoint::Task::Encode(encoder) => encoder,
+    };
+    match encoder.head.clone() {
+        Head::Embedding(Embedding { normalize, prompts, default_prompt, .. }) => {
             Task::Embed { dimensions: config.hidden_size, normalize, prompts, default_prompt }
         }
-        Some(Head::Labels { names, independent }) => Task::Label { names, independent },
+        Head::Labels { names, independent } => Task::Label { names, independent },
     }
 }

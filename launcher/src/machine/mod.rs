@@ -50,8 +50,11 @@ pub fn wanted_device(device: DeviceArg, selection: &GpuSelection) -> Result<Devi
 
 /// Whether the CUDA back end has kernels for this model.
 pub fn check_model(config: &ModelConfig) -> Result<()> {
-    let rope = &config.rope;
-    shardfleet_cuda::check_heads(config.head_dim, rope.columns, rope.interleaved).map_err(anyhow::Error::msg)
+    for attention in config.attention_layers() {
+        shardfleet_cuda::check_heads(attention.head_dim, attention.rope.columns, attention.rope.interleaved)
+            .map_err(anyhow::Error::msg)?;
+    }
+    Ok(())
 }
 
 impl Machine {

@@ -20,7 +20,10 @@ pub enum GpuUse {
 
 impl TaskKind {
     pub fn of(config: &ModelConfig) -> Self {
-        if config.encoder.is_some() { Self::Encode } else { Self::Generate }
+        match config.task {
+            shardfleet_checkpoint::Task::Generate(_) => Self::Generate,
+            shardfleet_checkpoint::Task::Encode(_) => Self::Encode,
+        }
     }
 
     pub fn gpu_use(self) -> GpuUse {

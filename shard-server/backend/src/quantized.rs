@@ -37,10 +37,7 @@ impl Layout {
         let mut sorted: Vec<u32> = (0..group_of_input.len() as u32).collect();
         sorted.sort_by_key(|&input| group_of_input[input as usize]);
         let groups = || sorted.chunk_by(|&a, &b| group_of_input[a as usize] == group_of_input[b as usize]);
-        const SCALE_BITS: usize = 32;
-        let row_bits =
-            |size: &usize| groups().map(|it| it.len().div_ceil(*size)).sum::<usize>() * (size * bits + SCALE_BITS);
-        let group_size = GROUP_SIZES.into_iter().min_by_key(row_bits).expect("there are sizes");
+        let (group_size, _) = tightest_group_size(bits, |size| groups().map(|it| it.len().div_ceil(size)).sum());
 
         let (mut source_groups, mut order) = (Vec::new(), Vec::new());
         for inputs in groups().flat_map(|group| group.chunks(group_size)) {
@@ -79,6 +76,12 @@ impl Layout {
         let input = self.order.as_ref().map_or(column, |order| order[column] as usize);
         (input < self.inputs).then_some(input)
     }
+}
+
+/// The group size that makes an output's weights smallest, and their bytes. `groups` counts the packed groups of a size.
+pub(crate) fn tightest_group_size(bits: usize, groups: impl Fn(usize) -> usize) -> (usize, usize) {
+    let sizes = GROUP_SIZES.map(|size| (size, groups(size) * (size * bits / 8 + size_of::<u32>())));
+    sizes.into_iter().min_by_key(|&(_, bytes)| bytes).expect("there are sizes")
 }
 
 /// A weight is `(code - zero) * scale`.

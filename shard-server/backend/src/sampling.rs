@@ -73,7 +73,7 @@ pub struct Masks {
 impl Masks {
     /// No masks, and room for one a sequence.
     pub fn with_limits(limits: &crate::Limits) -> Self {
-        let words = limits.vocab.last().map_or(0, |part| part.end).div_ceil(32);
+        let words = limits.vocab_size().div_ceil(32);
         Self { words, picks: Vec::with_capacity(limits.sequences), bits: Vec::with_capacity(limits.sequences * words) }
     }
 
@@ -97,7 +97,7 @@ impl Masks {
 
 /// A sampled or scored token.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Choice {
+pub struct ScoredToken {
     pub token: u32,
     pub logprob: f32,
     pub alternative_count: usize,
@@ -105,7 +105,7 @@ pub struct Choice {
     pub alternatives: [(u32, f32); MAX_ALTERNATIVES],
 }
 
-impl Choice {
+impl ScoredToken {
     pub fn alternatives(&self) -> &[(u32, f32)] {
         &self.alternatives[..self.alternative_count]
     }

@@ -5,8 +5,9 @@
 use std::time::{Duration, Instant};
 
 use shardfleet_backend::{
-    Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Collective, Holds, HostLinear, HostMatrix, HostWeight,
-    Limits, Masks, Pick, Precision, Result, Rotation, Rounded, SamplingRules, Slot, Span, gumbel, random_bits,
+    Activation, AttentionShape, BLOCK_SIZE, Batch, BufferKind, Collective, HostLinear, HostMatrix, HostWeight, Limits,
+    LoadWeights, Masks, Operations, PagedAttention, Pick, Precision, Result, RotaryEmbedding, Rounded, Sampling,
+    SamplingRules, Slot, Span, Stepping, gumbel, random_bits,
 };
 use shardfleet_cpu::{Arithmetic, Cpu, Isa, Segment, SharedMemory};
 
@@ -74,8 +75,8 @@ fn products(isa: Isa, bits: usize) -> Result<()> {
             while wanted(&title) && matrices.len() < copies {
                 matrices.push(cpu.matrix(&host, Activation::Identity)?);
             }
-            let mut input = cpu.buffer(rows, inputs, Holds::Operands)?;
-            let mut out = cpu.buffer(rows, outputs, Holds::Operands)?;
+            let mut input = cpu.buffer(rows, inputs, BufferKind::Operands)?;
+            let mut out = cpu.buffer(rows, outputs, BufferKind::Operands)?;
             input.values_mut().fill(1.0);
             let (count, mut turns) = ((copies / 4 / rows).max(1), matrices.iter().cycle());
             let some = || turns.by_ref().take(count).try_for_each(|matrix| cpu.linear(&input, matrix, &mut out));
@@ -94,14 +95,22 @@ fn attention(isa: Isa, heads: (usize, usize, usize), causal: bool, spans: &[(usi
     let (kv_heads, group, head_dim) = heads;
     let mut cpu = Cpu::new(isa, 1, 0, limits())?;
     let (blocks, groups) = (CONTEXT / BLOCK_SIZE, (0..kv_heads).map(|it| it * group..(it + 1) * group).collect());
-    let rotation = Rotation { inverse_frequencies: Vec::new(), interleaved: false, scale: 1.0 };
+    let rotation = RotaryEmbedding { inverse_frequencies: Vec::new(), interleaved: false, scale: 1.0 };
     let windows = vec![None; LAYERS];
-    let mut pool =
-        cpu.kv_pool(AttentionShape { layers: LAYERS, blocks, head_dim, groups, rotation, windows, causal })?;
+    let mut pool = cpu.kv_pool(AttentionShape {
+        layers: LAYERS,
+        blocks,
+        head_dim,
+        groups,
+        rotation,
+        scale: None,
+        windows,
+        causal,
+    })?;
     cpu.open(Slot(0), &[0; CONTEXT], CONTEXT, SamplingRules::default());
     cpu.add_blocks(Slot(0), &(0..blocks as u32).collect::<Vec<_>>());
-    let mut qkv = cpu.buffer(512, kv_heads * (group + 2) * head_dim, Holds::Operands)?;
-    let mut out = cpu.buffer(512, kv_heads * group * head_dim, Holds::Operands)?;
+    let mut qkv = cpu.buffer(512, kv_heads * (group + 2) * head_dim, BufferKind::Operands)?;
+    let mut out = cpu.buffer(512, kv_heads * group * head_dim, BufferKind::Operands)?;
     for &(start, count) in spans {
         let title = format!("{} attention of {count} after {start} in heads of {head_dim}", isa.name());
         if !wanted(&title) {
@@ -131,7 +140,7 @@ fn attention(isa: Isa, heads: (usize, usize, usize), causal: bool, spans: &[(usi
 
 fn sampling(isa: Isa) -> Result<()> {
     let mut cpu = Cpu::new(isa, 1, 0, limits())?;
-    let mut logits = cpu.buffer(1, VOCAB, Holds::Sums)?;
+    let mut logits = cpu.buffer(1, VOCAB, BufferKind::Sums)?;
     (0..).zip(logits.values_mut()).for_each(|(token, logit)| *logit = 1.5 * gumbel(random_bits(2, token)));
     let (mut batch, masks) = (Batch::with_limits(&limits()), Masks::with_limits(&limits()));
     batch.picks.push(Pick { row: 0, slot: Slot(0), position: 1 });

@@ -19,8 +19,13 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// The floats in a buffer of this shape.
+    pub(crate) fn len(rows: usize, width: usize) -> usize {
+        rows * padded(width)
+    }
+
     pub fn new(arena: &mut Arena, capacity: usize, width: usize) -> Result<Self> {
-        Ok(Self { values: arena.resident_zeros(capacity * padded(width))?, rows: capacity, width })
+        Ok(Self { values: arena.resident_zeros(Self::len(capacity, width))?, rows: capacity, width })
     }
 
     pub fn rows(&self) -> usize {

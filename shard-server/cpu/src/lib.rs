@@ -3,6 +3,7 @@
 //! Operations run at once, so a graph is just a call and a step is finished before it is collected.
 
 mod buffer;
+mod footprint;
 mod kernels;
 mod memory;
 mod placement;
@@ -14,37 +15,38 @@ mod spin;
 
 use std::{ops::Range, sync::Mutex};
 
+pub use footprint::CpuFootprint;
 pub use kernels::{
     peak::{Arithmetic, Peaks},
     simd::Isa,
 };
 pub use profile::{Entry, Operation};
 use shardfleet_backend::{
-    Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Graph, Holds, HostLinear, HostMatrix,
-    Limits, Masks, Norm, Pooling, Result, SamplingRules, Slot,
+    Activation, AttentionShape, BLOCK_SIZE, Batch, BufferKind, Collective, Graph, HostLinear, HostMatrix, Limits,
+    LoadWeights, Masks, Norm, Operations, PagedAttention, Pooler, Pooling, Result, Sampling, SamplingRules,
+    ScoredToken, Slot, Stepping, Tensors,
 };
-pub use shared_memory::{Segment, SharedMemory};
+pub use shared_memory::{BYTES_PER_RANK as SHARED_MEMORY_BYTES, Segment, SharedMemory};
 
 use crate::{
     buffer::{Buffer, padded},
+    footprint::{MAX_PICKS, gathered_logits, sampler_count},
     kernels::{
         attention::{Attention, Queries},
-        kv_pool::{KvPool, Place},
+        kv_pool::{KvPool, KvPosition},
         linear::linear,
         matrix::Matrix,
         norm::add_norm,
+        peak::Work,
         pool::Pool,
         rows::{for_each_row, pool_spans},
         scratch::Scratch,
     },
     memory::{Arena, Region},
-    profile::{Profile, Work},
+    profile::Profile,
     sampler::Sampler,
     sequence::Sequence,
 };
-
-/// With this many rows the output layer is bound by arithmetic, so more would only cost memory.
-const MAX_PICKS: usize = 32;
 
 /// Some cores, as one rank of a replica.
 pub struct Cpu {
@@ -56,7 +58,7 @@ pub struct Cpu {
     peers: Option<SharedMemory>,
     sequences: Vec<Sequence>,
     batch: Batch,
-    places: Vec<Place>,
+    places: Vec<KvPosition>,
     /// For each row of the batch, the row of a table that is being looked up.
     lookups: Vec<usize>,
     scratch: Scratch,
@@ -64,7 +66,7 @@ pub struct Cpu {
     /// On rank 0: a sampler for each thread, and in a group, room for every rank's logits.
     samplers: Vec<Mutex<Sampler>>,
     all_logits: Region<f32>,
-    choices: Vec<Choice>,
+    choices: Vec<ScoredToken>,
     emitted: Vec<f32>,
     profile: Option<Profile>,
 }
@@ -72,10 +74,7 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(isa: Isa, threads: usize, rank: usize, limits: Limits) -> Result<Self> {
         let (pool, mut arena) = (Pool::new(threads)?, Arena::default());
-        let vocab = limits.vocab.last().map_or(0, |part| part.end);
-        let widest_part = limits.vocab.iter().map(Range::len).max().unwrap_or(0);
-        let samplers = if rank == 0 && limits.emitted_width == 0 { pool.threads().min(MAX_PICKS) } else { 0 };
-        let gathered = if rank == 0 && limits.vocab.len() > 1 { limits.vocab.len() * padded(widest_part) } else { 0 };
+        let samplers = 0..sampler_count(rank, &limits, pool.threads());
         Ok(Self {
             sequences: (0..limits.sequences).map(|_| Sequence::with_capacity(limits.sequence_tokens)).collect(),
             batch: Batch::with_limits(&limits),
@@ -83,8 +82,8 @@ impl Cpu {
             lookups: Vec::with_capacity(limits.step_tokens),
             scratch: Scratch::default(),
             attention: Attention::new(&mut arena, pool.threads(), limits.sequences, limits.sequence_tokens)?,
-            samplers: (0..samplers).map(|_| Mutex::new(Sampler::new(isa, vocab))).collect(),
-            all_logits: arena.resident_zeros(MAX_PICKS * gathered)?,
+            samplers: samplers.map(|_| Mutex::new(Sampler::new(isa, limits.vocab_size()))).collect(),
+            all_logits: arena.resident_zeros(gathered_logits(rank, &limits))?,
             choices: Vec::with_capacity(limits.step_tokens),
             emitted: Vec::with_capacity(limits.sequences * limits.emitted_width),
             peers: None,
@@ -152,11 +151,13 @@ impl Cpu {
     }
 }
 
-impl Backend for Cpu {
+impl Tensors for Cpu {
     type Matrix = Matrix;
     type Vector = Region<f32>;
     type Buffer = Buffer;
-    type KvPool = KvPool;
+}
+
+impl LoadWeights for Cpu {
     const TAKES_ROTATED: bool = true;
 
     fn matrix(&mut self, parts: &[HostLinear<'_>], activation: Activation) -> Result<Matrix> {
@@ -174,57 +175,11 @@ impl Backend for Cpu {
         values.read_row(0, &mut vector);
         Ok(vector)
     }
+}
 
-    fn buffer(&mut self, rows: usize, width: usize, _: Holds) -> Result<Buffer> {
+impl Operations for Cpu {
+    fn buffer(&mut self, rows: usize, width: usize, _: BufferKind) -> Result<Buffer> {
         Buffer::new(&mut self.arena, rows, width)
-    }
-
-    fn kv_pool(&mut self, shape: AttentionShape) -> Result<KvPool> {
-        KvPool::new(&mut self.arena, &mut self.pool, shape, self.limits.sequence_tokens)
-    }
-
-    fn max_picks(&self) -> usize {
-        MAX_PICKS
-    }
-
-    fn open(&mut self, slot: Slot, tokens: &[u32], prompt_length: usize, rules: SamplingRules) {
-        let sequence = &mut self.sequences[slot.0];
-        tokens.clone_into(&mut sequence.tokens);
-        sequence.blocks.clear();
-        sequence.prompt_length = prompt_length;
-        sequence.rules = rules;
-    }
-
-    fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]) {
-        let known = &mut self.sequences[slot.0].tokens;
-        known.truncate(first);
-        known.extend_from_slice(tokens);
-    }
-
-    fn add_blocks(&mut self, slot: Slot, blocks: &[u32]) {
-        self.sequences[slot.0].blocks.extend_from_slice(blocks);
-    }
-
-    fn begin(&mut self, batch: &Batch) -> Result<()> {
-        self.batch.spans.clone_from(&batch.spans);
-        self.batch.picks.clone_from(&batch.picks);
-        self.places.clear();
-        for span in &batch.spans {
-            let blocks = &self.sequences[span.slot.0].blocks;
-            let positions = span.start..span.start + span.count;
-            self.places.extend(positions.map(|position| Place { position, block: blocks[position / BLOCK_SIZE] }));
-        }
-        self.choices.resize(if self.rank == 0 { batch.picks.len() } else { 0 }, Choice::default());
-        self.emitted.clear();
-        self.profile.iter_mut().for_each(Profile::start_step);
-        if let Some(peers) = &mut self.peers {
-            peers.set_patience(batch.patience);
-        }
-        Ok(())
-    }
-
-    fn run(&mut self, _: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        operations(self)
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
@@ -259,23 +214,6 @@ impl Backend for Cpu {
         self.done(|_| (Operation::Embed, None))
     }
 
-    fn pool(&mut self, input: &Buffer, pooling: Pooling, out: &mut Buffer) -> Result<()> {
-        pool_spans(input, &self.batch.spans, pooling, out);
-        Ok(())
-    }
-
-    fn emit(&mut self, rows: &Buffer) -> Result<()> {
-        self.emitted.clear();
-        for row in 0..rows.rows() {
-            self.emitted.extend_from_slice(&rows.row(row)[..self.limits.emitted_width]);
-        }
-        Ok(())
-    }
-
-    fn emitted(&self) -> &[f32] {
-        &self.emitted
-    }
-
     fn add_norm(
         &mut self,
         residual: &mut Buffer,
@@ -289,18 +227,19 @@ impl Backend for Cpu {
 
     fn linear(&mut self, input: &Buffer, weight: &Matrix, out: &mut Buffer) -> Result<()> {
         linear(&mut self.pool, &mut self.scratch, input, weight, out);
-        self.done(|_| weight.work(input.rows()))
+        self.done(|_| {
+            let ([inputs, outputs], work) = weight.work(input.rows());
+            (Operation::Product { inputs, outputs }, work)
+        })
     }
 
-    fn rotate_and_store(
-        &mut self,
-        qkv: &mut Buffer,
-        norms: Option<&[Norm<Region<f32>>; 2]>,
-        pool: &mut KvPool,
-        layer: usize,
-    ) -> Result<()> {
-        pool.rotate_and_store((self.isa, &mut self.pool), qkv, norms, &self.places, layer);
-        self.done(|_| (Operation::RotateAndStore, None))
+    fn scale(&mut self, buffer: &mut Buffer, factor: f32) -> Result<()> {
+        for_each_row(&mut self.pool, buffer, |_, row| row.iter_mut().for_each(|value| *value *= factor));
+        self.done(|_| (Operation::Scale, None))
+    }
+
+    fn all_reduce(&mut self, buffer: &mut Buffer) -> Result<()> {
+        self.peers.as_mut().map_or(Ok(()), |peers| peers.all_reduce(buffer.values_mut()))
     }
 
     fn keep_outputs(&mut self, buffers: [&mut Buffer; 2]) -> Result<()> {
@@ -319,6 +258,29 @@ impl Backend for Cpu {
         }
         Ok(())
     }
+}
+
+impl PagedAttention for Cpu {
+    type KvPool = KvPool;
+
+    fn kv_pool(&mut self, shape: AttentionShape) -> Result<KvPool> {
+        KvPool::new(&mut self.arena, &mut self.pool, shape, self.limits.sequence_tokens)
+    }
+
+    fn add_blocks(&mut self, slot: Slot, blocks: &[u32]) {
+        self.sequences[slot.0].blocks.extend_from_slice(blocks);
+    }
+
+    fn rotate_and_store(
+        &mut self,
+        qkv: &mut Buffer,
+        norms: Option<&[Norm<Region<f32>>; 2]>,
+        pool: &mut KvPool,
+        layer: usize,
+    ) -> Result<()> {
+        pool.rotate_and_store((self.isa, &mut self.pool), qkv, norms, &self.places, layer);
+        self.done(|_| (Operation::RotateAndStore, None))
+    }
 
     fn attend(&mut self, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) -> Result<()> {
         let (spans, sequences) = (&self.batch.spans, &self.sequences);
@@ -329,9 +291,17 @@ impl Backend for Cpu {
         self.attention.run((self.isa, &mut self.pool), (spans.len(), queries), qkv, (pool, layer), out);
         self.done(|batch| (Operation::Attend, Some(pool.work(&batch.spans, layer))))
     }
+}
 
-    fn all_reduce(&mut self, buffer: &mut Buffer) -> Result<()> {
-        self.peers.as_mut().map_or(Ok(()), |peers| peers.all_reduce(buffer.values_mut()))
+impl Sampling for Cpu {
+    fn max_picks(&self) -> usize {
+        MAX_PICKS
+    }
+
+    fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]) {
+        let known = &mut self.sequences[slot.0].tokens;
+        known.truncate(first);
+        known.extend_from_slice(tokens);
     }
 
     fn gather(&mut self, input: &Buffer, picks: Range<usize>, out: &mut Buffer) -> Result<()> {
@@ -367,6 +337,57 @@ impl Backend for Cpu {
         }
         self.done(|_| (Operation::Sample, None))
     }
+}
+
+impl Pooler for Cpu {
+    fn pool(&mut self, input: &Buffer, pooling: Pooling, out: &mut Buffer) -> Result<()> {
+        pool_spans(input, &self.batch.spans, pooling, out);
+        Ok(())
+    }
+
+    fn emit(&mut self, rows: &Buffer) -> Result<()> {
+        self.emitted.clear();
+        for row in 0..rows.rows() {
+            self.emitted.extend_from_slice(&rows.row(row)[..self.limits.emitted_width]);
+        }
+        Ok(())
+    }
+
+    fn emitted(&self) -> &[f32] {
+        &self.emitted
+    }
+}
+
+impl Stepping for Cpu {
+    fn open(&mut self, slot: Slot, tokens: &[u32], prompt_length: usize, rules: SamplingRules) {
+        let sequence = &mut self.sequences[slot.0];
+        tokens.clone_into(&mut sequence.tokens);
+        sequence.blocks.clear();
+        sequence.prompt_length = prompt_length;
+        sequence.rules = rules;
+    }
+
+    fn begin(&mut self, batch: &Batch) -> Result<()> {
+        self.batch.spans.clone_from(&batch.spans);
+        self.batch.picks.clone_from(&batch.picks);
+        self.places.clear();
+        for span in &batch.spans {
+            let blocks = &self.sequences[span.slot.0].blocks;
+            let positions = span.start..span.start + span.count;
+            self.places.extend(positions.map(|position| KvPosition { position, block: blocks[position / BLOCK_SIZE] }));
+        }
+        self.choices.resize(if self.rank == 0 { batch.picks.len() } else { 0 }, ScoredToken::default());
+        self.emitted.clear();
+        self.profile.iter_mut().for_each(Profile::start_step);
+        if let Some(peers) = &mut self.peers {
+            peers.set_patience(batch.patience);
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, _: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        operations(self)
+    }
 
     fn finish(&mut self) -> Result<()> {
         Ok(())
@@ -376,7 +397,7 @@ impl Backend for Cpu {
         Ok(true)
     }
 
-    fn collect(&mut self) -> Result<&[Choice]> {
+    fn collect(&mut self) -> Result<&[ScoredToken]> {
         Ok(&self.choices)
     }
 }

@@ -2,25 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use crate::kernels::peak::{Arithmetic, Peaks};
+use crate::kernels::peak::{Peaks, Work};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Embed,
     Norm,
+    Scale,
     Product { inputs: usize, outputs: usize },
     RotateAndStore,
     Attend,
     Sample,
-}
-
-/// What an operation cannot avoid doing.
-#[derive(Clone, Copy, Debug)]
-pub struct Work {
-    pub arithmetic: Arithmetic,
-    pub multiply_adds: usize,
-    /// Of weights, keys and values. Activations are taken to be in the cache.
-    pub bytes: usize,
 }
 
 /// The calls of one operation, added up.

@@ -1,6 +1,6 @@
 //! Chooses or scores one token from one row of logits, without sorting the vocabulary or allocating.
 
-use shardfleet_backend::{Choice, Logprobs, MAX_ALTERNATIVES, SamplingRules, random_key};
+use shardfleet_backend::{Logprobs, MAX_ALTERNATIVES, SamplingRules, ScoredToken, random_key};
 
 use crate::{
     buffer::{PADDING, padded},
@@ -43,13 +43,18 @@ impl Sampler {
         Self { isa, raw: row(), processed: row(), weights: row(), counts, edge }
     }
 
+    /// What [`Self::new`] takes.
+    pub fn bytes(vocab: usize) -> usize {
+        3 * padded(vocab) * size_of::<f32>() + vocab * (size_of::<Count>() + size_of::<(f32, f32)>())
+    }
+
     /// Where the caller puts the logits.
     pub fn logits(&mut self) -> &mut [f32] {
         &mut self.raw[..self.counts.len()]
     }
 
     /// Scores the token at `position` if the prompt has one, and otherwise samples it.
-    pub fn choose(&mut self, sequence: &Sequence, position: usize, mask: Option<&[u32]>) -> Choice {
+    pub fn choose(&mut self, sequence: &Sequence, position: usize, mask: Option<&[u32]>) -> ScoredToken {
         let rules = &sequence.rules;
         if position < sequence.prompt_length {
             return describe(self.isa, &self.raw, sequence.tokens[position], rules.alternatives, &mut self.weights);
@@ -72,7 +77,7 @@ impl Sampler {
         // Only logits that are all NaN can point at the padding.
         let token = token.min(self.counts.len() - 1) as u32;
         match rules.logprobs {
-            Logprobs::None => Choice { token, ..Choice::default() },
+            Logprobs::None => ScoredToken { token, ..ScoredToken::default() },
             Logprobs::Raw => describe(self.isa, &self.raw, token, rules.alternatives, &mut self.weights),
             Logprobs::Processed => describe(self.isa, &self.processed, token, rules.alternatives, &mut self.weights),
         }
@@ -192,14 +197,14 @@ fn penalised(logit: f32, count: Count, length: usize, rules: &SamplingRules) -> 
 }
 
 /// The log-probability of `token` under `logits`, and the likeliest tokens.
-fn describe(isa: Isa, logits: &[f32], token: u32, alternatives: usize, scratch: &mut [f32]) -> Choice {
+fn describe(isa: Isa, logits: &[f32], token: u32, alternatives: usize, scratch: &mut [f32]) -> ScoredToken {
     let (_, largest) = arg_max(isa, logits);
     let log_total = exponentials(isa, logits, largest, scratch).ln();
     let logprob = |logit: f32| match logit - largest - log_total {
         logprob if logprob.is_finite() => logprob.max(LEAST_LOGPROB),
         _ => LEAST_LOGPROB,
     };
-    let mut choice = Choice { token, logprob: logprob(logits[token as usize]), ..Choice::default() };
+    let mut choice = ScoredToken { token, logprob: logprob(logits[token as usize]), ..ScoredToken::default() };
 
     let wanted = alternatives.min(MAX_ALTERNATIVES);
     if wanted > 0 {

@@ -1,8 +1,8 @@
 //! The collective between CPU shards on one host.
 //!
-//! In each round every rank writes its own slot of a shared segment, waits until all have, and reads the slots in
-//! rank order, so all ranks sum alike. Rounds alternate between two sets of slots, which makes one wait a round enough:
-//! nobody can overwrite a set before everybody has entered the next round, and so finished reading it.
+//! In each round every rank writes its own mailbox in a shared segment, waits until all have, and reads the mailboxes
+//! in rank order, so all ranks sum alike. Rounds alternate between two sets of mailboxes, which makes one wait a round
+//! enough: nobody can overwrite a set before everybody has entered the next round, and so finished reading it.
 #![allow(unsafe_code)]
 
 use std::{
@@ -20,13 +20,14 @@ use shardfleet_backend::{Collective, Error, Result};
 use crate::spin;
 
 const FOLDER: &str = "/dev/shm";
-const BYTES_PER_RANK: usize = 1 << 20;
-const SLOT_LEN: usize = (BYTES_PER_RANK - size_of::<Progress>()) / 2 / size_of::<f32>();
+/// What each rank of a group of several maps.
+pub const BYTES_PER_RANK: usize = 1 << 20;
+const MAILBOX_LEN: usize = (BYTES_PER_RANK - size_of::<Progress>()) / 2 / size_of::<f32>();
 
-/// The head of a rank's part of the segment; its two slots follow.
+/// The head of a rank's part of the segment; its two mailboxes follow.
 #[repr(C, align(128))]
 struct Progress {
-    /// The last round for which this rank has written its slot.
+    /// The last round for which this rank has written its mailbox.
     round: AtomicU32,
     /// Ranks asleep until `round` changes.
     sleepers: AtomicU32,
@@ -120,24 +121,24 @@ impl SharedMemory {
         unsafe { &*self.mapping.as_ptr().add(rank * BYTES_PER_RANK).cast() }
     }
 
-    fn slot(&self, rank: usize) -> *mut f32 {
-        let slots = self.mapping.as_mut_ptr().wrapping_add(rank * BYTES_PER_RANK + size_of::<Progress>());
-        slots.cast::<f32>().wrapping_add(self.round as usize % 2 * SLOT_LEN)
+    fn mailbox(&self, rank: usize) -> *mut f32 {
+        let mailboxes = self.mapping.as_mut_ptr().wrapping_add(rank * BYTES_PER_RANK + size_of::<Progress>());
+        mailboxes.cast::<f32>().wrapping_add(self.round as usize % 2 * MAILBOX_LEN)
     }
 
     /// What `rank` offered in this round.
     fn offer_of(&self, rank: usize, len: usize) -> &[f32] {
-        assert!(rank < self.size && len <= SLOT_LEN);
-        // SAFETY: inside the mapping. The slot is not written again until we start another round, which takes `&mut self`.
-        unsafe { std::slice::from_raw_parts(self.slot(rank), len) }
+        assert!(rank < self.size && len <= MAILBOX_LEN);
+        // SAFETY: inside the mapping. The mailbox is not written again until we start another round, which takes `&mut self`.
+        unsafe { std::slice::from_raw_parts(self.mailbox(rank), len) }
     }
 
     /// Starts a round with `offer`, and waits until every rank has.
     fn exchange(&mut self, offer: &[f32]) -> Result<()> {
-        assert!(offer.len() <= SLOT_LEN);
+        assert!(offer.len() <= MAILBOX_LEN);
         self.round = self.round.wrapping_add(1);
-        // SAFETY: our own slot, last read two rounds ago; every rank has since entered the round in between.
-        unsafe { self.slot(self.rank).copy_from_nonoverlapping(offer.as_ptr(), offer.len()) };
+        // SAFETY: our own mailbox, last read two rounds ago; every rank has since entered the round in between.
+        unsafe { self.mailbox(self.rank).copy_from_nonoverlapping(offer.as_ptr(), offer.len()) };
         let own = self.progress(self.rank);
         own.round.store(self.round, SeqCst);
         if own.sleepers.load(SeqCst) > 0 {
@@ -183,7 +184,7 @@ impl Collective for SharedMemory {
     }
 
     fn all_reduce(&mut self, values: &mut [f32]) -> Result<()> {
-        for piece in values.chunks_mut(SLOT_LEN) {
+        for piece in values.chunks_mut(MAILBOX_LEN) {
             self.exchange(piece)?;
             piece.copy_from_slice(self.offer_of(0, piece.len()));
             for rank in 1..self.size {
@@ -195,11 +196,11 @@ impl Collective for SharedMemory {
     }
 
     fn all_gather(&mut self, part: &[f32], mut whole: Option<&mut [f32]>) -> Result<()> {
-        for (index, piece) in part.chunks(SLOT_LEN).enumerate() {
+        for (index, piece) in part.chunks(MAILBOX_LEN).enumerate() {
             self.exchange(piece)?;
             let Some(whole) = whole.as_deref_mut() else { continue };
             for rank in 0..self.size {
-                let start = rank * part.len() + index * SLOT_LEN;
+                let start = rank * part.len() + index * MAILBOX_LEN;
                 whole[start..][..piece.len()].copy_from_slice(self.offer_of(rank, piece.len()));
             }
         }
@@ -207,7 +208,7 @@ impl Collective for SharedMemory {
     }
 
     fn broadcast(&mut self, values: &mut [f32], root: usize) -> Result<()> {
-        for piece in values.chunks_mut(SLOT_LEN) {
+        for piece in values.chunks_mut(MAILBOX_LEN) {
             self.exchange(if self.rank == root { piece } else { &[] })?;
             piece.copy_from_slice(self.offer_of(root, piece.len()));
         }
@@ -232,7 +233,7 @@ mod tests {
                 let name = segment.name();
                 scope.spawn(move || {
                     let mut group = SharedMemory::join(name, rank, SIZE, Duration::from_secs(60)).unwrap();
-                    for len in (0..200).chain([SLOT_LEN, 2 * SLOT_LEN + 3]) {
+                    for len in (0..200).chain([MAILBOX_LEN, 2 * MAILBOX_LEN + 3]) {
                         let of = |rank| (0..len).map(|index| value(rank, index)).collect::<Vec<_>>();
                         let mut sums = of(rank);
                         group.all_reduce(&mut sums).unwrap();

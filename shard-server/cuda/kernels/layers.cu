@@ -73,6 +73,17 @@ KERNEL(add_norm, NORM_THREADS, NormParams) {
     });
 }
 
+// values *= factor. Grid: (row, 8 * ROW_THREADS columns).
+KERNEL(scale_rows, ROW_THREADS, ScaleParams) {
+    const u32 column = 8 * (blockIdx.y * ROW_THREADS + threadIdx.x);
+    if (column >= p.stride) return;
+    float* values = p.values + u64(blockIdx.x) * p.stride + column;
+    Eight x = load_eight(values);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x.at[i] *= p.factor;
+    store_eight(values, x);
+}
+
 // Turns a lane's eight columns, which start at `column` of its head. Every lane of the warp must call it.
 DEVICE Eight rotate(const RotateParams& p, Eight x, u32 column, const Float2* turns) {
     const bool turning = column < 2 * p.pairs, in_second_half = column >= p.pairs;

@@ -110,7 +110,7 @@ struct Rules {
     u32 alternatives;
 };
 
-struct Choice {
+struct ScoredToken {
     u32 token;
     float logprob;
     u32 alternative_count;
@@ -182,6 +182,12 @@ struct NormParams {
     u32 centred;
     u32 in_place;
     float epsilon;
+};
+
+struct ScaleParams {
+    float* values;
+    u32 stride;
+    float factor;
 };
 
 struct ThinParams {
@@ -266,7 +272,7 @@ struct AttentionParams {
     u32 group_count;
     u32 keys_behind;  // How many keys a query sees before its own, and after it.
     u32 keys_ahead;
-    float scale;  // log2(e) / sqrt(head_dim)
+    float scale;  // log2(e) times the scale of the scores.
 };
 
 struct MergeParams {
@@ -291,7 +297,7 @@ struct SampleParams {
     float* joined;     // [block, vocab]. Null with one rank.
     float* processed;  // [block, vocab]
     u32* counts;       // [block, vocab], all zero between picks.
-    Choice* choices;
+    ScoredToken* choices;
     u32* chosen;
     u32 count;
     u32 ranks;

@@ -274,7 +274,7 @@ DEVICE u32 draw(const float* logits, u32 vocab, u64 key, float floor, float mark
 }
 
 // Fills in the log-probability of `token` under `logits`, and the likeliest tokens.
-DEVICE void describe(const float* logits, u32 vocab, u32 token, u32 alternatives, Choice& choice) {
+DEVICE void describe(const float* logits, u32 vocab, u32 token, u32 alternatives, ScoredToken& choice) {
     Candidate next = find_likeliest(logits, vocab);
     const float largest = next.value;
     float total = 0;
@@ -356,7 +356,7 @@ KERNEL_RESIDENT(sample, SAMPLE_THREADS, 1, SampleParams) {
         const bool in_prompt = pick.position < rules.prompt_length;
         const Sampled sampled = in_prompt ? Sampled{p.tokens[u64(pick.slot) * p.sequence_tokens + pick.position], raw}
                                           : sample_token(p, raw, index);
-        Choice& choice = p.choices[index];
+        ScoredToken& choice = p.choices[index];
         if (threadIdx.x == 0) {
             choice.token = p.chosen[index] = sampled.token;
             choice.logprob = 0;

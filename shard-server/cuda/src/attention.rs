@@ -1,6 +1,6 @@
 //! The KV pool, and the launches that write and read it.
 
-use std::{f32::consts::LOG2_E, sync::Arc};
+use std::sync::Arc;
 
 use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, Limits, Norm, Result, Span};
 
@@ -15,7 +15,7 @@ use crate::{
         RotateParams, Split, TILE_KEYS, Tile,
     },
     step::Step,
-    tiling::{Room, Tiler, Tiling, head_groups},
+    tiling::{TileCapacity, Tiler, Tiling, head_groups},
     upload::Uploader,
 };
 
@@ -41,6 +41,8 @@ pub fn check_heads(head_dim: usize, rotated: usize, interleaved: bool) -> std::r
 /// Each layer's `[block, kv_head, keys then values, BLOCK_SIZE, head_dim]`. Nothing reads what it has not written.
 pub struct KvPool {
     layers: Vec<Array<Half>>,
+    /// Its place among the pools of its GPU.
+    pub(crate) index: usize,
 }
 
 impl KvPool {
@@ -49,9 +51,9 @@ impl KvPool {
         kv_heads * 2 * BLOCK_SIZE * head_dim * size_of::<Half>()
     }
 
-    pub(crate) fn new(context: &Arc<Context>, shape: &AttentionShape) -> Result<Self> {
+    pub(crate) fn new(context: &Arc<Context>, shape: &AttentionShape, index: usize) -> Result<Self> {
         let elements = shape.blocks * Self::block_bytes(shape.kv_heads(), shape.head_dim) / size_of::<Half>();
-        Ok(Self { layers: (0..shape.layers).map(|_| Array::unset(context, elements)).collect::<Result<_>>()? })
+        Ok(Self { layers: (0..shape.layers).map(|_| Array::unset(context, elements)).collect::<Result<_>>()?, index })
     }
 }
 
@@ -64,7 +66,7 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(context: &Arc<Context>, room: &Room) -> Result<Self> {
+    fn new(context: &Arc<Context>, room: &TileCapacity) -> Result<Self> {
         Ok(Self {
             tiling: Tiling {
                 prefill: Vec::with_capacity(room.prefill),
@@ -204,7 +206,7 @@ impl Attention {
             group_count: self.group_count as u32,
             keys_behind: self.shape.windows[layer].map_or(EVERY_KEY, |window| EVERY_KEY.min(window - 1)) as u32,
             keys_ahead: if self.shape.causal { 0 } else { EVERY_KEY as u32 },
-            scale: LOG2_E / (head_dim as f32).sqrt(),
+            scale: self.shape.base_two_scale(),
         };
         self.prefill.launch([plan.tiling.prefill.len() * self.group_count, 1], params)?;
         let decode = AttentionParams { tiles: plan.decode.ptr(), ..params };

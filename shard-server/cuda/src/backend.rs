@@ -7,8 +7,9 @@ use std::{
 };
 
 use shardfleet_backend::{
-    Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Choice, Collective, Error, Graph, Holds, HostLinear,
-    HostMatrix, Limits, Masks, Norm, Pooling, Precision, Result, SamplingRules, Slot,
+    Activation, AttentionShape, BLOCK_SIZE, Batch, BufferKind, Collective, Error, Graph, HostLinear, HostMatrix,
+    Limits, LoadWeights, Masks, Norm, Operations, PagedAttention, Pooler, Pooling, Precision, Result, Sampling,
+    SamplingRules, ScoredToken, Slot, Stepping, Tensors,
 };
 
 use crate::{
@@ -17,20 +18,21 @@ use crate::{
     buffer::Buffer,
     compiler,
     devices::{self, Gpu},
-    download::{Download, Leaving},
+    download::{Download, StepOutput},
     ffi::{
         driver::{Context, Kernel, Module, Recording},
         memory::{Array, Ptr},
         nccl::{Floats, Nccl},
     },
+    footprint::{gathered_logits, max_picks, qkv_scratch_bytes, row_scratch_bytes},
     graphs::Graphs,
     libraries::{self, Kind},
-    matrix::{Matrix, Then, send_floats},
+    matrix::{Epilogue, Matrix, send_floats},
     params::{
         self, AppendParams, EmbedParams, GatherParams, NORM_THREADS, NormParams, PoolParams, PositionParams,
-        ROW_THREADS, padded,
+        ROW_THREADS, ScaleParams, padded,
     },
-    pool_size::{self, Memory, Wanted},
+    pool_size::{self, Memory, PoolRequest},
     precision_on,
     products::Products,
     sampler::{Logits, Sampler},
@@ -43,6 +45,7 @@ const POOL_THREADS: u32 = 32;
 struct Kernels {
     add_positions: Kernel<PositionParams>,
     add_norm: Kernel<NormParams>,
+    scale_rows: Kernel<ScaleParams>,
     gather_rows: Kernel<GatherParams>,
     pool_rows: Kernel<PoolParams>,
     append_tokens: Kernel<AppendParams>,
@@ -53,6 +56,7 @@ impl Kernels {
         Ok(Self {
             add_positions: module.kernel("add_positions", ROW_THREADS, 0)?,
             add_norm: module.kernel("add_norm", NORM_THREADS, 4 * NORM_THREADS / 32)?,
+            scale_rows: module.kernel("scale_rows", ROW_THREADS, 0)?,
             gather_rows: module.kernel("gather_rows", ROW_THREADS, 0)?,
             pool_rows: module.kernel("pool_rows", POOL_THREADS, 0)?,
             append_tokens: module.kernel("append_tokens", ROW_THREADS, 0)?,
@@ -77,8 +81,8 @@ pub struct Cuda {
     kernels: Kernels,
     pub(crate) products: Products,
     step: Step,
-    /// Made with the KV pool, which brings the shape of the heads.
-    attention: Option<Attention>,
+    /// One for each KV pool, which brings the shape of the heads.
+    attention: Vec<Attention>,
     /// On rank 0.
     sampler: Option<Sampler>,
     /// In a group, every rank's logits.
@@ -86,7 +90,7 @@ pub struct Cuda {
     chosen: Array<u32>,
     download: Download,
     /// What the step has emitted.
-    leaving: Leaving,
+    output: StepOutput,
     /// When the step that is not yet collected was finished, and how long it may take.
     finished: Option<(Instant, Duration)>,
 }
@@ -104,24 +108,23 @@ impl Cuda {
         let module = Module::load(&context, &compiler::cubin(gpu.capability, precision, None)?)?;
         let mut uploader = Uploader::new(&context, &module)?;
         let max_picks = max_picks(&limits);
-        let widest_part = padded(limits.vocab.iter().map(Range::len).max().unwrap_or(0));
-        let samples = limits.emitted_width == 0;
+        let samples = limits.samples();
         let sampler =
             (rank == 0 && samples).then(|| Sampler::new(&context, &module, &mut uploader, &limits, max_picks));
         let mut products = Products::new(&context, &module, (gpu.capability, precision), limits.step_tokens)?;
-        products.scratch.make_room(limits.step_tokens * padded(limits.widest_input) * size_of::<f32>())?;
+        products.scratch.make_room(row_scratch_bytes(&limits))?;
         Ok(Self {
             graphs: Graphs::new(if options.graphs && samples { limits.sequences } else { 0 }),
             peers: None,
             kernels: Kernels::find(&module)?,
             products,
             step: Step::new(&context, &limits)?,
-            attention: None,
+            attention: Vec::new(),
             sampler: sampler.transpose()?,
-            all_logits: Array::unset(&context, if ranks > 1 { ranks * max_picks * widest_part } else { 0 })?,
+            all_logits: Array::unset(&context, gathered_logits(&limits))?,
             chosen: Array::unset(&context, max_picks)?,
             download: Download::new(&context, &limits)?,
-            leaving: Leaving::Nothing,
+            output: StepOutput::Nothing,
             finished: None,
             options: options.clone(),
             context,
@@ -149,13 +152,13 @@ impl Cuda {
         self.graphs.buckets.clone()
     }
 
-    /// How many of the `planned` blocks fit beside what is loaded now.
-    pub fn pool_blocks(&self, planned: usize, layers: usize, kv_heads: usize, head_dim: usize) -> Result<usize> {
+    /// How many of the `planned` blocks fit beside what is loaded now, in every one of `pools`.
+    pub fn pool_blocks(&self, planned: usize, pools: &[AttentionShape]) -> Result<usize> {
         let (free, total) = self.context.memory()?;
-        let wanted = Wanted {
+        let wanted = PoolRequest {
             planned,
             least: self.limits.sequence_tokens.div_ceil(BLOCK_SIZE),
-            block_bytes: layers * KvPool::block_bytes(kv_heads, head_dim),
+            block_bytes: pools.iter().map(|it| it.layers * KvPool::block_bytes(it.kv_heads(), it.head_dim)).sum(),
         };
         let fraction = (!self.options.pool_given).then_some(self.options.memory_fraction);
         pool_size::blocks(Memory { total, free, ours: self.context.allocated() }, wanted, fraction)
@@ -167,12 +170,8 @@ impl Cuda {
         Ok(())
     }
 
-    fn attention(&self) -> &Attention {
-        self.attention.as_ref().expect("there is a KV pool")
-    }
-
-    fn load(&mut self, parts: &[HostLinear<'_>], then: Then) -> Result<Matrix> {
-        let matrix = Matrix::load(&self.context, &mut self.uploader, self.precision, parts, then)?;
+    fn load(&mut self, parts: &[HostLinear<'_>], epilogue: Epilogue) -> Result<Matrix> {
+        let matrix = Matrix::load(&self.context, &mut self.uploader, self.precision, parts, epilogue)?;
         self.products.prepare(&matrix)?;
         Ok(matrix)
     }
@@ -183,11 +182,6 @@ impl Cuda {
     }
 }
 
-/// A decoding step reads the output layer once up to this many sequences, and prompts are scored in runs as long.
-fn max_picks(limits: &Limits) -> usize {
-    limits.sequences.clamp(32, 256)
-}
-
 fn blame(peers: Option<&Nccl>, error: Error, waited: Duration) -> Error {
     match peers {
         Some(peers) => peers.blame(error, waited),
@@ -195,18 +189,19 @@ fn blame(peers: Option<&Nccl>, error: Error, waited: Duration) -> Error {
     }
 }
 
-impl Backend for Cuda {
+impl Tensors for Cuda {
     type Matrix = Matrix;
     type Vector = Array<f32>;
     type Buffer = Buffer;
-    type KvPool = KvPool;
+}
 
+impl LoadWeights for Cuda {
     fn matrix(&mut self, parts: &[HostLinear<'_>], activation: Activation) -> Result<Matrix> {
-        self.load(parts, Then::Activate(activation))
+        self.load(parts, Epilogue::Activate(activation))
     }
 
     fn gated_matrix(&mut self, gate: &HostLinear<'_>, up: &HostLinear<'_>) -> Result<Matrix> {
-        self.load(&[gate.clone(), up.clone()], Then::Gate)
+        self.load(&[gate.clone(), up.clone()], Epilogue::Gate)
     }
 
     fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Array<f32>> {
@@ -214,64 +209,11 @@ impl Backend for Cuda {
         send_floats(&mut self.uploader, &vector, 0, values)?;
         Ok(vector)
     }
+}
 
-    fn buffer(&mut self, rows: usize, width: usize, holds: Holds) -> Result<Buffer> {
-        Buffer::new(&self.context, rows, width, holds)
-    }
-
-    fn kv_pool(&mut self, shape: AttentionShape) -> Result<KvPool> {
-        // `keep_outputs` moves rows of either kind through it.
-        let qkv_bytes = (shape.query_heads() + 2 * shape.kv_heads()) * shape.head_dim * 2;
-        self.products.scratch.make_room(self.limits.step_tokens * qkv_bytes)?;
-        let pool = KvPool::new(&self.context, &shape)?;
-        let (context, split_kv) = (&self.context, self.options.split_kv);
-        self.attention =
-            Some(Attention::new(context, &self.module, &mut self.uploader, shape, &self.limits, split_kv)?);
-        Ok(pool)
-    }
-
-    fn max_picks(&self) -> usize {
-        max_picks(&self.limits)
-    }
-
-    fn open(&mut self, slot: Slot, tokens: &[u32], prompt_length: usize, rules: SamplingRules) {
-        self.step.open(&mut self.uploader, slot, tokens);
-        if let Some(sampler) = &mut self.sampler {
-            sampler.open(&mut self.uploader, slot, prompt_length, &rules);
-        }
-    }
-
-    fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]) {
-        self.uploader.write(&self.step.tokens, slot.0 * self.step.sequence_tokens + first, tokens);
-    }
-
-    fn add_blocks(&mut self, slot: Slot, blocks: &[u32]) {
-        self.step.add_blocks(&mut self.uploader, slot, blocks);
-    }
-
-    fn begin(&mut self, batch: &Batch) -> Result<()> {
-        self.uploader.patience = batch.patience;
-        self.step.begin(&mut self.uploader, batch, self.graphs.bucket(batch));
-        if let Some(attention) = &mut self.attention {
-            attention.plan(&mut self.uploader, &batch.spans, &self.step);
-        }
-        self.uploader.flush().map_err(|error| blame(self.peers.as_ref(), error, batch.patience))
-    }
-
-    /// Only the layers are recorded. The few launches after them are queued while the layers run.
-    fn run(&mut self, graph: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let (Graph::Layers, Some(rows)) = (graph, self.step.bucket) else { return operations(self) };
-        match self.graphs.seen.get(&rows) {
-            Some(Some(recording)) => recording.replay(),
-            Some(None) => {
-                let recording = Recording::capture(self.context.clone(), || operations(self))?;
-                self.graphs.seen.entry(rows).or_default().insert(recording).replay()
-            }
-            None => {
-                self.graphs.seen.insert(rows, None);
-                operations(self)
-            }
-        }
+impl Operations for Cuda {
+    fn buffer(&mut self, rows: usize, width: usize, kind: BufferKind) -> Result<Buffer> {
+        Buffer::new(&self.context, rows, width, kind)
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
@@ -329,14 +271,15 @@ impl Backend for Cuda {
         self.products.multiply(self.step.rows, input, weight, out)
     }
 
-    fn rotate_and_store(
-        &mut self,
-        qkv: &mut Buffer,
-        norms: Option<&[Norm<Array<f32>>; 2]>,
-        pool: &mut KvPool,
-        layer: usize,
-    ) -> Result<()> {
-        self.attention().rotate_and_store(&self.step, qkv, norms, pool, layer)
+    fn scale(&mut self, buffer: &mut Buffer, factor: f32) -> Result<()> {
+        let (rows, stride) = (self.step.rows, buffer.stride);
+        let params = ScaleParams { values: buffer.floats(rows), stride: stride as u32, factor };
+        self.kernels.scale_rows.launch([rows, stride.div_ceil(8 * ROW_THREADS as usize)], params)
+    }
+
+    fn all_reduce(&mut self, buffer: &mut Buffer) -> Result<()> {
+        let mut values = Floats { start: buffer.floats(self.step.rows), count: self.step.rows * buffer.stride };
+        self.peers.as_mut().map_or(Ok(()), |peers| peers.all_reduce(&mut values))
     }
 
     fn keep_outputs(&mut self, buffers: [&mut Buffer; 2]) -> Result<()> {
@@ -350,14 +293,45 @@ impl Backend for Cuda {
         (self.step.rows, self.step.has_dropped_rows) = (kept, true);
         Ok(())
     }
+}
 
-    fn attend(&mut self, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) -> Result<()> {
-        self.attention().attend(&self.step, qkv, pool, layer, out)
+impl PagedAttention for Cuda {
+    type KvPool = KvPool;
+
+    fn kv_pool(&mut self, shape: AttentionShape) -> Result<KvPool> {
+        self.products.scratch.make_room(qkv_scratch_bytes(&self.limits, shape.heads()))?;
+        let pool = KvPool::new(&self.context, &shape, self.attention.len())?;
+        let (context, split_kv) = (&self.context, self.options.split_kv);
+        self.attention.push(Attention::new(context, &self.module, &mut self.uploader, shape, &self.limits, split_kv)?);
+        Ok(pool)
     }
 
-    fn all_reduce(&mut self, buffer: &mut Buffer) -> Result<()> {
-        let mut values = Floats { start: buffer.floats(self.step.rows), count: self.step.rows * buffer.stride };
-        self.peers.as_mut().map_or(Ok(()), |peers| peers.all_reduce(&mut values))
+    fn add_blocks(&mut self, slot: Slot, blocks: &[u32]) {
+        self.step.add_blocks(&mut self.uploader, slot, blocks);
+    }
+
+    fn rotate_and_store(
+        &mut self,
+        qkv: &mut Buffer,
+        norms: Option<&[Norm<Array<f32>>; 2]>,
+        pool: &mut KvPool,
+        layer: usize,
+    ) -> Result<()> {
+        self.attention[pool.index].rotate_and_store(&self.step, qkv, norms, pool, layer)
+    }
+
+    fn attend(&mut self, qkv: &Buffer, pool: &KvPool, layer: usize, out: &mut Buffer) -> Result<()> {
+        self.attention[pool.index].attend(&self.step, qkv, pool, layer, out)
+    }
+}
+
+impl Sampling for Cuda {
+    fn max_picks(&self) -> usize {
+        max_picks(&self.limits)
+    }
+
+    fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]) {
+        self.uploader.write(&self.step.tokens, slot.0 * self.step.sequence_tokens + first, tokens);
     }
 
     fn gather(&mut self, input: &Buffer, picks: Range<usize>, out: &mut Buffer) -> Result<()> {
@@ -369,27 +343,6 @@ impl Backend for Cuda {
             input,
             out.bytes(picks.len()),
         )
-    }
-
-    fn pool(&mut self, input: &Buffer, pooling: Pooling, out: &mut Buffer) -> Result<()> {
-        assert_eq!(input.stride, out.stride);
-        let (input, spans) = (input.floats(self.step.rows), self.step.span_count);
-        let pooling = match pooling {
-            Pooling::First => params::POOL_FIRST,
-            Pooling::Last => params::POOL_LAST,
-            Pooling::Mean => params::POOL_MEAN,
-            Pooling::Max => params::POOL_MAX,
-        };
-        self.step.rows = spans;
-        let params =
-            PoolParams { span_ends: self.step.span_ends.range(0, spans), input, out: out.target(spans, 0), pooling };
-        self.kernels.pool_rows.launch([spans, out.stride.div_ceil(8 * POOL_THREADS as usize)], params)
-    }
-
-    fn emit(&mut self, rows: &Buffer) -> Result<()> {
-        assert_eq!(rows.width, self.limits.emitted_width);
-        self.leaving = Leaving::Rows(rows.floats(self.step.span_count), self.step.span_count);
-        Ok(())
     }
 
     fn sample(&mut self, logits: &Buffer, picks: Range<usize>, masks: &Masks) -> Result<()> {
@@ -415,16 +368,77 @@ impl Backend for Cuda {
         };
         self.kernels.append_tokens.launch([count.div_ceil(ROW_THREADS as usize), 1], params)
     }
+}
+
+impl Pooler for Cuda {
+    fn pool(&mut self, input: &Buffer, pooling: Pooling, out: &mut Buffer) -> Result<()> {
+        assert_eq!(input.stride, out.stride);
+        let (input, spans) = (input.floats(self.step.rows), self.step.span_count);
+        let pooling = match pooling {
+            Pooling::First => params::POOL_FIRST,
+            Pooling::Last => params::POOL_LAST,
+            Pooling::Mean => params::POOL_MEAN,
+            Pooling::Max => params::POOL_MAX,
+        };
+        self.step.rows = spans;
+        let params =
+            PoolParams { span_ends: self.step.span_ends.range(0, spans), input, out: out.target(spans, 0), pooling };
+        self.kernels.pool_rows.launch([spans, out.stride.div_ceil(8 * POOL_THREADS as usize)], params)
+    }
+
+    fn emit(&mut self, rows: &Buffer) -> Result<()> {
+        assert_eq!(rows.width, self.limits.emitted_width);
+        self.output = StepOutput::Rows(rows.floats(self.step.span_count), self.step.span_count);
+        Ok(())
+    }
+
+    fn emitted(&self) -> &[f32] {
+        &self.download.rows
+    }
+}
+
+impl Stepping for Cuda {
+    fn open(&mut self, slot: Slot, tokens: &[u32], prompt_length: usize, rules: SamplingRules) {
+        self.step.open(&mut self.uploader, slot, tokens);
+        if let Some(sampler) = &mut self.sampler {
+            sampler.open(&mut self.uploader, slot, prompt_length, &rules);
+        }
+    }
+
+    fn begin(&mut self, batch: &Batch) -> Result<()> {
+        self.uploader.patience = batch.patience;
+        self.step.begin(&mut self.uploader, batch, self.graphs.bucket(batch));
+        for attention in &mut self.attention {
+            attention.plan(&mut self.uploader, &batch.spans, &self.step);
+        }
+        self.uploader.flush().map_err(|error| blame(self.peers.as_ref(), error, batch.patience))
+    }
+
+    /// Only the layers are recorded. The few launches after them are queued while the layers run.
+    fn run(&mut self, graph: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let (Graph::Layers, Some(rows)) = (graph, self.step.bucket) else { return operations(self) };
+        match self.graphs.seen.get(&rows) {
+            Some(Some(recording)) => recording.replay(),
+            Some(None) => {
+                let recording = Recording::capture(self.context.clone(), || operations(self))?;
+                self.graphs.seen.entry(rows).or_default().insert(recording).replay()
+            }
+            None => {
+                self.graphs.seen.insert(rows, None);
+                operations(self)
+            }
+        }
+    }
 
     fn finish(&mut self) -> Result<()> {
         let earlier = self.finished.replace((Instant::now(), self.uploader.patience));
         assert!(earlier.is_none(), "a step is collected before the next is finished");
         let count = self.step.pick_count;
-        let leaving = match &self.sampler {
-            Some(sampler) => Leaving::Choices(sampler.choices.range(0, count), count),
-            None => std::mem::take(&mut self.leaving),
+        let output = match &self.sampler {
+            Some(sampler) => StepOutput::Choices(sampler.choices.range(0, count), count),
+            None => std::mem::take(&mut self.output),
         };
-        self.download.start(leaving)
+        self.download.start(output)
     }
 
     /// A step that is overdue counts as run, so that `collect` can say why it is not.
@@ -434,7 +448,7 @@ impl Backend for Cuda {
         Ok(self.download.has_arrived()? || finished.elapsed() > patience)
     }
 
-    fn collect(&mut self) -> Result<&[Choice]> {
+    fn collect(&mut self) -> Result<&[ScoredToken]> {
         let (finished, patience) = self.finished.take().expect("a step was finished");
         let (peers, left) = (self.peers.as_ref(), patience.saturating_sub(finished.elapsed()));
         self.download.wait(left, || peers.map_or(Ok(()), Nccl::check_health)).map_err(|error| match peers {
@@ -443,9 +457,5 @@ impl Backend for Cuda {
             }
             _ => blame(peers, error, patience),
         })
-    }
-
-    fn emitted(&self) -> &[f32] {
-        &self.download.rows
     }
 }

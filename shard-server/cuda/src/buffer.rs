@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardfleet_backend::{Holds, Result};
+use shardfleet_backend::{BufferKind, Result};
 
 use crate::{
     ffi::{
@@ -15,19 +15,24 @@ use crate::{
 /// Activations `[rows, stride]`. How many rows are in use belongs to the step, since a replayed graph could not set it.
 pub struct Buffer {
     bytes: Array<u8>,
-    pub(crate) holds: Holds,
+    pub(crate) kind: BufferKind,
     pub(crate) width: usize,
     pub(crate) stride: usize,
 }
 
 impl Buffer {
-    pub(crate) fn new(context: &Arc<Context>, rows: usize, width: usize, holds: Holds) -> Result<Self> {
+    /// The bytes in a buffer of this shape.
+    pub(crate) fn size(rows: usize, width: usize, kind: BufferKind) -> usize {
+        rows * padded(width) * element_bytes(kind)
+    }
+
+    pub(crate) fn new(context: &Arc<Context>, rows: usize, width: usize, kind: BufferKind) -> Result<Self> {
         let stride = padded(width);
-        Ok(Self { bytes: Array::zeros(context, rows * stride * element_bytes(holds))?, holds, width, stride })
+        Ok(Self { bytes: Array::zeros(context, Self::size(rows, width, kind))?, kind, width, stride })
     }
 
     pub(crate) fn row_bytes(&self) -> usize {
-        self.stride * element_bytes(self.holds)
+        self.stride * element_bytes(self.kind)
     }
 
     /// The address of the first `rows` rows, which must exist.
@@ -40,23 +45,23 @@ impl Buffer {
     }
 
     pub(crate) fn floats(&self, rows: usize) -> Ptr<f32> {
-        assert_eq!(self.holds, Holds::Sums);
+        assert_eq!(self.kind, BufferKind::Sums);
         self.bytes(rows).cast()
     }
 
     pub(crate) fn halves(&self, rows: usize) -> Ptr<Half> {
-        assert_eq!(self.holds, Holds::Operands);
+        assert_eq!(self.kind, BufferKind::Operands);
         self.bytes(rows).cast()
     }
 
     /// The first `rows` rows, from column `first` on.
     pub(crate) fn target(&self, rows: usize, first: usize) -> Target {
-        let start = self.bytes(rows).add(first * element_bytes(self.holds));
-        let (floats, halves) = if self.holds == Holds::Sums { (start, Ptr::NULL) } else { (Ptr::NULL, start) };
+        let start = self.bytes(rows).add(first * element_bytes(self.kind));
+        let (floats, halves) = if self.kind == BufferKind::Sums { (start, Ptr::NULL) } else { (Ptr::NULL, start) };
         Target { floats: floats.cast(), halves: halves.cast(), stride: self.stride as u32 }
     }
 }
 
-fn element_bytes(holds: Holds) -> usize {
-    if holds == Holds::Sums { 4 } else { 2 }
+fn element_bytes(kind: BufferKind) -> usize {
+    if kind == BufferKind::Sums { 4 } else { 2 }
 }

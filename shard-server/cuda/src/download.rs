@@ -9,23 +9,23 @@ use crate::{
         driver::Context,
         memory::{Pinned, Ptr},
     },
-    params::{Choice, padded},
+    params::{ScoredToken, padded},
 };
 
 /// Where a result lies, and how many it counts.
 #[derive(Clone, Copy, Default)]
-pub enum Leaving {
+pub enum StepOutput {
     #[default]
     Nothing,
-    Choices(Ptr<Choice>, usize),
+    Choices(Ptr<ScoredToken>, usize),
     Rows(Ptr<f32>, usize),
 }
 
 pub struct Download {
     pinned: Pinned,
-    leaving: Leaving,
+    output: StepOutput,
     width: usize,
-    choices: Vec<backend::Choice>,
+    choices: Vec<backend::ScoredToken>,
     /// `[rows, width]`.
     pub rows: Vec<f32>,
 }
@@ -35,20 +35,20 @@ impl Download {
         let (width, floats) = (limits.emitted_width, limits.sequences * padded(limits.emitted_width));
         let choices = if width == 0 { limits.step_tokens } else { 0 };
         Ok(Self {
-            pinned: Pinned::new(context, choices * size_of::<Choice>() + floats * size_of::<f32>())?,
-            leaving: Leaving::Nothing,
+            pinned: Pinned::new(context, choices * size_of::<ScoredToken>() + floats * size_of::<f32>())?,
+            output: StepOutput::Nothing,
             width,
             choices: Vec::with_capacity(choices),
             rows: Vec::with_capacity(floats),
         })
     }
 
-    pub fn start(&mut self, leaving: Leaving) -> Result<()> {
-        self.leaving = leaving;
-        match leaving {
-            Leaving::Nothing => self.pinned.fetch(Ptr::<u8>::NULL, 0),
-            Leaving::Choices(start, count) => self.pinned.fetch(start, count),
-            Leaving::Rows(start, count) => self.pinned.fetch(start, count * padded(self.width)),
+    pub fn start(&mut self, output: StepOutput) -> Result<()> {
+        self.output = output;
+        match output {
+            StepOutput::Nothing => self.pinned.fetch(Ptr::<u8>::NULL, 0),
+            StepOutput::Choices(start, count) => self.pinned.fetch(start, count),
+            StepOutput::Rows(start, count) => self.pinned.fetch(start, count * padded(self.width)),
         }
     }
 
@@ -56,17 +56,17 @@ impl Download {
         self.pinned.is_ready()
     }
 
-    pub fn wait(&mut self, patience: Duration, watch: impl FnMut() -> Result<()>) -> Result<&[backend::Choice]> {
+    pub fn wait(&mut self, patience: Duration, watch: impl FnMut() -> Result<()>) -> Result<&[backend::ScoredToken]> {
         let bytes = &*self.pinned.contents(patience, watch)?;
         self.choices.clear();
         self.rows.clear();
-        match self.leaving {
-            Leaving::Nothing => {}
-            Leaving::Choices(_, count) => {
+        match self.output {
+            StepOutput::Nothing => {}
+            StepOutput::Choices(_, count) => {
                 self.choices
-                    .extend(bytemuck::cast_slice(&bytes[..count * size_of::<Choice>()]).iter().map(host_choice));
+                    .extend(bytemuck::cast_slice(&bytes[..count * size_of::<ScoredToken>()]).iter().map(host_choice));
             }
-            Leaving::Rows(_, count) => {
+            StepOutput::Rows(_, count) => {
                 let rows = bytemuck::cast_slice::<u8, f32>(bytes).chunks(padded(self.width)).take(count);
                 rows.for_each(|row| self.rows.extend_from_slice(&row[..self.width]));
             }
@@ -75,9 +75,9 @@ impl Download {
     }
 }
 
-fn host_choice(choice: &Choice) -> backend::Choice {
+fn host_choice(choice: &ScoredToken) -> backend::ScoredToken {
     let (token, logprob, alternative_count) = (choice.token, choice.logprob, choice.alternative_count as usize);
-    let mut own = backend::Choice { token, logprob, alternative_count, ..backend::Choice::default() };
+    let mut own = backend::ScoredToken { token, logprob, alternative_count, ..backend::ScoredToken::default() };
     for (index, alternative) in own.alternatives[..alternative_count].iter_mut().enumerate() {
         *alternative = (choice.alternative_tokens[index], choice.alternative_logprobs[index]);
     }

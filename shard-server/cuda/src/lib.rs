@@ -11,6 +11,7 @@ mod compiler;
 pub mod devices;
 mod download;
 mod ffi;
+mod footprint;
 mod graphs;
 pub mod libraries;
 mod matrix;
@@ -27,6 +28,7 @@ mod upload;
 pub use attention::check_heads;
 pub use backend::Cuda;
 pub use ffi::nccl::invitation;
+pub use footprint::CudaFootprint;
 use shardfleet_backend::{Error, Precision, Result};
 
 use crate::devices::Gpu;

@@ -20,7 +20,7 @@ const PACKERS: usize = 16;
 
 /// What becomes of a product's sums, after the bias.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Then {
+pub enum Epilogue {
     Activate(Activation),
     /// The first half of the outputs gates the second.
     Gate,
@@ -39,7 +39,7 @@ pub struct Matrix {
     pub(crate) order: Option<Array<u32>>,
     /// Empty, and so null, where there is none.
     pub(crate) bias: Array<f32>,
-    pub(crate) then: Then,
+    pub(crate) epilogue: Epilogue,
 }
 
 impl Matrix {
@@ -49,7 +49,7 @@ impl Matrix {
         uploader: &mut Uploader,
         precision: Precision,
         parts: &[HostLinear<'_>],
-        then: Then,
+        epilogue: Epilogue,
     ) -> Result<Self> {
         let layout_of = |part: &HostLinear<'_>| match part.weight {
             HostWeight::Dense(_) => None,
@@ -97,7 +97,16 @@ impl Matrix {
             uploader.flush()?;
         }
         let input_stride = order.as_ref().map_or(inputs, Array::len);
-        Ok(Self { bytes, format: layout.as_ref().map(Format::of), outputs, columns, input_stride, order, bias, then })
+        Ok(Self {
+            bytes,
+            format: layout.as_ref().map(Format::of),
+            outputs,
+            columns,
+            input_stride,
+            order,
+            bias,
+            epilogue,
+        })
     }
 
     pub(crate) fn weights(&self) -> Weights {

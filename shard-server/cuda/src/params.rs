@@ -2,12 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+pub use crate::ffi::memory::Half;
 use crate::ffi::memory::Ptr;
-
-/// The bits of a bfloat16 or a float16, whichever the kernels were compiled for.
-#[repr(transparent)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Half(pub u16);
 
 include!(concat!(env!("OUT_DIR"), "/params.rs"));
 

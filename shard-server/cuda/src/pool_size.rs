@@ -20,7 +20,7 @@ pub struct Memory {
 
 /// A pool, in blocks.
 #[derive(Clone, Copy)]
-pub struct Wanted {
+pub struct PoolRequest {
     pub planned: usize,
     /// Enough for the longest sequence.
     pub least: usize,
@@ -29,8 +29,8 @@ pub struct Wanted {
 }
 
 /// `fraction` is absent where the user gave the size of the pool, which is then met or refused.
-pub fn blocks(memory: Memory, wanted: Wanted, fraction: Option<f64>) -> Result<usize> {
-    let Wanted { planned, least, block_bytes } = wanted;
+pub fn blocks(memory: Memory, wanted: PoolRequest, fraction: Option<f64>) -> Result<usize> {
+    let PoolRequest { planned, least, block_bytes } = wanted;
     let in_free = memory.free.saturating_sub(STILL_TO_COME_BYTES) / block_bytes;
     let refuse = |blocks: usize, fix: &str| {
         let (tokens, [free, total, ours]) =
@@ -70,7 +70,8 @@ mod tests {
 
     fn sized(free: usize, planned: usize, fraction: Option<f64>) -> std::result::Result<usize, String> {
         let memory = Memory { total: 16_000 * MIB, free: free * MIB, ours: 2000 * MIB };
-        blocks(memory, Wanted { planned, least: 100, block_bytes: MIB }, fraction).map_err(|error| error.to_string())
+        blocks(memory, PoolRequest { planned, least: 100, block_bytes: MIB }, fraction)
+            .map_err(|error| error.to_string())
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::{
         driver::{Context, Kernel, Module},
         memory::{Array, Ptr},
     },
-    matrix::{Matrix, Then},
+    matrix::{Epilogue, Matrix},
     packing::{Format, PANEL},
     params::{
         self, ActivateParams, CHUNK_COLUMNS, EmbedParams, GateParams, Half, ROW_THREADS, ReorderParams,
@@ -27,7 +27,12 @@ const THIN_ROWS: [usize; 3] = [8, 16, 32];
 /// Unpacking moves nine times the bytes of 4-bit weights, so it should pay only after a few passes of a thin kernel.
 const MOST_THIN_ROWS: usize = 96;
 /// Large enough that each slab's product fills a GPU.
-const SLAB_BYTES: usize = 128 << 20;
+pub const SLAB_BYTES: usize = 128 << 20;
+
+/// For `rows` of a gated product, before its gate.
+pub fn gate_scratch_bytes(rows: usize, outputs: usize) -> usize {
+    rows * outputs * size_of::<Half>()
+}
 
 /// The kernels that read one format of quantised weights.
 struct Readers {
@@ -51,9 +56,9 @@ impl Readers {
     }
 
     fn thin(&self, rows: usize, input: Ptr<Half>, matrix: &Matrix, out: &Buffer) -> Result<()> {
-        let (first_up, activation) = match matrix.then {
-            Then::Activate(activation) => (0, activation),
-            Then::Gate => (matrix.outputs / 2, Activation::Identity),
+        let (first_up, activation) = match matrix.epilogue {
+            Epilogue::Activate(activation) => (0, activation),
+            Epilogue::Gate => (matrix.outputs / 2, Activation::Identity),
         };
         let outputs = (matrix.outputs - first_up).min(out.stride);
         let blocks = outputs.div_ceil(if first_up > 0 { PANEL } else { 2 * PANEL });
@@ -114,8 +119,8 @@ impl Products {
 
     /// Compiles the kernels and sets aside the memory that products with `matrix` need.
     pub fn prepare(&mut self, matrix: &Matrix) -> Result<()> {
-        if matrix.then == Then::Gate {
-            self.scratch.make_room(self.step_tokens * matrix.outputs * size_of::<Half>())?;
+        if matrix.epilogue == Epilogue::Gate {
+            self.scratch.make_room(gate_scratch_bytes(self.step_tokens, matrix.outputs))?;
         }
         if matrix.order.is_some() {
             self.reordered.make_room(self.step_tokens * matrix.input_stride)?;
@@ -141,7 +146,7 @@ impl Products {
         if let Some(format) = matrix.format.filter(|_| rows <= MOST_THIN_ROWS) {
             return self.readers[&format].thin(rows, input, matrix, out);
         }
-        let Then::Activate(activation) = matrix.then else {
+        let Epilogue::Activate(activation) = matrix.epilogue else {
             let gate_up = self.gate_up(rows, matrix);
             let stride = matrix.outputs as u32;
             let target = |first| Target { floats: Ptr::NULL, halves: gate_up.add(first), stride };
@@ -185,9 +190,13 @@ impl Products {
         target: impl Fn(usize) -> Target,
     ) -> Result<()> {
         let inputs = matrix.input_stride;
+        let multiply = |weight, first, outputs| {
+            let Target { floats, halves, stride } = target(first);
+            let (out, out_stride) = ((floats, halves), stride as usize);
+            self.cublas.multiply(Product { input, weight, out, out_stride, rows, inputs, outputs })
+        };
         let Some(unpack) = matrix.format.map(|format| &self.readers[&format].unpack) else {
-            let weight = matrix.dense();
-            return self.cublas.multiply(Product { input, weight, out: target(0), rows, inputs, outputs });
+            return multiply(matrix.dense(), 0, outputs);
         };
         let chunks_a_block = (ROW_THREADS / 32 * CHUNK_COLUMNS) as usize;
         for first in (0..outputs).step_by(slab_outputs(matrix)) {
@@ -196,13 +205,13 @@ impl Products {
             let (first_output, stride) = (first as u32, inputs as u32);
             let params = UnpackParams { weights: matrix.weights(), out: weight, first_output, stride };
             unpack.launch([outputs.div_ceil(PANEL), matrix.columns.div_ceil(chunks_a_block)], params)?;
-            self.cublas.multiply(Product { input, weight, out: target(first), rows, inputs, outputs })?;
+            multiply(weight, first, outputs)?;
         }
         Ok(())
     }
 
     fn gate_up(&self, rows: usize, matrix: &Matrix) -> Ptr<Half> {
-        self.scratch.range(0, rows * matrix.outputs * size_of::<Half>()).cast()
+        self.scratch.range(0, gate_scratch_bytes(rows, matrix.outputs)).cast()
     }
 
     /// Finishes the wide, gated product that waits in the scratch memory.

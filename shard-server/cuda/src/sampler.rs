@@ -10,8 +10,8 @@ use crate::{
         memory::{Array, Ptr},
     },
     params::{
-        Choice, LOGPROBS_NONE, LOGPROBS_PROCESSED, LOGPROBS_RAW, NONE, Rules, SAMPLE_SHARED_BYTES, SAMPLE_THREADS,
-        SampleParams,
+        LOGPROBS_NONE, LOGPROBS_PROCESSED, LOGPROBS_RAW, NONE, Rules, SAMPLE_SHARED_BYTES, SAMPLE_THREADS,
+        SampleParams, ScoredToken,
     },
     step::Step,
     upload::Uploader,
@@ -41,12 +41,20 @@ pub struct Sampler {
     joined: Array<f32>,
     processed: Array<f32>,
     counts: Array<u32>,
-    pub choices: Array<Choice>,
+    pub choices: Array<ScoredToken>,
     /// Room in which to make a row of any of these tables.
     words: Vec<u32>,
 }
 
 impl Sampler {
+    /// The words in its large tables: `biases`, `masks`, `joined`, `processed` and `counts`.
+    pub fn table_lens(limits: &Limits, max_picks: usize) -> [usize; 5] {
+        let vocab = limits.vocab_size();
+        let workspace = max_picks.min(MOST_BLOCKS) * vocab;
+        let joined = if limits.ranks() > 1 { workspace } else { 0 };
+        [limits.sequences * vocab, max_picks * vocab.div_ceil(32), joined, workspace, workspace]
+    }
+
     pub fn new(
         context: &Arc<Context>,
         module: &Module,
@@ -54,19 +62,20 @@ impl Sampler {
         limits: &Limits,
         max_picks: usize,
     ) -> Result<Self> {
-        let (ranks, vocab) = (limits.vocab.len(), limits.vocab.last().map_or(0, |part| part.end));
-        let (mask_words, workspace) = (vocab.div_ceil(32), max_picks.min(MOST_BLOCKS) * vocab);
+        let (ranks, vocab) = (limits.ranks(), limits.vocab_size());
+        let (mask_words, [biases, masks, joined, processed, counts]) =
+            (vocab.div_ceil(32), Self::table_lens(limits, max_picks));
         let this = Self {
             kernel: module.kernel("sample", SAMPLE_THREADS, SAMPLE_SHARED_BYTES)?,
             rank_starts: Array::unset(context, ranks + 1)?,
             rules: Array::unset(context, limits.sequences)?,
-            biases: Array::unset(context, limits.sequences * vocab)?,
+            biases: Array::unset(context, biases)?,
             end_tokens: Array::unset(context, limits.sequences * mask_words)?,
             mask_of: Array::unset(context, max_picks)?,
-            masks: Array::unset(context, max_picks * mask_words)?,
-            joined: Array::unset(context, if ranks > 1 { workspace } else { 0 })?,
-            processed: Array::unset(context, workspace)?,
-            counts: Array::zeros(context, workspace)?,
+            masks: Array::unset(context, masks)?,
+            joined: Array::unset(context, joined)?,
+            processed: Array::unset(context, processed)?,
+            counts: Array::zeros(context, counts)?,
             choices: Array::zeros(context, limits.step_tokens)?,
             words: Vec::with_capacity(vocab.max(max_picks)),
             ranks,

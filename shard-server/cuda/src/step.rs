@@ -42,18 +42,24 @@ pub struct Step {
 }
 
 impl Step {
+    /// The words in its two large tables: of tokens, and of pages.
+    pub fn table_lens(limits: &Limits) -> [usize; 2] {
+        [limits.sequence_tokens, limits.sequence_tokens.div_ceil(BLOCK_SIZE)].map(|len| limits.sequences * len)
+    }
+
     pub fn new(context: &Arc<Context>, limits: &Limits) -> Result<Self> {
         let Limits { sequences, sequence_tokens, step_tokens, .. } = *limits;
+        let [tokens, page_tables] = Self::table_lens(limits);
         let sequence_pages = sequence_tokens.div_ceil(BLOCK_SIZE);
         Ok(Self {
-            tokens: Array::unset(context, sequences * sequence_tokens)?,
+            tokens: Array::unset(context, tokens)?,
             sequence_tokens,
-            page_tables: Array::unset(context, sequences * sequence_pages)?,
+            page_tables: Array::unset(context, page_tables)?,
             sequence_pages,
             page_counts: vec![0; sequences],
             row_table: Array::unset(context, step_tokens)?,
             kept_rows: Array::unset(context, step_tokens)?,
-            span_ends: Array::unset(context, if limits.emitted_width > 0 { sequences } else { 0 })?,
+            span_ends: Array::unset(context, if limits.samples() { 0 } else { sequences })?,
             picks: Array::unset(context, step_tokens)?,
             pick_rows: Array::unset(context, step_tokens)?,
             words: Vec::with_capacity(3 * step_tokens),

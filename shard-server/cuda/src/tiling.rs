@@ -29,7 +29,7 @@ pub struct Tiler {
 }
 
 /// The most entries that each list can have.
-pub struct Room {
+pub struct TileCapacity {
     pub prefill: usize,
     pub decode: usize,
     pub splits: usize,
@@ -52,9 +52,9 @@ impl Tiler {
     }
 
     /// A split row has more than a share of keys, so it has fewer than two tiles for each share.
-    pub fn room(&self, spans: usize, rows: usize) -> Room {
+    pub fn room(&self, spans: usize, rows: usize) -> TileCapacity {
         let (prefill, decode) = (spans + rows / self.tokens, spans + self.shares);
-        Room { prefill, decode, splits: spans.min(self.shares), partials: 2 * self.shares }
+        TileCapacity { prefill, decode, splits: spans.min(self.shares), partials: 2 * self.shares }
     }
 
     /// Tiles `spans`, whose rows follow one another.

@@ -8,10 +8,9 @@ use llguidance::{
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
 use serde_json::{Value, json};
-use shardfleet_proto::shard::{Grammar, grammar::Kind};
 use shardfleet_tokenizer::Tokenizer;
 
-use crate::{Error, brief};
+use crate::{Error, Grammar, brief};
 
 const MAX_SOURCE_BYTES: usize = 512 << 10;
 
@@ -36,18 +35,17 @@ impl Compiler {
     }
 
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher, Error> {
-        let kind = grammar.kind.as_ref().ok_or_else(|| Error::Invalid("it is empty".into()))?;
-        let (Kind::JsonSchema(source) | Kind::Regex(source) | Kind::Lark(source)) = kind;
+        let (Grammar::JsonSchema(source) | Grammar::Regex(source) | Grammar::Lark(source)) = grammar;
         if source.len() > MAX_SOURCE_BYTES {
             return Err(Error::Invalid(format!(
                 "it has {} bytes, but at most {MAX_SOURCE_BYTES} are allowed",
                 source.len()
             )));
         }
-        let grammar = match kind {
-            Kind::JsonSchema(_) => TopLevelGrammar::from_json_schema(schema(source)?),
-            Kind::Regex(_) => TopLevelGrammar::from_regex(source),
-            Kind::Lark(_) => TopLevelGrammar::from_lark(source.clone()),
+        let grammar = match grammar {
+            Grammar::JsonSchema(_) => TopLevelGrammar::from_json_schema(schema(source)?),
+            Grammar::Regex(_) => TopLevelGrammar::from_regex(source),
+            Grammar::Lark(_) => TopLevelGrammar::from_lark(source.clone()),
         };
         let mut matcher = Matcher::new(self.0.create_parser(grammar));
         // A grammar that allows nothing, or is too costly from its first token, is refused now and not mid-stream.

@@ -15,7 +15,6 @@ use std::{
 
 use lru::LruCache;
 pub use matcher::Matcher;
-use shardfleet_proto::shard::Grammar;
 use tokio::{
     sync::{Semaphore, oneshot},
     time::timeout,
@@ -31,6 +30,17 @@ const WAIT_TIME: Duration = Duration::from_secs(30);
 const COMPILE_TIME: Duration = Duration::from_secs(5);
 /// The compiler recurses over the grammar. Only the pages that it touches cost memory.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
+
+/// The texts that a sequence may generate.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Grammar {
+    /// A JSON schema, as JSON.
+    JsonSchema(String),
+    /// A regular expression that the whole text matches.
+    Regex(String),
+    /// A grammar in llguidance's dialect of Lark.
+    Lark(String),
+}
 
 /// Each message completes a sentence that starts with the name of a request's field.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -2,8 +2,7 @@
 
 use rand::{SeedableRng, rngs::StdRng, seq::IteratorRandom};
 use serde_json::{Map, Value, json};
-use shardfleet_grammar::{Error, Grammars, Matcher};
-use shardfleet_proto::shard::{Grammar, grammar::Kind};
+use shardfleet_grammar::{Error, Grammar, Grammars, Matcher};
 use tempfile::TempDir;
 
 const END: u32 = 0;
@@ -25,10 +24,6 @@ fn grammars() -> (Grammars, TempDir) {
         "model": {"type": "BPE", "vocab": vocab, "merges": []}});
     std::fs::write(dir.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
     (Grammars::new(dir.path().into(), LOGITS), dir)
-}
-
-fn grammar(kind: Kind) -> Grammar {
-    Grammar { kind: Some(kind) }
 }
 
 fn allowed(matcher: &mut Matcher) -> Vec<u32> {
@@ -63,12 +58,12 @@ fn every_walk_ends_in_a_text_of_its_grammar() {
     let schema = json!({"type": "object", "required": ["a", "b"], "additionalProperties": false,
         "properties": {"a": {"type": "integer", "minimum": 3, "maximum": 40}, "b": {"type": "boolean"}}});
     for _ in 0..20 {
-        let text = walk(&grammars, &grammar(Kind::JsonSchema(schema.to_string())), &mut rng);
+        let text = walk(&grammars, &Grammar::JsonSchema(schema.to_string()), &mut rng);
         let value: Value = serde_json::from_str(&text).unwrap();
         assert!((3..=40).contains(&value["a"].as_i64().unwrap()) && value["b"].is_boolean(), "{text}");
-        let text = walk(&grammars, &grammar(Kind::Regex("(ab){1,2}/".into())), &mut rng);
+        let text = walk(&grammars, &Grammar::Regex("(ab){1,2}/".into()), &mut rng);
         assert!(text == "ab/" || text == "abab/", "{text}");
-        let text = walk(&grammars, &grammar(Kind::Lark(r#"start: "(" start ")" | "x""#.into())), &mut rng);
+        let text = walk(&grammars, &Grammar::Lark(r#"start: "(" start ")" | "x""#.into()), &mut rng);
         assert_eq!(text, format!("{}x{}", "(".repeat(text.len() / 2), ")".repeat(text.len() / 2)));
     }
 }
@@ -77,7 +72,7 @@ fn every_walk_ends_in_a_text_of_its_grammar() {
 fn blanks_in_json_cannot_go_on_for_ever() {
     let (grammars, _dir) = grammars();
     let id = |word: &str| words().iter().position(|other| other == word).unwrap() as u32;
-    let mut matcher = grammars.matcher(&grammar(Kind::JsonSchema(r#"{"type":"object"}"#.into())), &[END]).unwrap();
+    let mut matcher = grammars.matcher(&Grammar::JsonSchema(r#"{"type":"object"}"#.into()), &[END]).unwrap();
     matcher.advance(id("{")).unwrap();
     let blanks = std::iter::from_fn(|| {
         let choices = allowed(&mut matcher);
@@ -87,24 +82,36 @@ fn blanks_in_json_cannot_go_on_for_ever() {
     assert_eq!(blanks.take(200).count(), 33);
 }
 
-#[tokio::test]
-async fn bad_and_hostile_grammars_are_refused_by_cause() {
+/// Each runs into a limit on size, depth or work. `matcher` has no deadline, so the speed of the machine plays no part.
+#[test]
+fn bad_and_hostile_grammars_are_refused_by_cause() {
     let (grammars, _dir) = grammars();
     let nested = r#"{"items":"#.repeat(200) + "{}" + &"}".repeat(200);
     let chain: String = (0..9000).map(|index| format!("A{index}: \"a\" A{}\n", index + 1)).collect();
-    for (kind, cause) in [
-        (Kind::JsonSchema(nested), "recursion limit"),
-        (Kind::JsonSchema(r##"{"$ref":"#"}"##.into()), ""),
-        (Kind::JsonSchema(r#"{"$ref":"other.json"}"#.into()), "other.json"),
-        (Kind::JsonSchema(r#"{"type":"array","uniqueItems":true}"#.into()), "uniqueItems"),
-        (Kind::JsonSchema("[]".into()), "must be a JSON object"),
-        (Kind::Regex("(".into()), "unclosed group"),
-        (Kind::Regex("a".repeat(600_000)), "at most 524288"),
-        (Kind::Lark(format!("start: {}\"a\"{}", "(".repeat(100_000), ")".repeat(100_000))), ""),
-        (Kind::Lark(format!("start: A0\n{chain}")), ""),
+    for (grammar, cause) in [
+        (Grammar::JsonSchema(nested), "recursion limit"),
+        (Grammar::JsonSchema(r##"{"$ref":"#"}"##.into()), "NoExtensionBias"),
+        (Grammar::JsonSchema(r#"{"$ref":"other.json"}"#.into()), "other.json"),
+        (Grammar::JsonSchema(r#"{"type":"array","uniqueItems":true}"#.into()), "uniqueItems"),
+        (Grammar::JsonSchema("[]".into()), "must be a JSON object"),
+        (Grammar::Regex("(".into()), "unclosed group"),
+        (Grammar::Regex("a".repeat(600_000)), "at most 524288"),
+        (Grammar::Lark(format!("start: {}\"a\"{}", "(".repeat(100_000), ")".repeat(100_000))), "too deeply nested"),
+        (Grammar::Lark(format!("start: A0\n{chain}")), "unknown name: \"A9000\""),
     ] {
-        let error = grammars.prepare(grammar(kind)).await.unwrap_err();
+        let error = grammars.matcher(&grammar, &[END]).err().expect("it is refused");
         assert!(matches!(&error, Error::Invalid(message) if message.contains(cause)), "{error}");
     }
-    grammars.prepare(grammar(Kind::Regex("[ab]*a[ab]{30}".into()))).await.unwrap();
+    // Its automaton has 2^30 states, of which only those that a text reaches may be built.
+    let mut matcher = grammars.matcher(&Grammar::Regex("[ab]*a[ab]{30}".into()), &[END]).unwrap();
+    assert_eq!(allowed(&mut matcher).len(), ["a", "b", "ab"].len());
+}
+
+/// The paused clock stands still while the compiler runs, so no deadline can pass.
+#[tokio::test(start_paused = true)]
+async fn preparing_gives_the_compiler_s_verdict() {
+    let (grammars, _dir) = grammars();
+    grammars.prepare(Grammar::Regex("a+".into())).await.unwrap();
+    let error = grammars.prepare(Grammar::Regex("(".into())).await.unwrap_err();
+    assert!(matches!(&error, Error::Invalid(message) if message.contains("unclosed group")), "{error}");
 }

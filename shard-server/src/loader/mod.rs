@@ -1,14 +1,18 @@
 //! Finds a rank's part of each weight in the checkpoint, and hands it to a back end. It knows no model's graph.
 
+mod builder;
 mod dense;
 mod packed;
 
 use std::{cell::RefCell, collections::HashSet, ops::Range};
 
-use shardfleet_backend::{Activation, Backend, HostLinear, HostWeight, Layout, Norm, Precision, Quantized, Rounded};
-use shardfleet_checkpoint::{DType, Mlp, Packing, Quantize, Weights};
+use shardfleet_backend::{
+    Activation, HostLinear, HostWeight, Layout, LoadWeights, Norm, Precision, Quantized, Rounded,
+};
+use shardfleet_checkpoint::{DType, Packing, Quantize, Weights};
 
 use crate::{Assignment, Failure};
+pub use builder::{Builder, CheckpointBuilder, Role, Rows, WeightSlice};
 use dense::Dense;
 use packed::Packed;
 
@@ -53,12 +57,12 @@ enum Weight {
 }
 
 impl Loader {
-    pub fn open(assignment: &Assignment, prefix: &'static str) -> Result<Self, Failure> {
+    pub fn open(assignment: &Assignment) -> Result<Self, Failure> {
         Ok(Self {
             weights: Weights::open(&assignment.dir)?,
             load_as: precision(assignment.dtype),
             packing: assignment.config.packing(),
-            prefix,
+            prefix: assignment.config.names.prefix,
             wanted: RefCell::default(),
         })
     }
@@ -84,20 +88,9 @@ impl Loader {
         self.find(module, "weight").is_some() || packed::is_packed(self, module)
     }
 
-    /// Some outputs of a module, from every input: the rank makes its own part of the result.
-    pub fn outputs(&self, module: &Module, outputs: Range<usize>) -> Result<Part, Failure> {
-        self.part(module, outputs, 0..module.inputs)
-    }
-
-    /// Every output of a module, from some inputs: the ranks' results must then be summed.
-    pub fn inputs(&self, module: &Module, inputs: Range<usize>) -> Result<Part, Failure> {
-        self.part(module, 0..module.outputs, inputs)
-    }
-
     fn part(&self, module: &Module, outputs: Range<usize>, inputs: Range<usize>) -> Result<Part, Failure> {
         let name = &module.name;
-        // In a sum over ranks, the one with the first input adds the bias.
-        let bias = (module.bias && inputs.start == 0).then(|| self.row(name, "bias", module.outputs)).transpose()?;
+        let bias = module.bias.then(|| self.row(name, "bias", module.outputs)).transpose()?;
         let bias = bias.map(|bias| bias.keep(0..1, outputs.clone()));
         // A quantised checkpoint may leave any module dense.
         let is_dense = self.find(name, "weight").is_some() && !packed::is_packed(self, name);
@@ -128,7 +121,7 @@ impl Loader {
     }
 
     /// An RMS norm, or if it is `centred`, a layer norm with its bias.
-    pub fn norm<B: Backend>(
+    pub fn norm<B: LoadWeights>(
         &self,
         backend: &mut B,
         module: &str,
@@ -158,7 +151,7 @@ impl Loader {
 }
 
 /// Loads parts that share an input as one matrix. Dense ones are rounded to `quantize`.
-pub fn matrix<B: Backend>(
+fn matrix<B: LoadWeights>(
     backend: &mut B,
     mut parts: Vec<Part>,
     quantize: Option<Quantize>,
@@ -173,12 +166,12 @@ pub fn matrix<B: Backend>(
 }
 
 /// Loads a matrix that has a row for each token. An output layer would lose most from rounded inputs, and gain least.
-pub fn table<B: Backend>(backend: &mut B, part: Part, quantize: Option<Quantize>) -> Result<B::Matrix, Failure> {
+fn table<B: LoadWeights>(backend: &mut B, part: Part, quantize: Option<Quantize>) -> Result<B::Matrix, Failure> {
     with_linears(&[part], quantize, false, |linears| backend.matrix(linears, Activation::Identity))
 }
 
 /// Loads a gate and the matrix that it gates.
-pub fn gated_matrix<B: Backend>(
+fn gated_matrix<B: LoadWeights>(
     backend: &mut B,
     gate_and_up: &[Part],
     quantize: Option<Quantize>,
@@ -251,16 +244,6 @@ impl Part {
             weight: Weight::Dense(Dense::joined(&weights, outputs)),
             bias: biases.map(|biases| Dense::joined(&biases, 1)),
         })
-    }
-}
-
-/// What follows an MLP's first matrix, unless that is gated.
-pub fn activation(mlp: Mlp) -> Option<Activation> {
-    match mlp {
-        Mlp::GatedSilu => None,
-        Mlp::Gelu => Some(Activation::Gelu),
-        Mlp::GeluTanh => Some(Activation::GeluTanh),
-        Mlp::Relu => Some(Activation::Relu),
     }
 }
 

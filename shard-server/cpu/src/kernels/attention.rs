@@ -59,6 +59,11 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// The floats that it takes beyond a little for each thread.
+    pub fn shared_len(threads: usize, positions: usize) -> usize {
+        threads * positions * SHARED_LEN
+    }
+
     pub fn new(arena: &mut Arena, threads: usize, sequences: usize, positions: usize) -> Result<Self> {
         let mut scratch = || {
             Ok(Mutex::new(Scratch {
@@ -72,7 +77,7 @@ impl Attention {
         Ok(Self {
             scratch,
             starts: Vec::with_capacity(sequences),
-            shared: arena.resident_zeros(threads * positions * SHARED_LEN)?,
+            shared: arena.resident_zeros(Self::shared_len(threads, positions))?,
         })
     }
 
@@ -213,9 +218,10 @@ impl Band<'_> {
 
     #[inline(always)]
     fn load<'q>(&self, qkv: &Buffer, queries: &'q mut [Query]) -> &'q [Query] {
-        let head_dim = self.head.kv.layout.shape.head_dim;
+        let shape = &self.head.kv.layout.shape;
+        let (head_dim, scale) = (shape.head_dim, shape.base_two_scale());
         for (query, (row, head)) in queries.iter_mut().zip(self.places()) {
-            query.set(&qkv.row(row)[head * head_dim..][..head_dim], self.visible(row));
+            query.set(&qkv.row(row)[head * head_dim..][..head_dim], scale, self.visible(row));
         }
         &queries[..self.queries.len()]
     }

@@ -2,18 +2,17 @@
 
 use std::ops::Range;
 
-use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, Norm, Result, Span};
+use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, HeadShape, Norm, Result, Span};
 
 use super::{
     norm::normalise,
-    peak::Arithmetic,
+    peak::{Arithmetic, Work},
     pool::{Disjoint, Pool},
     simd::{Isa, Simd, vectorised},
 };
 use crate::{
     buffer::{Buffer, padded},
     memory::{Arena, Region},
-    profile::Work,
 };
 
 pub const MAX_HEAD_DIM: usize = 256;
@@ -23,7 +22,7 @@ const NEIGHBOURS: usize = 16;
 
 /// Where the token of one row of the batch lives.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct KvPosition {
     pub position: usize,
     pub block: u32,
 }
@@ -43,10 +42,15 @@ pub(super) struct Layout {
     pub dim: usize,
 }
 
+#[inline(always)]
+fn page_len(dim: usize) -> usize {
+    2 * BLOCK_SIZE * dim
+}
+
 impl Layout {
     #[inline(always)]
     pub fn page_len(&self) -> usize {
-        2 * BLOCK_SIZE * self.dim
+        page_len(self.dim)
     }
 
     /// Where a page starts.
@@ -61,6 +65,16 @@ impl Layout {
 }
 
 impl KvPool {
+    /// Of one layer.
+    pub fn bytes_per_token(heads: HeadShape) -> usize {
+        heads.kv_heads * page_len(padded(heads.head_dim)) * size_of::<u16>() / BLOCK_SIZE
+    }
+
+    /// The sines and cosines of `positions`, where so many columns of a head turn.
+    pub fn rotations_len(positions: usize, turned: usize) -> usize {
+        positions * turned
+    }
+
     pub fn new(arena: &mut Arena, pool: &mut Pool, shape: AttentionShape, positions: usize) -> Result<Self> {
         let head_dim = shape.head_dim;
         if head_dim > MAX_HEAD_DIM {
@@ -69,7 +83,7 @@ impl KvPool {
         let (frequencies, scale) = (&shape.rotation.inverse_frequencies, shape.rotation.scale);
         let turned = 2 * frequencies.len();
         assert!(turned <= head_dim && shape.windows.len() == shape.layers);
-        let mut rotations = arena.zeros(positions * turned)?;
+        let mut rotations = arena.zeros(Self::rotations_len(positions, turned))?;
         let table = Disjoint::new(&mut rotations);
         pool.run_rows(positions, |positions| {
             for position in positions {
@@ -115,7 +129,7 @@ impl KvPool {
         (isa, pool): (Isa, &mut Pool),
         qkv: &mut Buffer,
         norms: Option<&[Norm<Region<f32>>; 2]>,
-        places: &[Place],
+        places: &[KvPosition],
         layer: usize,
     ) {
         let Self { pages, layout, rotations } = self;
@@ -129,7 +143,7 @@ impl KvPool {
             vectorised!(isa, |simd| {
                 let mut halves = Halves { floats: [0.0; MAX_HEAD_DIM], bits: [0; MAX_HEAD_DIM] };
                 for row in rows {
-                    let Place { position, block } = places[row];
+                    let KvPosition { position, block } = places[row];
                     // SAFETY: each row belongs to one task.
                     let row = unsafe { qkv.part(row * stride, stride) };
                     for (index, head) in row.chunks_exact_mut(head_dim).take(query_heads + kv_heads).enumerate() {

@@ -15,7 +15,7 @@ use super::{
     rotated::{self, InputGroup},
     scratch::{FixedInput, Scratch},
     simd::{Simd, vectorised},
-    tile::{Tile, accumulate, share, with_rows},
+    tile::{Prefetch, Tile, accumulate, add_scaled, share, with_rows},
 };
 use crate::{
     buffer::{Buffer, padded},
@@ -104,25 +104,6 @@ struct FixedPanel<'a> {
     /// A scale for each output, at this distance from one group to the next.
     scales: &'a [f32],
     scales_stride: usize,
-}
-
-/// Weights to ask for while a tile works: `step` bytes for each line of its panel.
-#[derive(Clone, Copy)]
-pub(super) struct Prefetch {
-    from: *const u8,
-    step: usize,
-}
-
-impl Prefetch {
-    /// For a line of two vectors.
-    #[inline(always)]
-    pub fn next_line<S: Simd>(&mut self, simd: S) {
-        simd.prefetch(self.from);
-        if S::LANES > 8 {
-            simd.prefetch(self.from.wrapping_add(64));
-        }
-        self.from = self.from.wrapping_add(self.step);
-    }
 }
 
 impl Product<'_> {
@@ -305,21 +286,5 @@ unsafe fn add_products<S: Simd, const ROWS: usize>(
         // SAFETY: the caller vouches for the pointer.
         let input = unsafe { simd.splat_pair(inputs.add(row * CHUNK)) };
         sums[row] = [simd.dot_pairs(sums[row][0], input, low), simd.dot_pairs(sums[row][1], input, high)];
-    }
-}
-
-#[inline(always)]
-pub(super) fn add_scaled<S: Simd, const ROWS: usize>(
-    simd: S,
-    totals: &mut Tile<S, ROWS>,
-    sums: &[[S::Ints; 2]; ROWS],
-    row_scales: &[f32],
-    output_scales: [S::Floats; 2],
-) {
-    for row in 0..ROWS {
-        for half in 0..2 {
-            let scale = simd.mul(output_scales[half], simd.splat(row_scales[row]));
-            totals[row][half] = simd.mul_add(simd.to_floats(sums[row][half]), scale, totals[row][half]);
-        }
     }
 }

@@ -10,14 +10,13 @@ use shardfleet_backend::{Activation, HostLinear, HostMatrix, HostWeight, Precisi
 use super::{
     norm::sum_of_squares,
     packed::{Half, Packed},
-    peak::Arithmetic,
+    peak::{Arithmetic, Work},
     pool::{Disjoint, Pool},
     simd::{Isa, Simd, vectorised},
 };
 use crate::{
     buffer::padded,
     memory::{Arena, Region},
-    profile::{Operation, Work},
 };
 
 /// Inputs whose products are summed as integers before they are scaled.
@@ -174,8 +173,8 @@ impl Matrix {
         self.outputs
     }
 
-    /// What a product with `rows` rows involves.
-    pub fn work(&self, rows: usize) -> (Operation, Option<Work>) {
+    /// Its inputs and outputs, and what a product with `rows` involves.
+    pub fn work(&self, rows: usize) -> ([usize; 2], Option<Work>) {
         let (arithmetic, bytes) = match &self.panels {
             Panels::Fixed { weights, .. } => (Arithmetic::Int16, size_of_val(&**weights)),
             Panels::Float(weights) => (Arithmetic::Float, size_of_val(&**weights)),
@@ -185,7 +184,7 @@ impl Matrix {
         };
         let (inputs, outputs) = (self.inputs, self.outputs * if self.gated { 2 } else { 1 });
         let work = Work { arithmetic, multiply_adds: rows * inputs * outputs, bytes };
-        (Operation::Product { inputs, outputs }, (rows > 0).then_some(work))
+        ([inputs, outputs], (rows > 0).then_some(work))
     }
 
     /// Adds the weights of one output to `out`, so that a tied embedding needs no copy of its own.

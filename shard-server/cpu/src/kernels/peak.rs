@@ -34,6 +34,15 @@ impl Arithmetic {
     }
 }
 
+/// What an operation cannot avoid doing.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub arithmetic: Arithmetic,
+    pub multiply_adds: usize,
+    /// Of weights, keys and values. Activations are taken to be in the cache.
+    pub bytes: usize,
+}
+
 /// The most that some threads can do together in a second.
 #[derive(Clone, Copy, Debug)]
 pub struct Peaks {

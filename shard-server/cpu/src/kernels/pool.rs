@@ -23,7 +23,7 @@ type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 /// Keeps a contended value off its neighbours' cache lines.
 #[derive(Default)]
 #[repr(align(128))]
-struct Alone<T>(T);
+struct CachePadded<T>(T);
 
 /// The tasks that a thread has left, as `end << 32 | next`.
 #[derive(Default)]
@@ -50,10 +50,10 @@ impl Run {
 }
 
 struct Shared {
-    runs: Vec<Alone<Run>>,
+    runs: Vec<CachePadded<Run>>,
     /// Points to a `Job` on the stack of `Pool::run`.
-    job: Alone<AtomicPtr<()>>,
-    unfinished: Alone<AtomicUsize>,
+    job: CachePadded<AtomicPtr<()>>,
+    unfinished: CachePadded<AtomicUsize>,
     sleepers: AtomicUsize,
     closing: AtomicBool,
 }
@@ -117,9 +117,9 @@ impl Pool {
     /// A pool of `threads`, of which the caller of `run` is one.
     pub fn new(threads: usize) -> Result<Self> {
         let shared = Arc::new(Shared {
-            runs: (0..threads.max(1)).map(|_| Alone::default()).collect(),
-            job: Alone::default(),
-            unfinished: Alone::default(),
+            runs: (0..threads.max(1)).map(|_| CachePadded::default()).collect(),
+            job: CachePadded::default(),
+            unfinished: CachePadded::default(),
             sleepers: AtomicUsize::new(0),
             closing: AtomicBool::new(false),
         });

@@ -7,11 +7,10 @@
 use shardfleet_backend::ROTATED_GROUP as GROUP;
 
 use super::{
-    linear::{Prefetch, add_scaled},
     packed::Packed,
     pool::{Disjoint, Pool},
     simd::{Isa, Simd, vectorised},
-    tile::Tile,
+    tile::{Prefetch, Tile, add_scaled},
 };
 use crate::{buffer::Buffer, memory::Element};
 

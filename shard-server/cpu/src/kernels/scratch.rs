@@ -32,6 +32,11 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// For `rows` of the `widest` input, in the largest form that a product rounds it to.
+    pub fn bytes(rows: usize, widest: usize) -> usize {
+        rows * widest * size_of::<i16>()
+    }
+
     /// Makes room for `rows` of the input of `matrix`. Knowing the `widest` input of any saves growing again.
     pub fn reserve(
         &mut self,

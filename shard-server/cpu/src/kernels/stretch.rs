@@ -49,8 +49,7 @@ impl Default for Query {
 
 impl Query {
     #[inline(always)]
-    pub fn set(&mut self, values: &[f32], visible: Range<usize>) {
-        let scale = std::f32::consts::LOG2_E / (values.len() as f32).sqrt();
+    pub fn set(&mut self, values: &[f32], scale: f32, visible: Range<usize>) {
         for (scaled, value) in self.values.iter_mut().zip(values) {
             *scaled = value * scale;
         }

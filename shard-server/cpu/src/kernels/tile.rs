@@ -50,3 +50,38 @@ pub(super) use with_rows;
 pub fn share(total: usize, parts: usize, index: usize) -> std::ops::Range<usize> {
     total * index / parts..total * (index + 1) / parts
 }
+
+/// Weights to ask for while a tile works: `step` bytes for each line of its panel.
+#[derive(Clone, Copy)]
+pub struct Prefetch {
+    pub from: *const u8,
+    pub step: usize,
+}
+
+impl Prefetch {
+    /// For a line of two vectors.
+    #[inline(always)]
+    pub fn next_line<S: Simd>(&mut self, simd: S) {
+        simd.prefetch(self.from);
+        if S::LANES > 8 {
+            simd.prefetch(self.from.wrapping_add(64));
+        }
+        self.from = self.from.wrapping_add(self.step);
+    }
+}
+
+#[inline(always)]
+pub fn add_scaled<S: Simd, const ROWS: usize>(
+    simd: S,
+    totals: &mut Tile<S, ROWS>,
+    sums: &[[S::Ints; 2]; ROWS],
+    row_scales: &[f32],
+    output_scales: [S::Floats; 2],
+) {
+    for row in 0..ROWS {
+        for half in 0..2 {
+            let scale = simd.mul(output_scales[half], simd.splat(row_scales[row]));
+            totals[row][half] = simd.mul_add(simd.to_floats(sums[row][half]), scale, totals[row][half]);
+        }
+    }
+}

@@ -65,7 +65,7 @@ fn sequence(tokens: Vec<u32>, prompt_length: usize, rules: SamplingRules) -> Seq
     Sequence { tokens, prompt_length, blocks: Vec::new(), rules }
 }
 
-fn choose(isa: Isa, logits: &[f32], sequence: &Sequence, position: usize) -> Choice {
+fn choose(isa: Isa, logits: &[f32], sequence: &Sequence, position: usize) -> ScoredToken {
     let mut sampler = Sampler::new(isa, logits.len());
     sampler.logits().copy_from_slice(logits);
     sampler.choose(sequence, position, None)

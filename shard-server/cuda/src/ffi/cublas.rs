@@ -11,13 +11,10 @@ use shardfleet_backend::{Error, Precision, Result};
 
 use super::{
     driver::Context,
-    memory::{Array, Ptr},
+    memory::{Array, Half, Ptr},
     owned_text,
 };
-use crate::{
-    libraries::{self, Kind},
-    params::{Half, Target},
-};
+use crate::libraries::{self, Kind};
 
 type Handle = *mut c_void;
 type Explain = unsafe extern "C" fn(c_int) -> *const c_char;
@@ -51,7 +48,9 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 pub struct Product {
     pub input: Ptr<Half>,
     pub weight: Ptr<Half>,
-    pub out: Target,
+    /// One of the two is null.
+    pub out: (Ptr<f32>, Ptr<Half>),
+    pub out_stride: usize,
     pub rows: usize,
     pub inputs: usize,
     pub outputs: usize,
@@ -104,10 +103,9 @@ impl Cublas {
         if product.rows == 0 {
             return Ok(());
         }
-        let [m, n, k, stride] =
-            [product.outputs, product.rows, product.inputs, product.out.stride as usize].map(|x| x as c_int);
+        let [m, n, k, stride] = [product.outputs, product.rows, product.inputs, product.out_stride].map(|x| x as c_int);
         let (a, b, half) = (product.weight.raw(), product.input.raw(), self.half_type);
-        let Target { floats, halves, .. } = product.out;
+        let (floats, halves) = product.out;
         let (c, c_type) = if floats.address() == 0 { (halves.raw(), half) } else { (floats.raw(), R_32F) };
         // cuBLAS is column-major, so it sees each matrix transposed, and computes out^T = (weight^T)^T input^T.
         // SAFETY: the handle is live, and the only host pointers are to two floats that are read before it returns.

@@ -18,6 +18,11 @@ use crate::libraries::check;
 /// The driver hands out large allocations in pages of this size.
 const PAGE_BYTES: usize = 2 << 20;
 
+/// The bits of a bfloat16 or a float16, whichever the kernels were compiled for.
+#[repr(transparent)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct Half(pub u16);
+
 /// The address of a `T` on the device.
 #[repr(transparent)]
 pub struct Ptr<T>(u64, PhantomData<T>);

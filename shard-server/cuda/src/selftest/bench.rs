@@ -4,8 +4,8 @@ use std::{ops::Range, time::Duration};
 
 use half::{bf16, f16};
 use shardfleet_backend::{
-    Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, Holds, HostLinear, HostMatrix, Limits, Norm, Pick,
-    Precision, Result, Rotation, SamplingRules, Slot, Span, random_bits, random_key,
+    Activation, AttentionShape, BLOCK_SIZE, Backend, Batch, BufferKind, HostLinear, HostMatrix, Limits, Norm, Pick,
+    Precision, Result, RotaryEmbedding, SamplingRules, Slot, Span, random_bits, random_key,
 };
 use shardfleet_cpu::{Cpu, Isa};
 
@@ -106,7 +106,8 @@ pub fn attention_shape(blocks: usize, head_dim: usize, groups: &[Range<usize>]) 
         blocks,
         head_dim,
         groups: groups.to_vec(),
-        rotation: Rotation { inverse_frequencies, interleaved: false, scale: 1.0 },
+        rotation: RotaryEmbedding { inverse_frequencies, interleaved: false, scale: 1.0 },
+        scale: None,
         windows: vec![None; 1],
         causal: true,
     }
@@ -132,8 +133,8 @@ pub trait Device: Backend {
     fn write(&mut self, buffer: &mut Self::Buffer, values: &[f32]) -> Result<()>;
     fn read(&mut self, buffer: &Self::Buffer, rows: usize) -> Result<Vec<Vec<f32>>>;
 
-    fn filled(&mut self, seed: usize, rows: usize, width: usize, holds: Holds) -> Result<Self::Buffer> {
-        let mut buffer = self.buffer(rows, width, holds)?;
+    fn filled(&mut self, seed: usize, rows: usize, width: usize, kind: BufferKind) -> Result<Self::Buffer> {
+        let mut buffer = self.buffer(rows, width, kind)?;
         self.write(&mut buffer, &numbers(seed, rows * width))?;
         Ok(buffer)
     }
@@ -167,7 +168,7 @@ impl Device for Cpu {
 impl Device for Cuda {
     fn write(&mut self, buffer: &mut Self::Buffer, values: &[f32]) -> Result<()> {
         let (width, row_bytes) = (buffer.width, buffer.row_bytes());
-        let load_as = if buffer.holds == Holds::Sums { Precision::F32 } else { self.precision };
+        let load_as = if buffer.kind == BufferKind::Sums { Precision::F32 } else { self.precision };
         let (bytes, rows) = (bytemuck::cast_slice(values), 0..values.len() / width);
         let matrix = HostMatrix { bytes, stored_as: Precision::F32, load_as, stride: width, rows, columns: 0..width };
         let rows_a_copy = STAGING_BYTES / row_bytes;
@@ -182,9 +183,9 @@ impl Device for Cuda {
 
     fn read(&mut self, buffer: &Self::Buffer, rows: usize) -> Result<Vec<Vec<f32>>> {
         let bytes = download(self, buffer.bytes(rows), rows * buffer.row_bytes())?;
-        let values: Vec<f32> = match buffer.holds {
-            Holds::Sums => bytes.as_chunks().0.iter().map(|x| f32::from_le_bytes(*x)).collect(),
-            Holds::Operands => {
+        let values: Vec<f32> = match buffer.kind {
+            BufferKind::Sums => bytes.as_chunks().0.iter().map(|x| f32::from_le_bytes(*x)).collect(),
+            BufferKind::Operands => {
                 bytes.as_chunks().0.iter().map(|x| widen(self.precision, u16::from_le_bytes(*x))).collect()
             }
         };

@@ -1,7 +1,7 @@
 //! Each operation on the GPU against the same operation on the CPU, at shapes that are awkward on purpose.
 
 use shardfleet_backend::{
-    AttentionShape, BLOCK_SIZE, Batch, Holds, Limits, Norm, Pooling, Result, SamplingRules, Slot, Span,
+    AttentionShape, BLOCK_SIZE, Batch, BufferKind, Limits, Norm, Pooling, Result, SamplingRules, Slot, Span,
 };
 
 use super::{
@@ -31,6 +31,7 @@ pub const CHECKS: &[Check] = &[
     Check { name: "an upload in several copies", run: long_upload },
     Check { name: "positions and segments", run: against_cpu!(0.1, add_positions) },
     Check { name: "add and norm", run: against_cpu!(1.1, add_norm) },
+    Check { name: "scaling", run: against_cpu!(0.0, scale) },
     Check { name: "matrix products", run: against_cpu!(1.5, linear) },
     Check { name: "SiLU-multiply", run: against_cpu!(6.0, gated) },
     Check { name: "activations", run: against_cpu!(1.5, activations) },
@@ -50,6 +51,10 @@ pub const CHECKS: &[Check] = &[
     Check {
         name: "attention, a sliding window",
         run: against_cpu!(8.0, attend, AttentionShape { windows: vec![Some(37)], ..heads(64, &[2]) }),
+    },
+    Check {
+        name: "attention, scaled scores",
+        run: against_cpu!(8.0, attend, AttentionShape { scale: Some(0.3), ..heads(32, &[2]) }),
     },
     Check {
         name: "attention, both ways, head size 32",
@@ -73,7 +78,7 @@ fn limits() -> Limits {
 
 fn embed(device: &mut impl Device) -> Rows {
     let table = bench::dense(device, &[Weight::new(0, VOCAB, WIDE, 1.0).whole()])?;
-    let mut out = device.buffer(ROWS, WIDE, Holds::Sums)?;
+    let mut out = device.buffer(ROWS, WIDE, BufferKind::Sums)?;
     device.begin_rows(&[7, 0, 42, 7, 13])?;
     device.embed(&table, &mut out)?;
     device.read(&out, ROWS)
@@ -84,7 +89,7 @@ fn long_upload(setup: Setup) -> Outcome {
     const LENGTH: usize = STAGING_BYTES / 4 + 5000;
     fn ends(device: &mut impl Device) -> Rows {
         let table = bench::dense(device, &[Weight::new(0, VOCAB, 8, 1.0).whole()])?;
-        let mut out = device.buffer(2 * ROWS, 8, Holds::Sums)?;
+        let mut out = device.buffer(2 * ROWS, 8, BufferKind::Sums)?;
         device.open_in_one_block(0, &tokens(0, 997, VOCAB).repeat(LENGTH / 997 + 1)[..LENGTH], 1, Default::default());
         let spans = vec![span(0, 0, ROWS, ROWS), span(0, LENGTH - ROWS, ROWS, ROWS)];
         device.begin(&Batch { spans, picks: vec![], patience: PATIENCE })?;
@@ -98,7 +103,7 @@ fn long_upload(setup: Setup) -> Outcome {
 fn add_positions(device: &mut impl Device) -> Rows {
     let positions = bench::dense(device, &[Weight::new(0, 9, WIDE, 1.0).whole()])?;
     let segments = bench::dense(device, &[Weight::new(1, 2, WIDE, 1.0).whole()])?;
-    let mut out = device.filled(2, ROWS, WIDE, Holds::Sums)?;
+    let mut out = device.filled(2, ROWS, WIDE, BufferKind::Sums)?;
     device.begin_rows(&[0; 9])?;
     let spans = vec![Span { second_segment: Some(2), ..span(0, 0, 3, 3) }, span(0, 7, 2, 2)];
     device.begin(&Batch { spans, picks: vec![], patience: PATIENCE })?;
@@ -111,9 +116,9 @@ fn add_norm(device: &mut impl Device) -> Rows {
     let (rms, bias) = (bench::rms_norm(device, 0, WIDE, 0.25)?, device.vector(&Weight::new(3, 1, WIDE, 1.0).whole())?);
     let layer = Norm { bias: Some(bias), centred: true, in_place: true, ..bench::rms_norm(device, 4, WIDE, 0.25)? };
     let (mut residual, mut delta) =
-        (device.filled(1, ROWS, WIDE, Holds::Sums)?, device.buffer(ROWS, WIDE, Holds::Sums)?);
+        (device.filled(1, ROWS, WIDE, BufferKind::Sums)?, device.buffer(ROWS, WIDE, BufferKind::Sums)?);
     device.write(&mut delta, &numbers(2, ROWS * WIDE).iter().map(|x| x + 1.5).collect::<Vec<_>>())?;
-    let (mut out, mut rows) = (device.buffer(ROWS, WIDE, Holds::Operands)?, Vec::new());
+    let (mut out, mut rows) = (device.buffer(ROWS, WIDE, BufferKind::Operands)?, Vec::new());
     device.begin_rows(&[0; ROWS])?;
     for (delta, norm) in [(None, &rms), (Some(&delta), &rms), (Some(&delta), &layer)] {
         device.add_norm(&mut residual, delta, norm, &mut out)?;
@@ -122,10 +127,18 @@ fn add_norm(device: &mut impl Device) -> Rows {
     Ok(rows)
 }
 
+fn scale(device: &mut impl Device) -> Rows {
+    let mut values = device.filled(0, ROWS, WIDE, BufferKind::Sums)?;
+    device.begin_rows(&[0; ROWS])?;
+    device.scale(&mut values, 0.22)?;
+    device.read(&values, ROWS)
+}
+
 fn pooling(setup: Setup) -> Outcome {
     const WIDTH: usize = 299;
     fn pool(device: &mut impl Device) -> Rows {
-        let (input, mut out) = (device.filled(0, 20, WIDTH, Holds::Sums)?, device.buffer(3, WIDTH, Holds::Sums)?);
+        let (input, mut out) =
+            (device.filled(0, 20, WIDTH, BufferKind::Sums)?, device.buffer(3, WIDTH, BufferKind::Sums)?);
         let mut rows = Vec::new();
         device.open_in_one_block(0, &[0; 12], 12, SamplingRules::default());
         for pooling in [Pooling::First, Pooling::Last, Pooling::Mean, Pooling::Max] {
@@ -147,10 +160,10 @@ fn pooling(setup: Setup) -> Outcome {
 fn linear(device: &mut impl Device) -> Rows {
     let tensor = Weight::new(0, 120, 210, 1.0);
     let weight = bench::dense(device, &[tensor.part(3..67, 5..204), tensor.part(70..107, 5..204)])?;
-    let (input, mut rows) = (device.filled(1, ROWS, 199, Holds::Operands)?, Vec::new());
+    let (input, mut rows) = (device.filled(1, ROWS, 199, BufferKind::Operands)?, Vec::new());
     device.begin_rows(&[0; ROWS])?;
-    for holds in [Holds::Sums, Holds::Operands] {
-        let mut out = device.buffer(ROWS, 101, holds)?;
+    for kind in [BufferKind::Sums, BufferKind::Operands] {
+        let mut out = device.buffer(ROWS, 101, kind)?;
         device.linear(&input, &weight, &mut out)?;
         rows.extend(device.read(&out, ROWS)?);
     }
@@ -160,7 +173,8 @@ fn linear(device: &mut impl Device) -> Rows {
 fn gated(device: &mut impl Device) -> Rows {
     let weight = device
         .gated_matrix(&Weight::new(0, WIDE, 20, 0.5).whole().into(), &Weight::new(1, WIDE, 20, 0.5).whole().into())?;
-    let (input, mut out) = (device.filled(2, ROWS, 20, Holds::Operands)?, device.buffer(ROWS, WIDE, Holds::Operands)?);
+    let (input, mut out) =
+        (device.filled(2, ROWS, 20, BufferKind::Operands)?, device.buffer(ROWS, WIDE, BufferKind::Operands)?);
     device.begin_rows(&[0; ROWS])?;
     device.linear(&input, &weight, &mut out)?;
     device.read(&out, ROWS)
@@ -177,7 +191,7 @@ fn rotate(device: &mut impl Device, pairs: usize, interleaved: bool) -> Rows {
         norms = Some([bench::rms_norm(device, 1, head_dim, 0.25)?, bench::rms_norm(device, 2, head_dim, 0.25)?]);
     }
     let mut pool = device.kv_pool(shape)?;
-    let mut qkv = device.filled(0, 2 * ROWS, (heads + 4) * head_dim, Holds::Operands)?;
+    let mut qkv = device.filled(0, 2 * ROWS, (heads + 4) * head_dim, BufferKind::Operands)?;
     device.open_in_one_block(0, &vec![0; FAR + ROWS], 1, SamplingRules::default());
     device.open_in_one_block(1, &[0; BLOCK_SIZE], 1, SamplingRules::default());
     let spans = vec![span(0, FAR, ROWS, ROWS), span(1, 6, ROWS, ROWS)];
@@ -214,8 +228,8 @@ fn attend(device: &mut impl Device, shape: AttentionShape) -> Rows {
         let batch = Batch { spans, picks: vec![], patience: PATIENCE };
         let (count, kept) = (batch.rows(), batch.spans.iter().map(|span| span.outputs).sum());
         let (mut qkv, mut residual) =
-            (device.buffer(count, width, Holds::Operands)?, device.filled(9, count, 12, Holds::Sums)?);
-        let mut out = device.buffer(count, out_width, Holds::Operands)?;
+            (device.buffer(count, width, BufferKind::Operands)?, device.filled(9, count, 12, BufferKind::Sums)?);
+        let mut out = device.buffer(count, out_width, BufferKind::Operands)?;
         device.write(&mut qkv, &numbers(seed, count * width))?;
         device.begin(&batch)?;
         device.rotate_and_store(&mut qkv, None, &mut pool, 0)?;

@@ -1,14 +1,15 @@
 //! Times whole layers of an 8B model, as a decoding step runs them.
 
 use shardfleet_backend::{
-    Activation, BLOCK_SIZE, Backend, Graph, Holds, HostLinear, HostMatrix, HostWeight, Result, SamplingRules, Slot,
+    Activation, BLOCK_SIZE, BufferKind, Graph, HostLinear, HostMatrix, HostWeight, LoadWeights, Operations,
+    PagedAttention, Result, SamplingRules, Slot, Stepping,
 };
 
 use super::{
     Outcome, Setup,
     bench::{self, Device, Weight, attention_shape, groups, sampling_batch, span},
     products::Packed,
-    timings::{GROUP, HEAD_DIM, memory_limit, time},
+    stopwatch::{GROUP, HEAD_DIM, memory_limit, time},
 };
 use crate::{Cuda, matrix::Matrix};
 
@@ -42,8 +43,8 @@ pub fn decoding(setup: Setup, format: Format) -> Outcome {
     let norm = bench::rms_norm(gpu, 0, hidden, 1e-5)?;
     let mut pool = gpu.kv_pool(attention_shape(most * pages, HEAD_DIM, &groups(&vec![GROUP; kv_heads])))?;
     let [mut residual, mut delta] =
-        [gpu.filled(0, most, hidden, Holds::Sums)?, gpu.filled(1, most, hidden, Holds::Sums)?];
-    let mut operands = |width| gpu.filled(2, most, width, Holds::Operands);
+        [gpu.filled(0, most, hidden, BufferKind::Sums)?, gpu.filled(1, most, hidden, BufferKind::Sums)?];
+    let mut operands = |width| gpu.filled(2, most, width, BufferKind::Operands);
     let (mut normed, mut qkv, mut attended, mut gated) =
         (operands(hidden)?, operands(qkv_width)?, operands(hidden)?, operands(mlp)?);
     for slot in 0..most {

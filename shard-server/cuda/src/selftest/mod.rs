@@ -10,6 +10,7 @@ mod model;
 mod primitives;
 mod products;
 mod sampling;
+mod stopwatch;
 mod timings;
 
 pub use kernels::CHECKS as KERNELS;

@@ -3,7 +3,7 @@
 //! Masks force each sequence along fixed tokens, which still have to be fed back on the device. So runs that round
 //! differently stay comparable, by the log-probabilities that they give those tokens.
 
-use shardfleet_backend::{Backend, Graph, Holds, Limits, Logprobs, Masks, Result, SamplingRules, Slot};
+use shardfleet_backend::{Backend, BufferKind, Graph, Limits, Logprobs, Masks, Result, SamplingRules, Slot};
 
 use super::{
     Check, Outcome, Setup,
@@ -83,12 +83,12 @@ fn generate<B: Backend>(device: &mut B, rank: usize, ranks: usize) -> Result<Vec
     let norm = bench::rms_norm(device, 5, HIDDEN, 1e-5)?;
     let mut pool = device.kv_pool(attention_shape(PROMPTS.len() * PAGES, HEAD_DIM, &groups(&vec![2; kv_heads])))?;
 
-    let mut buffer = |width, holds| device.buffer(limits.step_tokens, width, holds);
-    let (mut residual, mut delta) = (buffer(HIDDEN, Holds::Sums)?, buffer(HIDDEN, Holds::Sums)?);
-    let (mut normed, mut picked) = (buffer(HIDDEN, Holds::Operands)?, buffer(HIDDEN, Holds::Operands)?);
-    let mut qkv = buffer(4 * kv_heads * HEAD_DIM, Holds::Operands)?;
-    let mut attended = buffer(2 * kv_heads * HEAD_DIM, Holds::Operands)?;
-    let mut logits = buffer(VOCAB.div_ceil(ranks), Holds::Sums)?;
+    let mut buffer = |width, kind| device.buffer(limits.step_tokens, width, kind);
+    let (mut residual, mut delta) = (buffer(HIDDEN, BufferKind::Sums)?, buffer(HIDDEN, BufferKind::Sums)?);
+    let (mut normed, mut picked) = (buffer(HIDDEN, BufferKind::Operands)?, buffer(HIDDEN, BufferKind::Operands)?);
+    let mut qkv = buffer(4 * kv_heads * HEAD_DIM, BufferKind::Operands)?;
+    let mut attended = buffer(2 * kv_heads * HEAD_DIM, BufferKind::Operands)?;
+    let mut logits = buffer(VOCAB.div_ceil(ranks), BufferKind::Sums)?;
 
     for (slot, length) in PROMPTS.into_iter().enumerate() {
         let rules = SamplingRules { logprobs: Logprobs::Raw, ..SamplingRules::default() };

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use shardfleet_backend::{
-    Activation, Backend, Grid, Holds, HostLinear, HostMatrix, HostWeight, Layout, Limits, Precision, Quantized, Result,
-    random_bits, random_key,
+    Activation, BufferKind, Grid, HostLinear, HostMatrix, HostWeight, Layout, Limits, LoadWeights, Precision,
+    Quantized, Result, random_bits, random_key,
 };
 
 use super::{
@@ -91,18 +91,18 @@ fn use_every_way(
 
     let mut found = Vec::new();
     for rows in ROWS {
-        let input = device.filled(rows, rows, INPUTS, Holds::Operands)?;
+        let input = device.filled(rows, rows, INPUTS, BufferKind::Operands)?;
         device.begin_rows(&vec![0; rows])?;
-        for (matrix, width, holds) in
-            [(&stacked, 85, Holds::Operands), (&gated, 37, Holds::Operands), (&plain, 37, Holds::Sums)]
+        for (matrix, width, kind) in
+            [(&stacked, 85, BufferKind::Operands), (&gated, 37, BufferKind::Operands), (&plain, 37, BufferKind::Sums)]
         {
-            let mut out = device.buffer(rows, width, holds)?;
+            let mut out = device.buffer(rows, width, kind)?;
             device.linear(&input, matrix, &mut out)?;
             found.extend(device.read(&out, rows)?);
         }
     }
     if looks_up {
-        let mut out = device.buffer(4, INPUTS, Holds::Sums)?;
+        let mut out = device.buffer(4, INPUTS, BufferKind::Sums)?;
         device.begin_rows(&[36, 0, 9, 21])?;
         device.embed(&plain, &mut out)?;
         found.extend(device.read(&out, 4)?);
@@ -143,8 +143,9 @@ pub fn packed(setup: Setup, bits: usize, group_size: usize, scattered: bool) -> 
 pub fn activations(device: &mut impl Device) -> Result<Vec<Vec<f32>>> {
     let (weight, mut found) = (Weight::new(0, 37, 24, 0.25), Vec::new());
     for activation in [Activation::Gelu, Activation::Relu, Activation::Tanh] {
-        let matrix = Backend::matrix(device, &[weight.whole().into()], activation)?;
-        let (input, mut out) = (device.filled(1, 3, 24, Holds::Operands)?, device.buffer(3, 37, Holds::Sums)?);
+        let matrix = LoadWeights::matrix(device, &[weight.whole().into()], activation)?;
+        let (input, mut out) =
+            (device.filled(1, 3, 24, BufferKind::Operands)?, device.buffer(3, 37, BufferKind::Sums)?);
         device.begin_rows(&[0; 3])?;
         device.linear(&input, &matrix, &mut out)?;
         found.extend(device.read(&out, 3)?);

@@ -1,6 +1,8 @@
 //! The GPU's sampler against the CPU's, on the same logits: the same tokens, and nearly the same log-probabilities.
 
-use shardfleet_backend::{Choice, Holds, Limits, Logprobs, Masks, Result, SamplingRules, random_bits, random_key};
+use shardfleet_backend::{
+    BufferKind, Limits, Logprobs, Masks, Result, SamplingRules, ScoredToken, random_bits, random_key,
+};
 
 use super::{
     Outcome, Setup,
@@ -58,7 +60,7 @@ fn logits(pick: usize) -> impl Iterator<Item = f32> {
     numbers(pick, VOCAB).into_iter().enumerate().map(|(token, x)| 4.0 * x + if token < COMMON { 3.0 } else { 0.0 })
 }
 
-fn choose(device: &mut impl Device, limits: &Limits) -> Result<Vec<Choice>> {
+fn choose(device: &mut impl Device, limits: &Limits) -> Result<Vec<ScoredToken>> {
     let (mut spans, mut masks) = (Vec::new(), Masks::with_limits(limits));
     for pick in 0..PICKS {
         device.open_in_one_block(pick, &tokens(pick, HISTORY, COMMON), PROMPT, rules(pick));
@@ -71,7 +73,7 @@ fn choose(device: &mut impl Device, limits: &Limits) -> Result<Vec<Choice>> {
     }
     device.begin(&sampling_batch(spans))?;
     let most = device.max_picks();
-    let mut buffer = device.buffer(most, VOCAB, Holds::Sums)?;
+    let mut buffer = device.buffer(most, VOCAB, BufferKind::Sums)?;
     for picks in (0..PICKS).step_by(most).map(|first| first..PICKS.min(first + most)) {
         device.write(&mut buffer, &picks.clone().flat_map(logits).collect::<Vec<_>>())?;
         device.sample(&buffer, picks, &masks)?;

@@ -3,60 +3,41 @@
 //! Memory's limit is the rated one. The driver gives no rate for the tensor cores, so cuBLAS on a large product stands
 //! for theirs.
 
-use shardfleet_backend::{BLOCK_SIZE, Backend, Holds, HostMatrix, Masks, Result, SamplingRules, Slot};
+use shardfleet_backend::{
+    BLOCK_SIZE, BufferKind, HostMatrix, Masks, Operations, PagedAttention, Result, Sampling, SamplingRules, Slot,
+    Stepping,
+};
 
 use super::{
     Check, Outcome, Setup,
-    bench::{self, Device, PATIENCE, Weight, attention_shape, groups, numbers, sampling_batch, span, tokens},
+    bench::{self, Device, Weight, attention_shape, groups, numbers, sampling_batch, span, tokens},
     layer_timings,
+    stopwatch::{GROUP, HEAD_DIM, memory_limit, time},
 };
 use crate::{
     Cuda,
     attention::KvPool,
     buffer::Buffer,
-    ffi::driver::{Attribute, Event},
-    matrix::{Matrix, Then},
+    matrix::{Epilogue, Matrix},
 };
 
 pub const CHECKS: &[Check] = &[
-    Check { name: "embedding", run: |setup| Rig::new(setup)?.embed() },
-    Check { name: "add and RMSNorm", run: |setup| Rig::new(setup)?.add_norm() },
-    Check { name: "SiLU-multiply", run: |setup| Rig::new(setup)?.silu_multiply() },
-    Check { name: "RoPE and KV write", run: |setup| Rig::new(setup)?.rotate() },
-    Check { name: "matrix product, one row", run: |setup| Rig::new(setup)?.thin_product() },
-    Check { name: "matrix product, a prompt", run: |setup| Rig::new(setup)?.large_product() },
-    Check { name: "attention, a prompt", run: |setup| Rig::new(setup)?.prefill() },
-    Check { name: "attention, a batch decoding", run: |setup| Rig::new(setup)?.decode(false) },
-    Check { name: "attention, one long context", run: |setup| Rig::new(setup)?.decode(true) },
-    Check { name: "sampling, greedy", run: |setup| Rig::new(setup)?.sample(0.0, 1.0) },
-    Check { name: "sampling, top-p", run: |setup| Rig::new(setup)?.sample(1.0, 0.9) },
+    Check { name: "embedding", run: |setup| KernelTimer::new(setup)?.embed() },
+    Check { name: "add and RMSNorm", run: |setup| KernelTimer::new(setup)?.add_norm() },
+    Check { name: "SiLU-multiply", run: |setup| KernelTimer::new(setup)?.silu_multiply() },
+    Check { name: "RoPE and KV write", run: |setup| KernelTimer::new(setup)?.rotate() },
+    Check { name: "matrix product, one row", run: |setup| KernelTimer::new(setup)?.thin_product() },
+    Check { name: "matrix product, a prompt", run: |setup| KernelTimer::new(setup)?.large_product() },
+    Check { name: "attention, a prompt", run: |setup| KernelTimer::new(setup)?.prefill() },
+    Check { name: "attention, a batch decoding", run: |setup| KernelTimer::new(setup)?.decode(false) },
+    Check { name: "attention, one long context", run: |setup| KernelTimer::new(setup)?.decode(true) },
+    Check { name: "sampling, greedy", run: |setup| KernelTimer::new(setup)?.sample(0.0, 1.0) },
+    Check { name: "sampling, top-p", run: |setup| KernelTimer::new(setup)?.sample(1.0, 0.9) },
     Check { name: "a layer, 16-bit weights", run: |setup| layer_timings::decoding(setup, None) },
     Check { name: "a layer, 8 bits by 64", run: |setup| layer_timings::decoding(setup, Some((8, 64))) },
     Check { name: "a layer, 4 bits by 128", run: |setup| layer_timings::decoding(setup, Some((4, 128))) },
     Check { name: "a layer, 4 bits by 32", run: |setup| layer_timings::decoding(setup, Some((4, 32))) },
 ];
-
-pub const HEAD_DIM: usize = 128;
-pub const GROUP: usize = 4;
-
-/// Seconds for one run of `work`, after one that is not counted.
-pub fn time(gpu: &mut Cuda, repeats: usize, mut work: impl FnMut(&mut Cuda) -> Result<()>) -> Result<f64> {
-    let (start, end) = (Event::timed(&gpu.context)?, Event::timed(&gpu.context)?);
-    work(gpu)?;
-    start.record()?;
-    (0..repeats).try_for_each(|_| work(gpu))?;
-    end.record()?;
-    end.wait(PATIENCE, || Ok(()))?;
-    Ok(end.seconds_since(&start)? / repeats as f64)
-}
-
-/// In bytes a second.
-pub fn memory_limit(gpu: &Cuda) -> Result<f64> {
-    let kilohertz = gpu.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
-    let bits = gpu.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
-    // Memory moves data on both edges of its clock.
-    Ok(2e3 * kilohertz as f64 * bits as f64 / 8.0)
-}
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -74,13 +55,13 @@ const FULL: Shape =
     Shape { kv_heads: 8, mlp: 14_336, vocab: 128_256, rows: 4096, batch: 64, context: 131_072, repeats: 20 };
 const SMALL: Shape = Shape { kv_heads: 1, mlp: 256, vocab: 1000, rows: 32, batch: 4, context: 256, repeats: 1 };
 
-struct Rig {
+struct KernelTimer {
     gpu: Cuda,
     shape: Shape,
     hidden: usize,
 }
 
-impl Rig {
+impl KernelTimer {
     fn new(setup: Setup) -> Result<Self> {
         let shape = if setup.small { SMALL } else { FULL };
         let hidden = shape.kv_heads * GROUP * HEAD_DIM;
@@ -101,8 +82,8 @@ impl Rig {
     }
 
     /// Zeros would draw less power, and so run at a higher clock. Making up every row would outlast the timing.
-    fn buffer(&mut self, width: usize, holds: Holds) -> Result<Buffer> {
-        let mut buffer = self.gpu.buffer(self.shape.rows, width, holds)?;
+    fn buffer(&mut self, width: usize, kind: BufferKind) -> Result<Buffer> {
+        let mut buffer = self.gpu.buffer(self.shape.rows, width, kind)?;
         self.gpu.write(&mut buffer, &numbers(0, 8 * width).repeat(self.shape.rows / 8))?;
         Ok(buffer)
     }
@@ -114,25 +95,26 @@ impl Rig {
     }
 
     fn embed(mut self) -> Outcome {
-        let (table, mut out) = (self.matrix(self.shape.vocab)?, self.buffer(self.hidden, Holds::Sums)?);
+        let (table, mut out) = (self.matrix(self.shape.vocab)?, self.buffer(self.hidden, BufferKind::Sums)?);
         let seconds = self.time(|gpu| gpu.embed(&table, &mut out))?;
         self.against_memory(seconds, self.shape.rows * self.hidden * (2 + 4))
     }
 
     fn add_norm(mut self) -> Outcome {
         let weight = bench::rms_norm(&mut self.gpu, 0, self.hidden, 1e-5)?;
-        let (mut residual, delta) = (self.buffer(self.hidden, Holds::Sums)?, self.buffer(self.hidden, Holds::Sums)?);
-        let mut out = self.buffer(self.hidden, Holds::Operands)?;
+        let (mut residual, delta) =
+            (self.buffer(self.hidden, BufferKind::Sums)?, self.buffer(self.hidden, BufferKind::Sums)?);
+        let mut out = self.buffer(self.hidden, BufferKind::Operands)?;
         let seconds = self.time(|gpu| gpu.add_norm(&mut residual, Some(&delta), &weight, &mut out))?;
         self.against_memory(seconds, self.shape.rows * self.hidden * (3 * 4 + 2))
     }
 
     fn silu_multiply(mut self) -> Outcome {
         let (mut weight, rows) = (self.matrix(2 * self.shape.mlp)?, self.shape.rows);
-        weight.then = Then::Gate;
+        weight.epilogue = Epilogue::Gate;
         self.gpu.products.prepare(&weight)?;
         let (input, mut out) =
-            (self.buffer(self.hidden, Holds::Operands)?, self.buffer(self.shape.mlp, Holds::Operands)?);
+            (self.buffer(self.hidden, BufferKind::Operands)?, self.buffer(self.shape.mlp, BufferKind::Operands)?);
         self.gpu.linear(&input, &weight, &mut out)?;
         let seconds = self.time(|gpu| gpu.products.gate(rows, &weight, &out))?;
         self.against_memory(seconds, self.shape.rows * self.shape.mlp * 3 * 2)
@@ -141,8 +123,8 @@ impl Rig {
     /// Seconds and operations of the gate and up projections of so many rows.
     fn product(&mut self, rows: usize) -> Result<(f64, f64)> {
         let outputs = 2 * self.shape.mlp;
-        let (weight, input) = (self.matrix(outputs)?, self.buffer(self.hidden, Holds::Operands)?);
-        let mut out = self.gpu.buffer(rows, outputs, Holds::Operands)?;
+        let (weight, input) = (self.matrix(outputs)?, self.buffer(self.hidden, BufferKind::Operands)?);
+        let mut out = self.gpu.buffer(rows, outputs, BufferKind::Operands)?;
         self.gpu.begin_rows(&vec![0; rows])?;
         Ok((self.time(|gpu| gpu.linear(&input, &weight, &mut out))?, (2 * rows * outputs * self.hidden) as f64))
     }
@@ -162,7 +144,7 @@ impl Rig {
         let (Shape { kv_heads, rows, .. }, pages) = (self.shape, length / BLOCK_SIZE);
         let mut pool =
             self.gpu.kv_pool(attention_shape(sequences * pages, HEAD_DIM, &groups(&vec![GROUP; kv_heads])))?;
-        let mut qkv = self.buffer(kv_heads * (GROUP + 2) * HEAD_DIM, Holds::Operands)?;
+        let mut qkv = self.buffer(kv_heads * (GROUP + 2) * HEAD_DIM, BufferKind::Operands)?;
         for slot in 0..sequences {
             self.gpu.open(Slot(slot), &vec![0; length], length, SamplingRules::default());
             self.gpu
@@ -184,7 +166,7 @@ impl Rig {
     fn prefill(mut self) -> Outcome {
         let rows = self.shape.rows;
         let (product_seconds, product_operations) = self.product(rows)?;
-        let ((pool, qkv), mut out) = (self.filled_pool(1, rows)?, self.buffer(self.hidden, Holds::Operands)?);
+        let ((pool, qkv), mut out) = (self.filled_pool(1, rows)?, self.buffer(self.hidden, BufferKind::Operands)?);
         let seconds = self.time(|gpu| gpu.attend(&qkv, &pool, 0, &mut out))?;
         let rate = (2 * rows * (rows + 1) * self.hidden) as f64 / seconds;
         let share = 100.0 * rate * product_seconds / product_operations;
@@ -194,7 +176,8 @@ impl Rig {
     fn decode(mut self, alone: bool) -> Outcome {
         let sequences = if alone { 1 } else { self.shape.batch };
         let length = self.shape.context / sequences;
-        let ((pool, qkv), mut out) = (self.filled_pool(sequences, length)?, self.buffer(self.hidden, Holds::Operands)?);
+        let ((pool, qkv), mut out) =
+            (self.filled_pool(sequences, length)?, self.buffer(self.hidden, BufferKind::Operands)?);
         self.gpu.begin(&sampling_batch((0..sequences).map(|slot| span(slot, length - 1, 1, 1)).collect()))?;
         let seconds = self.time(|gpu| gpu.attend(&qkv, &pool, 0, &mut out))?;
         self.against_memory(
@@ -205,7 +188,7 @@ impl Rig {
 
     fn sample(mut self, temperature: f32, top_p: f32) -> Outcome {
         let Shape { batch, vocab, .. } = self.shape;
-        let logits = self.gpu.filled(0, batch, vocab, Holds::Sums)?;
+        let logits = self.gpu.filled(0, batch, vocab, BufferKind::Sums)?;
         for slot in 0..batch {
             self.gpu.open_in_one_block(slot, &[0], 1, SamplingRules { temperature, top_p, ..SamplingRules::default() });
         }

@@ -1,10 +1,10 @@
 use rand::seq::SliceRandom;
-use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Rotation};
+use shardfleet_backend::{AttentionShape, BLOCK_SIZE, RotaryEmbedding};
 
 use super::*;
 use crate::kernels::{
     attention::{Attention, Queries},
-    kv_pool::{KvPool, Place},
+    kv_pool::{KvPool, KvPosition},
 };
 
 /// A sequence, and how layer 1 attends to it.
@@ -23,7 +23,8 @@ impl Case {
             blocks: tokens / BLOCK_SIZE + 18,
             head_dim,
             groups: (0..groups.len()).map(|index| end(index)..end(index + 1)).collect(),
-            rotation: Rotation { inverse_frequencies, interleaved: false, scale: 1.0 },
+            rotation: RotaryEmbedding { inverse_frequencies, interleaved: false, scale: 1.0 },
+            scale: None,
             windows: vec![Some(1), None],
             causal: true,
         };
@@ -55,6 +56,7 @@ impl Case {
     fn plain(&self) -> Vec<Vec<f64>> {
         let (shape, tokens) = (&self.shape, self.qkv.len());
         let cached = |head: Vec<f32>| head.into_iter().map(|x| f16::from_f32(x).to_f32()).collect::<Vec<_>>();
+        let scale = shape.scale.map_or((shape.head_dim as f64).sqrt().recip(), f64::from);
         let mut out = vec![Vec::new(); tokens];
         for (kv_head, group) in shape.groups.iter().enumerate() {
             let key_head = shape.query_heads() + kv_head;
@@ -65,7 +67,7 @@ impl Case {
                 let weight = |(seen, key): (usize, &Vec<f32>)| {
                     let too_old = shape.windows[1].is_some_and(|window| seen + window <= position);
                     let hidden = too_old || shape.causal && seen > position;
-                    if hidden { 0.0 } else { (dot(&query, key) / (shape.head_dim as f64).sqrt()).exp() }
+                    if hidden { 0.0 } else { (dot(&query, key) * scale).exp() }
                 };
                 let weights: Vec<f64> = keys.iter().enumerate().map(weight).collect();
                 let weighed = |d: usize| weights.iter().zip(&values).map(|(w, it)| w * f64::from(it[d])).sum::<f64>();
@@ -85,8 +87,8 @@ impl Case {
         let mut attention = Attention::new(&mut arena, threads, 1, tokens).unwrap();
         let mut blocks: Vec<u32> = (0..shape.blocks as u32).collect();
         blocks.shuffle(&mut StdRng::seed_from_u64(chunk as u64));
-        let places = |positions: Range<usize>| -> Vec<Place> {
-            positions.map(|position| Place { position, block: blocks[position / BLOCK_SIZE] }).collect()
+        let places = |positions: Range<usize>| -> Vec<KvPosition> {
+            positions.map(|position| KvPosition { position, block: blocks[position / BLOCK_SIZE] }).collect()
         };
         let mut dirt = buffer(&vec![vec![f32::NAN; qkv[0].len()]; tokens]);
         kv.rotate_and_store((isa, &mut pool), &mut dirt, None, &places(0..tokens), 1);
@@ -133,6 +135,13 @@ fn attention_matches_the_twin_however_it_is_chunked() {
 }
 
 #[test]
+fn a_given_scale_replaces_the_usual_one() {
+    let mut case = Case::new(16, &[2], 40);
+    case.shape.scale = Some(0.07);
+    case.check(1e-5);
+}
+
+#[test]
 fn a_window_hides_older_keys() {
     for (window, tokens) in [(1, 20), (7, 300), (270, 560)] {
         let mut case = Case::new(8, &[2], tokens);
@@ -155,7 +164,7 @@ fn an_encoder_sees_its_whole_span_without_rotation() {
 fn heads_are_normed_and_then_rotated_in_part_in_either_pairing() {
     for interleaved in [false, true] {
         let mut case = Case::new(20, &[2, 1], 21);
-        case.shape.rotation = Rotation { inverse_frequencies: vec![1.0, 0.3, 0.1], interleaved, scale: 1.2 };
+        case.shape.rotation = RotaryEmbedding { inverse_frequencies: vec![1.0, 0.3, 0.1], interleaved, scale: 1.2 };
         case.check(KEY_ROUNDING);
         let weights = random(&mut StdRng::seed_from_u64(7), 2, 20);
         case.norms = Some([0, 1].map(|index| norm(&weights[index], None, false, false)));

@@ -1,0 +1,96 @@
+//! A model's identity: a digest of every setting that decides its arithmetic.
+//!
+//! Shards of different releases compare fingerprints, so the text that is hashed never changes for a model that a
+//! release could serve. That text describes the first layer. Whatever it cannot say is appended, and only for models
+//! that use it. Each spec is taken apart field by field, so that a new field does not compile until it is placed here.
+
+use super::{
+    AttentionSpec, DecoderSpec, DenseMlpSpec, EncoderSpec, LayerSpec, MixerSpec, MlpSpec, ModelConfig, NormKind,
+    NormSpec, ResidualSpec, Task,
+};
+use crate::DType;
+
+impl ModelConfig {
+    /// Identifies every setting that decides the arithmetic, however the files spell it and wherever they lie.
+    pub fn fingerprint(&self, dtype: DType) -> String {
+        crate::short_digest(ring::digest::digest(&ring::digest::SHA256, self.describe(dtype).as_bytes()))
+    }
+
+    fn describe(&self, dtype: DType) -> String {
+        // Tensor names follow from the family.
+        let Self {
+            family,
+            task,
+            vocab_size,
+            hidden_size,
+            max_position_embeddings,
+            layers,
+            names: _,
+            tie_word_embeddings,
+            dtype: _,
+            end_tokens: _,
+            quantization,
+            unservable,
+        } = self;
+        let LayerSpec {
+            mixer: MixerSpec::Attention(attention),
+            mixer_residual,
+            mlp: MlpSpec::Dense(mlp),
+            mlp_residual,
+        } = &layers[0];
+        let AttentionSpec {
+            heads,
+            kv_heads,
+            head_dim,
+            window: _,
+            scale: score_scale,
+            rope,
+            qkv: _,
+            qkv_bias,
+            qk_norms,
+            output: _,
+            output_bias,
+        } = attention;
+        let DenseMlpSpec { intermediate_size, activation, input: _, output: _, bias: mlp_bias } = mlp;
+        let ResidualSpec { norm: NormSpec { name: _, kind, epsilon }, output_norm, scale: mixer_scale } =
+            mixer_residual;
+        let (encoder, [embedding_scale, logit_scale]) = match task {
+            Task::Generate(DecoderSpec { final_norm: _, output_layer: _, embedding_scale, logit_scale }) => {
+                ("None".to_owned(), [*embedding_scale, *logit_scale])
+            }
+            Task::Encode(EncoderSpec { head, segments, first_position, usual_tokens, names: _ }) => {
+                let fields = format!("segments: {segments}, first_position: {first_position}");
+                (format!("Some(EncoderConfig {{ head: {head:?}, {fields}, usual_tokens: {usual_tokens} }})"), [1.0; 2])
+            }
+        };
+        let (layer_norm, qk_norm, output_norms) = (*kind == NormKind::Layer, qk_norms.is_some(), output_norm.is_some());
+        let (count, windows): (_, Vec<_>) = (layers.len(), self.attention_layers().map(|it| it.window).collect());
+        let mut text = format!(
+            "ModelConfig {{ family: {family}, vocab_size: {vocab_size}, hidden_size: {hidden_size}, \
+             intermediate_size: {intermediate_size}, num_layers: {count}, num_heads: {heads}, \
+             num_kv_heads: {kv_heads}, head_dim: {head_dim}, max_position_embeddings: {max_position_embeddings}, \
+             block: Block {{ qkv_bias: {qkv_bias}, output_bias: {output_bias}, mlp_bias: {mlp_bias}, \
+             mlp: {activation:?}, layer_norm: {layer_norm}, qk_norm: {qk_norm}, output_norms: {output_norms} }}, \
+             windows: {windows:?}, norm_epsilon: {epsilon:?}, tie_word_embeddings: {tie_word_embeddings}, \
+             dtype: Some({dtype:?}), end_tokens: [], rope: {rope:?}, quantization: {quantization:?}, \
+             encoder: {encoder}, unservable: {unservable:?} }}"
+        );
+
+        let scales = [embedding_scale, *mixer_scale, mlp_residual.scale, logit_scale];
+        if scales != [1.0; 4] || score_scale.is_some() {
+            text += &format!(", scales: {scales:?}, score_scale: {score_scale:?}");
+        }
+        let first = without_window(&layers[0]);
+        for (index, layer) in layers.iter().enumerate().filter(|(_, layer)| without_window(layer) != first) {
+            text += &format!(", layer {index}: {layer:?}");
+        }
+        text
+    }
+}
+
+fn without_window(layer: &LayerSpec) -> LayerSpec {
+    let mixer = match &layer.mixer {
+        MixerSpec::Attention(attention) => MixerSpec::Attention(AttentionSpec { window: None, ..attention.clone() }),
+    };
+    LayerSpec { mixer, ..layer.clone() }
+}

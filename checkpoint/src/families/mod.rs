@@ -1,0 +1,122 @@
+//! The architectures that can be served. Each has one file, which turns `config.json` into a [`ModelConfig`].
+//!
+//! Nothing outside this folder names a family. docs/models.md shows how to add one.
+
+mod bert;
+mod chatglm;
+mod distilbert;
+mod glm;
+mod glm4;
+mod gpt2;
+mod llama;
+mod mistral;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod reader;
+mod roberta;
+
+use std::path::Path;
+
+use reader::Reader;
+pub(crate) use reader::end_tokens;
+
+use crate::{
+    Error,
+    config::{EncoderSpec, ModelConfig},
+    json::{self, Settings},
+};
+
+/// In the order in which an error lists them.
+const FAMILIES: &[&Family] = &[
+    &llama::FAMILY,
+    &mistral::FAMILY,
+    &qwen2::FAMILY,
+    &qwen3::FAMILY,
+    &phi3::FAMILY,
+    &glm::FAMILY,
+    &glm4::FAMILY,
+    &chatglm::FAMILY,
+    &gpt2::FAMILY,
+    &bert::FAMILY,
+    &distilbert::FAMILY,
+    &roberta::FAMILY,
+];
+
+/// One architecture of transformers.
+struct Family {
+    /// It is part of every fingerprint, so it never changes.
+    name: &'static str,
+    classes: Classes,
+    read: fn(&Reader<'_>) -> Result<ModelConfig, Error>,
+}
+
+/// What `architectures` may say, each beside its `model_type`.
+enum Classes {
+    /// Whole names.
+    Decoder(&'static [(&'static str, &'static str)]),
+    /// How names start. They end in one of [`ENCODER_HEADS`].
+    Encoder(&'static [(&'static str, &'static str)]),
+}
+
+/// A model that was saved with its head for pretraining embeds without it.
+const ENCODER_HEADS: [&str; 4] = ["Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining"];
+
+/// Kinds of model that people often try, and the settings that give each away.
+const OTHER_KINDS: [(&str, &[&str]); 2] = [
+    ("mixtures of experts", &["num_local_experts", "num_experts", "n_routed_experts"]),
+    ("image and audio models", &["vision_config", "visual", "img_processor", "audio_config"]),
+];
+
+/// Reads the `config.json` of the model in `dir`.
+pub(crate) fn read(settings: Settings<'_>, dir: &Path) -> Result<ModelConfig, Error> {
+    let family = Family::of(settings)?;
+    (family.read)(&Reader::new(settings, family, dir))
+}
+
+/// The small files that the model in `dir` may have beside its config, as far as those already there tell.
+pub(crate) fn side_files(dir: &Path) -> Vec<String> {
+    let path = dir.join("config.json");
+    let family = |object| Family::of(Settings { path: &path, object: &object }).ok();
+    match json::read(&path).ok().flatten().and_then(family).map(|family| &family.classes) {
+        Some(Classes::Encoder(_)) => EncoderSpec::side_files(dir),
+        Some(Classes::Decoder(_)) | None => Vec::new(),
+    }
+}
+
+impl Family {
+    fn of(settings: Settings<'_>) -> Result<&'static Self, Error> {
+        let class = settings.get::<Vec<&str>>("architectures")?.and_then(|names| names.first().copied());
+        let name = class.or(settings.get("model_type")?).ok_or_else(|| settings.missing("architectures"))?;
+        let is_set = |key: &&str| settings.raw(key).is_some_and(|value| value != 0);
+        let other_kind = OTHER_KINDS.iter().find(|(_, keys)| keys.iter().any(is_set));
+        let subject = match (FAMILIES.iter().find(|family| family.classes.contain(name)), other_kind) {
+            (Some(family), None) => return Ok(family),
+            (_, Some((kind, _))) => format!("{kind}, such as this {name}, are"),
+            (None, None) => format!("the architecture {name} is"),
+        };
+        let (mut decoders, mut encoders) = (Vec::new(), Vec::new());
+        for family in FAMILIES {
+            match family.classes {
+                Classes::Decoder(classes) => decoders.extend(classes.iter().map(|(class, _)| *class)),
+                Classes::Encoder(classes) => encoders.extend(classes.iter().map(|(start, _)| *start)),
+            }
+        }
+        let (decoders, encoders, heads) = (decoders.join(", "), encoders.join(", "), ENCODER_HEADS.join(", "));
+        Err(settings.unsupported(format!(
+            "{subject} not supported. These text decoders are: {decoders}. So are the encoders {encoders}, each as {heads}"
+        )))
+    }
+}
+
+impl Classes {
+    /// `name` is a class or a `model_type`.
+    fn contain(&self, name: &str) -> bool {
+        let has_head = |start| name.strip_prefix(start).is_some_and(|head| ENCODER_HEADS.contains(&head));
+        match self {
+            // The first Llama conversions wrote LLaMAForCausalLM.
+            Self::Decoder(all) => all.iter().any(|&(class, kind)| name.eq_ignore_ascii_case(class) || name == kind),
+            Self::Encoder(all) => all.iter().any(|&(start, kind)| has_head(start) || name == kind),
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Qwen3: Llama with a norm of each query and key, and Qwen2's windows.
+
+use super::{
+    Classes, Family, llama, qwen2,
+    reader::{Reader, Schema},
+};
+use crate::{
+    Error,
+    config::{AttentionSpec, ModelConfig, Task},
+};
+
+pub const FAMILY: Family = Family { name: "Qwen3", classes: Classes::Decoder(&[("Qwen3ForCausalLM", "qwen3")]), read };
+
+const SCHEMA: Schema = Schema { head_dim: Some(128), ..qwen2::SCHEMA };
+
+fn read(config: &Reader<'_>) -> Result<ModelConfig, Error> {
+    let shape = config.shape(&SCHEMA)?;
+    let bias = config.switch("attention_bias", false)?;
+    let qk_norms = Some([shape.norm("self_attn.q_norm"), shape.norm("self_attn.k_norm")]);
+    let attention = AttentionSpec { qkv_bias: bias, output_bias: bias, qk_norms, ..llama::attention(&shape) };
+    let layers = shape.layers(attention, llama::mlp(&shape), llama::residuals(&shape));
+    config.model(&shape, llama::NAMES, layers, Task::Generate(llama::decoder(&shape)))
+}

@@ -1,0 +1,62 @@
+//! Reads a model's configuration from its folder. A setting that would change the arithmetic is honoured or refused.
+
+use std::path::Path;
+
+use crate::{
+    DType, Error, ModelConfig, Weights,
+    families::{self, end_tokens},
+    json::{self, Settings},
+};
+
+impl ModelConfig {
+    /// Reads the configuration of a model that can be served.
+    pub fn load(dir: &Path) -> Result<Self, Error> {
+        let config = Self::load_for_planning(dir)?;
+        match config.unservable {
+            Some(reason) => Err(Error::Unsupported { path: dir.join("config.json"), reason }),
+            None => Ok(config),
+        }
+    }
+
+    /// Also reads a model of a known family that cannot be served, and says why in `unservable`.
+    pub fn load_for_planning(dir: &Path) -> Result<Self, Error> {
+        let path = dir.join("config.json");
+        let object = json::read(&path)?.ok_or_else(|| Error::file(&path, missing_config(dir)))?;
+        let mut config = families::read(Settings { path: &path, object: &object }, dir)?;
+        // transformers would apply it, so serving the weights beside it would be another model.
+        let path = dir.join("adapter_config.json");
+        if path.exists() {
+            let reason = "LoRA adapters are not supported: merge it into the model, or move it away to serve the base";
+            return Err(Error::Unsupported { path, reason: reason.into() });
+        }
+
+        let path = dir.join("generation_config.json");
+        if let Some(object) = json::read(&path)? {
+            config.end_tokens.extend(end_tokens(Settings { path: &path, object: &object })?);
+        }
+        // Some checkpoints name an end token that the model has no row for, and so can never give.
+        config.end_tokens.retain(|&id| (id as usize) < config.vocab_size);
+        config.end_tokens.sort_unstable();
+        config.end_tokens.dedup();
+        Ok(config)
+    }
+
+    /// The precision to hold weights in: as asked, else as stored if they are in `dir`, else as the config claims.
+    pub fn weight_dtype(&self, dir: &Path, asked: Option<DType>) -> Result<DType, Error> {
+        if let Some(asked) = asked {
+            return Ok(asked);
+        }
+        let stored = if Weights::are_in(dir)? { Weights::open(dir)?.main_dtype() } else { None };
+        Ok(stored.or(self.dtype).unwrap_or(DType::Bf16))
+    }
+}
+
+fn missing_config(dir: &Path) -> &'static str {
+    if dir.join("adapter_config.json").exists() {
+        "there is no such file, and LoRA adapters are not supported: merge the adapter into its base model"
+    } else if dir.read_dir().into_iter().flatten().flatten().any(|it| it.path().extension() == Some("gguf".as_ref())) {
+        "there is no such file, and GGUF is not supported: serve the safetensors model, with --quantize if need be"
+    } else {
+        "there is no such file: give the folder that holds config.json, tokenizer.json and the safetensors weights"
+    }
+}

@@ -1,0 +1,131 @@
+//! A device's jobs, a trait for each. A graph asks for those that it uses, and a new kind of layer brings its own.
+
+use std::ops::Range;
+
+use crate::{
+    Activation, AttentionShape, Batch, BufferKind, Graph, HostLinear, HostMatrix, Masks, Norm, Pooling, Result,
+    SamplingRules, ScoredToken, Slot,
+};
+
+/// A device that can do every job, and one rank's share of a replica on it.
+pub trait Backend: LoadWeights + Operations + PagedAttention + Sampling + Pooler + Stepping {}
+
+impl<B: LoadWeights + Operations + PagedAttention + Sampling + Pooler + Stepping> Backend for B {}
+
+/// What a device holds in its memory.
+pub trait Tensors {
+    /// A weight `[outputs, inputs]`, in whatever packing and precision suits the device.
+    type Matrix;
+    /// A weight `[width]`.
+    type Vector;
+    /// Activations `[rows, width]`. An operation's output has as many rows as its input.
+    type Buffer;
+}
+
+/// Takes weights from the host.
+pub trait LoadWeights: Tensors {
+    /// Whether it multiplies by [rotated](crate::Layout::rotated) weights. They cannot serve as a table.
+    const TAKES_ROTATED: bool = false;
+
+    /// Loads matrices that share an input as one, their outputs side by side. They are all dense, or all quantised
+    /// with equal layouts; and all but the last have a multiple of 16 outputs.
+    fn matrix(&mut self, parts: &[HostLinear<'_>], activation: Activation) -> Result<Self::Matrix>;
+    /// Loads a matrix whose product is `silu(gate x) * (up x)`. The two are alike in shape and layout.
+    fn gated_matrix(&mut self, gate: &HostLinear<'_>, up: &HostLinear<'_>) -> Result<Self::Matrix>;
+    /// Loads the one row of `values`.
+    fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Self::Vector>;
+}
+
+/// The operations on the rows of a batch that every graph uses.
+pub trait Operations: Tensors {
+    fn buffer(&mut self, rows: usize, width: usize, kind: BufferKind) -> Result<Self::Buffer>;
+    /// Looks up each token of the batch in this rank's part of the vocabulary; any other token gives zeros.
+    /// The table may be quantised, with its inputs in order.
+    fn embed(&mut self, table: &Self::Matrix, out: &mut Self::Buffer) -> Result<()>;
+    /// Adds to each row the row of `positions` for its position, and that of `segments` for its segment. Both are dense.
+    fn add_positions(
+        &mut self,
+        positions: &Self::Matrix,
+        segments: Option<&Self::Matrix>,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+    /// Adds `delta` to `residual`, and writes the norm of the sum.
+    fn add_norm(
+        &mut self,
+        residual: &mut Self::Buffer,
+        delta: Option<&Self::Buffer>,
+        norm: &Norm<Self::Vector>,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+    fn linear(&mut self, input: &Self::Buffer, weight: &Self::Matrix, out: &mut Self::Buffer) -> Result<()>;
+    /// Multiplies `buffer`, which holds sums, by `factor`.
+    fn scale(&mut self, buffer: &mut Self::Buffer, factor: f32) -> Result<()>;
+    /// Sums `buffer` over the ranks.
+    fn all_reduce(&mut self, buffer: &mut Self::Buffer) -> Result<()>;
+    /// Drops from the batch, and from these buffers, every row but each span's `outputs`.
+    fn keep_outputs(&mut self, buffers: [&mut Self::Buffer; 2]) -> Result<()>;
+}
+
+/// Attention over keys and values that lie in blocks.
+pub trait PagedAttention: Tensors {
+    /// The paged keys and values of layers whose heads are alike. A model may have several.
+    type KvPool;
+
+    fn kv_pool(&mut self, shape: AttentionShape) -> Result<Self::KvPool>;
+    /// Appends to the block table of the sequence in `slot`.
+    fn add_blocks(&mut self, slot: Slot, blocks: &[u32]);
+    /// Rotates the queries and keys of `qkv`, `[rows, query heads + 2 * KV heads, head_dim]`, and stores keys and values.
+    /// `norms` are RMS norms `[head_dim]` of each query and of each key, before the rotation.
+    fn rotate_and_store(
+        &mut self,
+        qkv: &mut Self::Buffer,
+        norms: Option<&[Norm<Self::Vector>; 2]>,
+        pool: &mut Self::KvPool,
+        layer: usize,
+    ) -> Result<()>;
+    /// Attention of the queries in `qkv` over the pool.
+    fn attend(&mut self, qkv: &Self::Buffer, pool: &Self::KvPool, layer: usize, out: &mut Self::Buffer) -> Result<()>;
+}
+
+/// From logits to tokens, for a model that generates.
+pub trait Sampling: Tensors {
+    /// The most picks whose logits exist at once.
+    fn max_picks(&self) -> usize;
+    /// Writes guesses at the tokens from position `first` on. Whatever is sampled at their positions replaces them.
+    fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]);
+    /// Copies the row of each of these picks.
+    fn gather(&mut self, input: &Self::Buffer, picks: Range<usize>, out: &mut Self::Buffer) -> Result<()>;
+    /// Samples or scores these picks on rank 0, from every rank's `logits`, and appends the sampled tokens to their
+    /// sequences on every rank. It stands outside the graphs so that token masks can be made while they run.
+    fn sample(&mut self, logits: &Self::Buffer, picks: Range<usize>, masks: &Masks) -> Result<()>;
+}
+
+/// From hidden states to one row for each span, for a model that does not generate.
+pub trait Pooler: Tensors {
+    /// Makes one row for each span from `input`, which holds sums. `out` may hold either kind.
+    fn pool(&mut self, input: &Self::Buffer, pooling: Pooling, out: &mut Self::Buffer) -> Result<()>;
+    /// Makes `rows`, which holds sums and has a row for each span, the result of a step that has no picks.
+    fn emit(&mut self, rows: &Self::Buffer) -> Result<()>;
+    /// What the step last collected emitted, `[spans, width]`.
+    fn emitted(&self) -> &[f32];
+}
+
+/// The life of a step: `begin`, the model's graphs, `sample` for each run of picks, `finish` and `collect`.
+///
+/// Only `collect` must wait for the device; the rest may just queue work. Where they do, a step's first graphs are
+/// queued before the step before it is collected, and its `sample` after, so that masks can follow from the newest
+/// tokens.
+pub trait Stepping: Sized {
+    /// Puts a new sequence in `slot`, with no blocks.
+    fn open(&mut self, slot: Slot, tokens: &[u32], prompt_length: usize, rules: SamplingRules);
+    /// Makes `batch` the one that operations work on.
+    fn begin(&mut self, batch: &Batch) -> Result<()>;
+    /// Runs `operations`, or replays a recording of them made for a batch of this shape.
+    fn run(&mut self, graph: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()>;
+    /// Ends the step's operations, and starts its choices on their way to the host.
+    fn finish(&mut self) -> Result<()>;
+    /// Whether every finished step has run. Until then another may begin; a back end that always says yes never overlaps.
+    fn is_idle(&mut self) -> Result<bool>;
+    /// Waits for the oldest step not yet collected. Rank 0 gets a choice for each pick, and other ranks none.
+    fn collect(&mut self) -> Result<&[ScoredToken]>;
+}

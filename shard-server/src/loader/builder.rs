@@ -1,0 +1,163 @@
+//! How a graph asks for its weights and buffers. A shard answers by loading them, and the planner by counting them.
+
+use std::ops::Range;
+
+use shardfleet_backend::{self as backend, BufferKind, Limits, LoadWeights, Norm, Operations, Tensors};
+use shardfleet_checkpoint::{Activation, ModelConfig, NormKind, NormSpec, Quantize};
+
+use super::{Loader, Module, Part, gated_matrix, matrix, table};
+use crate::{Assignment, Failure};
+
+/// Makes a graph's tensors on a back end `B`.
+pub trait Builder<B: Tensors> {
+    /// Parts that share an input, as one matrix. With a gated activation they are the gate and the up projection.
+    fn matrix(&mut self, role: Role, parts: &[WeightSlice], then: Option<Activation>) -> Result<B::Matrix, Failure>;
+    /// A norm of that `layer`, or with none, of the model.
+    fn norm(&mut self, layer: Option<usize>, spec: &NormSpec, width: usize) -> Result<Norm<B::Vector>, Failure>;
+    fn buffer(&mut self, rows: Rows, width: usize, kind: BufferKind) -> Result<B::Buffer, Failure>;
+}
+
+/// What a matrix is for, which decides where it is found and what it is rounded to.
+#[derive(Clone, Copy)]
+pub enum Role {
+    /// Part of the layer of this index.
+    Layer(usize),
+    /// A decoder's token embeddings, and the output layer that they are tied to.
+    Embedding {
+        tied_to: Option<&'static str>,
+    },
+    OutputLayer,
+    /// One of an encoder's tables, as errors call it. It is always dense.
+    EncoderTable(&'static str),
+    /// Any other, which is small and never rounded.
+    Other,
+}
+
+/// A rank's rectangle of a module's matrix.
+#[derive(Clone)]
+pub struct WeightSlice {
+    pub module: &'static str,
+    /// The whole matrix's outputs and inputs.
+    pub shape: [usize; 2],
+    pub outputs: Range<usize>,
+    pub inputs: Range<usize>,
+    pub bias: bool,
+}
+
+/// How many rows a buffer has.
+#[derive(Clone, Copy)]
+pub enum Rows {
+    /// One for each token of a step.
+    Tokens,
+    Sequences,
+    /// One for each pick whose logits exist at once.
+    Picks,
+}
+
+impl WeightSlice {
+    /// Some outputs, from every input, as in a column-parallel layer: the rank makes its own part of the result.
+    pub fn outputs(module: &'static str, shape: [usize; 2], outputs: Range<usize>, bias: bool) -> Self {
+        Self { module, shape, outputs, inputs: 0..shape[1], bias }
+    }
+
+    /// Every output, from some inputs, as in a row-parallel layer: the ranks' results must then be summed. The rank
+    /// with the first input adds the bias.
+    pub fn inputs(module: &'static str, shape: [usize; 2], inputs: Range<usize>, bias: bool) -> Self {
+        Self { module, shape, outputs: 0..shape[0], bias: bias && inputs.start == 0, inputs }
+    }
+}
+
+impl Rows {
+    pub fn count(self, limits: &Limits, max_picks: usize) -> usize {
+        match self {
+            Self::Tokens => limits.step_tokens,
+            Self::Sequences => limits.sequences,
+            Self::Picks => max_picks,
+        }
+    }
+}
+
+/// Builds on a device, from a checkpoint.
+pub struct CheckpointBuilder<'a, B> {
+    backend: &'a mut B,
+    loader: Loader,
+    config: &'a ModelConfig,
+    limits: Limits,
+    max_picks: usize,
+}
+
+impl<'a, B> CheckpointBuilder<'a, B> {
+    /// Runs `build`. `max_picks` is the back end's, or 0 for a graph that does not sample.
+    pub fn run<T>(
+        backend: &'a mut B,
+        assignment: &'a Assignment,
+        max_picks: usize,
+        build: impl FnOnce(&mut Self) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let (config, limits) = (&assignment.config, assignment.limits()?);
+        let mut builder = Self { backend, loader: Loader::open(assignment)?, config, limits, max_picks };
+        let built = build(&mut builder)?;
+        if assignment.rank == 0 {
+            builder.loader.log_skipped();
+        }
+        Ok(built)
+    }
+
+    fn path(&self, layer: Option<usize>, name: &str) -> String {
+        layer.map_or_else(|| name.to_owned(), |index| format!("{}.{index}.{name}", self.config.names.layers))
+    }
+
+    fn part(&self, role: Role, slice: &WeightSlice) -> Result<Part, Failure> {
+        let (loader, name) = (&self.loader, slice.module);
+        let (name, transposed) = match role {
+            Role::Layer(index) => (self.path(Some(index), name), self.config.names.transposed),
+            // Of two tied weights, safetensors keeps either one.
+            Role::Embedding { tied_to: Some(other) } if !loader.has_weight(name) && loader.has_weight(other) => {
+                (other.to_owned(), false)
+            }
+            _ => (name.to_owned(), false),
+        };
+        let module = Module { name, outputs: slice.shape[0], inputs: slice.shape[1], bias: slice.bias, transposed };
+        let part = loader.part(&module, slice.outputs.clone(), slice.inputs.clone())?;
+        match role {
+            Role::Embedding { .. } if part.is_reordered() => {
+                Err(Failure::other(format_args!("{} is quantised in act-order, which is not supported", slice.module)))
+            }
+            Role::EncoderTable(kind) if part.is_packed() => {
+                Err(Failure::other(format_args!("an encoder's {kind} embeddings cannot be quantised in its files")))
+            }
+            _ => Ok(part),
+        }
+    }
+}
+
+impl<B: LoadWeights + Operations> Builder<B> for CheckpointBuilder<'_, B> {
+    fn matrix(&mut self, role: Role, parts: &[WeightSlice], then: Option<Activation>) -> Result<B::Matrix, Failure> {
+        let mut parts = parts.iter().map(|slice| self.part(role, slice)).collect::<Result<Vec<_>, _>>()?;
+        let quantize = match role {
+            Role::Layer(_) => self.config.quantize(),
+            Role::Embedding { .. } | Role::OutputLayer => {
+                return table(self.backend, parts.remove(0), self.config.quantize().map(|_| Quantize::VOCABULARY));
+            }
+            Role::EncoderTable(_) | Role::Other => None,
+        };
+        let activation = match then {
+            Some(Activation::GatedSilu) => return gated_matrix(self.backend, &parts, quantize),
+            Some(Activation::Gelu) => backend::Activation::Gelu,
+            Some(Activation::GeluTanh) => backend::Activation::GeluTanh,
+            Some(Activation::Relu) => backend::Activation::Relu,
+            Some(Activation::Tanh) => backend::Activation::Tanh,
+            None => backend::Activation::Identity,
+        };
+        matrix(self.backend, parts, quantize, activation)
+    }
+
+    fn norm(&mut self, layer: Option<usize>, spec: &NormSpec, width: usize) -> Result<Norm<B::Vector>, Failure> {
+        let module = self.path(layer, spec.name);
+        self.loader.norm(self.backend, &module, width, spec.kind == NormKind::Layer, spec.epsilon)
+    }
+
+    fn buffer(&mut self, rows: Rows, width: usize, kind: BufferKind) -> Result<B::Buffer, Failure> {
+        Ok(self.backend.buffer(rows.count(&self.limits, self.max_picks), width, kind)?)
+    }
+}

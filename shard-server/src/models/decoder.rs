@@ -1,0 +1,114 @@
+//! The decoder of every family: from tokens to logits, and from those to the next tokens.
+
+use std::ops::Range;
+
+use shardfleet_backend::{
+    self as backend, Batch, BufferKind, Graph, Masks, Norm, Operations, PagedAttention, Sampling, Stepping, Tensors,
+};
+use shardfleet_checkpoint::{DecoderSpec, ModelConfig, Slice};
+
+use super::layers::{Buffers, Stack, Style, scale};
+use crate::{
+    Failure,
+    loader::{Builder, Role, Rows, WeightSlice},
+};
+
+pub struct Decoder<B: Tensors> {
+    embedding: B::Matrix,
+    embedding_scale: f32,
+    positions: Option<B::Matrix>,
+    pub stack: Stack<B>,
+    final_norm: Norm<B::Vector>,
+    /// Absent where the embedding serves as the output layer.
+    output_layer: Option<B::Matrix>,
+    logit_scale: f32,
+    /// `[picks, hidden]`.
+    picked: B::Buffer,
+    /// `[picks, the widest rank's vocabulary]`.
+    logits: B::Buffer,
+}
+
+impl<B: Tensors> Decoder<B> {
+    pub fn build(
+        builder: &mut impl Builder<B>,
+        config: &ModelConfig,
+        spec: &DecoderSpec,
+        slice: &Slice,
+    ) -> Result<Self, Failure> {
+        let (hidden, context, tied) = (config.hidden_size, config.max_position_embeddings, config.tie_word_embeddings);
+        let mut table = |role, name, rows, kept| {
+            builder.matrix(role, &[WeightSlice::outputs(name, [rows, hidden], kept, false)], None)
+        };
+        let mut vocabulary = |role, name| table(role, name, config.vocab_size, slice.vocab.clone());
+        let widest_vocab = slice.vocab_of_group(config).iter().map(Range::len).max().unwrap_or(0);
+        Ok(Self {
+            embedding: vocabulary(
+                Role::Embedding { tied_to: tied.then_some(spec.output_layer) },
+                config.names.embedding,
+            )?,
+            output_layer: (!tied).then(|| vocabulary(Role::OutputLayer, spec.output_layer)).transpose()?,
+            positions: config.names.positions.map(|name| table(Role::Other, name, context, 0..context)).transpose()?,
+            stack: Stack::build(builder, config, slice, Style::Decoder)?,
+            final_norm: builder.norm(None, &spec.final_norm, hidden)?,
+            picked: builder.buffer(Rows::Picks, hidden, BufferKind::Operands)?,
+            logits: builder.buffer(Rows::Picks, widest_vocab, BufferKind::Sums)?,
+            embedding_scale: spec.embedding_scale,
+            logit_scale: spec.logit_scale,
+        })
+    }
+}
+
+impl<B: Operations + PagedAttention + Sampling + Stepping> Decoder<B> {
+    /// Queues a step as far as its first logits, which is all that does not depend on the step before it.
+    pub fn begin(&mut self, backend: &mut B, kv: &mut [B::KvPool], batch: &Batch) -> backend::Result<()> {
+        backend.begin(batch)?;
+        backend.run(Graph::Layers, |backend| self.forward(backend, kv))?;
+        runs(batch, backend.max_picks()).take(1).try_for_each(|picks| self.logits(backend, picks))
+    }
+
+    /// Queues the rest of the step.
+    pub fn finish(&mut self, backend: &mut B, batch: &Batch, masks: &Masks) -> backend::Result<()> {
+        for picks in runs(batch, backend.max_picks()) {
+            if picks.start > 0 {
+                self.logits(backend, picks.clone())?;
+            }
+            backend.sample(&self.logits, picks, masks)?;
+        }
+        backend.finish()
+    }
+
+    fn logits(&mut self, backend: &mut B, picks: Range<usize>) -> backend::Result<()> {
+        backend.run(Graph::Logits(picks.start), |backend| {
+            backend.gather(&self.stack.buffers.normed, picks, &mut self.picked)?;
+            backend.linear(&self.picked, self.output_layer.as_ref().unwrap_or(&self.embedding), &mut self.logits)?;
+            scale(backend, &mut self.logits, self.logit_scale)
+        })
+    }
+
+    fn forward(&mut self, backend: &mut B, kv: &mut [B::KvPool]) -> backend::Result<()> {
+        let Stack { layers, buffers: Buffers { residual, normed, delta, scratch }, .. } = &mut self.stack;
+        backend.embed(&self.embedding, residual)?;
+        backend.all_reduce(residual)?;
+        scale(backend, residual, self.embedding_scale)?;
+        if let Some(positions) = &self.positions {
+            backend.add_positions(positions, None, residual)?;
+        }
+        for (index, layer) in layers.iter().enumerate() {
+            backend.add_norm(residual, (index > 0).then_some(delta), &layer.mixer_residual.norm, normed)?;
+            let is_last = index + 1 == layers.len();
+            layer.mixer.forward(backend, normed, (scratch, kv), is_last.then_some(residual), delta)?;
+            layer.mixer_residual.finish(backend, delta, normed)?;
+
+            backend.add_norm(residual, Some(delta), &layer.mlp_residual.norm, normed)?;
+            layer.mlp.forward(backend, normed, scratch, delta)?;
+            layer.mlp_residual.finish(backend, delta, normed)?;
+        }
+        backend.add_norm(residual, Some(delta), &self.final_norm, normed)
+    }
+}
+
+/// The batch's picks, at most `most` at a time.
+fn runs(batch: &Batch, most: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    let count = batch.picks.len();
+    (0..count).step_by(most).map(move |first| first..count.min(first + most))
+}

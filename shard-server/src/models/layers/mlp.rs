@@ -1,0 +1,50 @@
+//! The dense MLP, gated or not. A rank has some of its columns.
+
+use shardfleet_backend::{self as backend, Operations, Tensors};
+use shardfleet_checkpoint::DenseMlpSpec;
+
+use super::{Context, Scratch, place_of, projections};
+use crate::{
+    Failure,
+    loader::{Builder, Role, WeightSlice},
+};
+
+pub struct DenseMlp<B: Tensors> {
+    /// With its activation, and its gate if it has one.
+    input: B::Matrix,
+    output: B::Matrix,
+    scratch: usize,
+}
+
+impl<B: Tensors> DenseMlp<B> {
+    pub(super) fn build(
+        builder: &mut impl Builder<B>,
+        context: &mut Context<'_>,
+        layer: usize,
+        spec: &DenseMlpSpec,
+    ) -> Result<Self, Failure> {
+        let (hidden, width, own) = (context.hidden, spec.intermediate_size, context.slice.mlp_columns(spec));
+        let shares = vec![(width, own.clone()); if spec.activation.is_gated() { 2 } else { 1 }];
+        let input = projections::slices(spec.input, &shares, hidden, spec.bias);
+        let output = WeightSlice::inputs(spec.output, [hidden, width], own.clone(), spec.bias);
+        Ok(Self {
+            input: builder.matrix(Role::Layer(layer), &input, Some(spec.activation))?,
+            output: builder.matrix(Role::Layer(layer), &[output], None)?,
+            scratch: place_of(&mut context.mlp_widths, own.len()),
+        })
+    }
+}
+
+impl<B: Operations> DenseMlp<B> {
+    pub(super) fn forward(
+        &self,
+        backend: &mut B,
+        input: &B::Buffer,
+        scratch: &mut Scratch<B>,
+        out: &mut B::Buffer,
+    ) -> backend::Result<()> {
+        let activated = &mut scratch.mlp[self.scratch];
+        backend.linear(input, &self.input, activated)?;
+        backend.linear(activated, &self.output, out)
+    }
+}

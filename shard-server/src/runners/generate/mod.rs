@@ -1,0 +1,187 @@
+//! Generation: a step scores prompt tokens, samples new ones under their grammars, and checks drafts.
+
+mod constraints;
+
+use std::{collections::VecDeque, ops::Range};
+
+use constraints::Constraints;
+use shardfleet_backend::{LoadWeights, Masks, Operations, PagedAttention, Pick, Sampling, Span, Stepping};
+use shardfleet_checkpoint::DecoderSpec;
+use shardfleet_grammar::Grammars;
+
+use super::{
+    Runner,
+    state::{RunnerState, broken, require},
+    step::{NewSequence, Output, Payload, SequenceResult, Step, Work},
+};
+use crate::{
+    Assignment, Failure,
+    loader::CheckpointBuilder,
+    models::Decoder,
+    speculation::{MAX_DRAFT, Speculation},
+};
+
+/// What one sequence is owed of a step's choices. The sequence itself may be released before they are collected.
+struct PendingResult {
+    sequence: u64,
+    scores: usize,
+    samples: usize,
+    /// The guesses at all but the last of those samples, and how many of them may be accepted.
+    draft: [u32; MAX_DRAFT],
+    usable: usize,
+}
+
+pub struct GenerateRunner<B: PagedAttention> {
+    /// It drops first, since freeing a device's memory may wait for its back end's graphs and collectives.
+    state: RunnerState<B>,
+    model: Decoder<B>,
+    constraints: Constraints,
+    speculation: Option<Speculation>,
+    masks: Masks,
+    /// One for each work item of the steps that are not yet collected.
+    pending: VecDeque<PendingResult>,
+}
+
+impl<B: LoadWeights + Operations + PagedAttention + Sampling + Stepping> GenerateRunner<B> {
+    pub fn load(
+        mut backend: B,
+        assignment: &Assignment,
+        spec: &DecoderSpec,
+        grammars: Option<Grammars>,
+    ) -> Result<Self, Failure> {
+        let (config, slice, picks) = (&assignment.config, assignment.slice()?, backend.max_picks());
+        let model =
+            CheckpointBuilder::run(&mut backend, assignment, picks, |it| Decoder::build(it, config, spec, &slice))?;
+        let state = RunnerState::new(backend, assignment, &model.stack.kv_groups)?;
+        Ok(Self {
+            constraints: Constraints::new(grammars),
+            speculation: None,
+            masks: Masks::with_limits(&state.limits),
+            pending: VecDeque::with_capacity(2 * state.limits.sequences),
+            state,
+            model,
+        })
+    }
+
+    fn open(&mut self, id: u64, new: &NewSequence) -> Result<(), Failure> {
+        let Payload::Generate { rules, grammar } = &new.payload else {
+            return Err(broken("a sequence is of the model's task"));
+        };
+        self.state.open(id, new, rules.clone())?;
+        if let Some(grammar) = grammar {
+            self.constraints.open(id, grammar, &rules.end_tokens, &new.tokens[new.prompt_length..]);
+        }
+        if let Some(speculation) = &mut self.speculation {
+            speculation.drafter.open(id, &new.tokens);
+        }
+        Ok(())
+    }
+
+    /// Adds `work` to the batch, whose earlier spans have `first_output` outputs. Returns how many this one has.
+    fn add(&mut self, work: &Work, first_output: usize) -> Result<usize, Failure> {
+        let (start, count, drafted) = (work.start, work.count, work.draft.len());
+        let (end, longest) = (start + count, self.state.limits.sequence_tokens);
+        let sequence = self.state.extend(work)?;
+        let has_room = end == sequence.length && end + drafted < longest;
+        require(!work.sample || has_room, "a sample extends its sequence, within max_total_tokens")?;
+        require(
+            drafted <= if work.sample && work.open.is_none() { MAX_DRAFT } else { 0 },
+            "a short draft extends a stream",
+        )?;
+        (sequence.length, sequence.undecided) = (sequence.length + usize::from(work.sample), drafted);
+        let (slot, scores) = (sequence.slot, scored(work, sequence.prompt_length));
+
+        let mut draft = [0; MAX_DRAFT];
+        if drafted > 0 {
+            self.state.check_tokens(work.draft.iter())?;
+            self.state.backend.guess(slot, end, &work.draft);
+            draft[..drafted].copy_from_slice(&work.draft);
+        }
+        let samples = usize::from(work.sample) + drafted;
+        let outputs = if work.score { count + drafted } else { samples };
+        self.state.batch.spans.push(Span { slot, start, count: count + drafted, outputs, second_segment: None });
+        let pending = PendingResult { sequence: work.sequence, scores: scores.len(), samples, draft, usable: drafted };
+        self.pending.push_back(pending);
+        let positions = scores.chain(end..end + samples);
+        // The row at one position predicts the token at the next.
+        let row_for = |position: usize| first_output + (position - 1) - (end + drafted - outputs);
+        self.state.batch.picks.extend(positions.map(|position| Pick { row: row_for(position), slot, position }));
+        Ok(outputs)
+    }
+}
+
+impl<B: LoadWeights + Operations + PagedAttention + Sampling + Stepping> Runner<B> for GenerateRunner<B> {
+    fn state(&mut self) -> &mut RunnerState<B> {
+        &mut self.state
+    }
+
+    fn speculate(&mut self, speculation: Speculation) {
+        self.speculation = Some(speculation);
+    }
+
+    /// This allocates only to copy a new sequence's bias and end tokens.
+    fn begin(&mut self, step: &Step) -> Result<(), Failure> {
+        self.state.start_batch(step);
+        self.constraints.retain(|id| self.state.is_open(id));
+        if let Some(speculation) = &mut self.speculation {
+            speculation.drafter.retain(&|id| self.state.is_open(id));
+        }
+        let mut outputs = 0;
+        for work in &step.work {
+            if let Some(new) = &work.open {
+                self.open(work.sequence, new)?;
+            }
+            outputs += self.add(work, outputs)?;
+        }
+        self.state.check_batch()?;
+        if !step.work.is_empty() {
+            self.model.begin(&mut self.state.backend, &mut self.state.kv, &self.state.batch)?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<(), Failure> {
+        self.masks.clear();
+        let mut pick = 0;
+        for pending in &mut self.pending {
+            if pending.samples > 0 {
+                let draft = &pending.draft[..pending.usable];
+                pending.usable = self.constraints.mask(pending.sequence, pick + pending.scores, draft, &mut self.masks);
+            }
+            pick += pending.scores + pending.samples;
+        }
+        if !self.state.batch.spans.is_empty() {
+            self.model.finish(&mut self.state.backend, &self.state.batch, &self.masks)?;
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
+        let mut choices = if step.work.is_empty() { &[] } else { self.state.backend.collect()? };
+        let mut results = Vec::new();
+        for PendingResult { sequence, scores, samples, draft, usable } in self.pending.drain(..step.work.len()) {
+            let Some(own) = choices.split_off(..scores + samples).filter(|own| !own.is_empty()) else { continue };
+            let (scored, sampled) = own.split_at(scores);
+            let accepted = sampled.iter().zip(&draft[..usable]).take_while(|(choice, guess)| choice.token == **guess);
+            let sampled = &sampled[..samples.min(accepted.count() + 1)];
+            let offer = self.speculation.as_mut().filter(|_| samples > 0).map(|speculation| {
+                sampled.iter().for_each(|choice| speculation.drafter.push(sequence, choice.token));
+                speculation.offer(sequence, step.work.len())
+            });
+            let output = Output::Tokens {
+                sampled: sampled.to_vec(),
+                prompt_scores: scored.to_vec(),
+                draft: offer.unwrap_or_default(),
+                error: self.constraints.advance(sequence, sampled).err(),
+            };
+            results.push(SequenceResult { sequence, output });
+        }
+        Ok(results)
+    }
+}
+
+/// The positions of the prompt tokens that `work` scores.
+fn scored(work: &Work, prompt_length: usize) -> Range<usize> {
+    let first = work.start + 1;
+    if work.score { first..prompt_length.min(first + work.count) } else { 0..0 }
+}

@@ -1,0 +1,71 @@
+//! A step and its results, as a runner sees them. The step protocol documents each field.
+
+use std::time::Duration;
+
+use shardfleet_backend::{SamplingRules, ScoredToken};
+use shardfleet_grammar::Grammar;
+
+/// One forward pass. A step without work only resets or releases.
+#[derive(Default)]
+pub struct Step {
+    /// Closes every open sequence first.
+    pub reset: bool,
+    pub release: Vec<u64>,
+    pub work: Vec<Work>,
+    pub deadline: Option<Duration>,
+}
+
+/// Consecutive tokens of one sequence to compute.
+#[derive(Default)]
+pub struct Work {
+    pub sequence: u64,
+    /// Present the first time that the sequence appears.
+    pub open: Option<NewSequence>,
+    pub new_blocks: Vec<u32>,
+    pub start: usize,
+    pub count: usize,
+    pub sample: bool,
+    pub score: bool,
+    pub draft: Vec<u32>,
+}
+
+pub struct NewSequence {
+    /// The prompt, then any output of an earlier incarnation.
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    pub payload: Payload,
+}
+
+/// The part of a sequence that depends on its task.
+pub enum Payload {
+    Generate { rules: SamplingRules, grammar: Option<Grammar> },
+    Encode { second_segment: Option<usize> },
+}
+
+/// What a step gave one sequence.
+pub struct SequenceResult {
+    pub sequence: u64,
+    pub output: Output,
+}
+
+pub enum Output {
+    Tokens {
+        sampled: Vec<ScoredToken>,
+        prompt_scores: Vec<ScoredToken>,
+        /// Guesses at the tokens after these.
+        draft: Vec<u32>,
+        /// Why the sequence cannot go on, if it cannot.
+        error: Option<String>,
+    },
+    /// The pooled state of the sequence, or the logit of each label.
+    Row(Vec<f32>),
+}
+
+/// A step's expected time in seconds: so much for any step, for each token, and for each pair of a token and a
+/// position that it attends to.
+#[derive(Clone, Copy, Default)]
+pub struct StepCost {
+    pub base: f64,
+    pub token: f64,
+    pub attention: f64,
+}

@@ -1,0 +1,46 @@
+//! What a shard tells its peers and its routers of the group that it is in.
+
+use shardfleet_backend::{BLOCK_SIZE, MAX_ALTERNATIVES};
+use shardfleet_checkpoint::Weights;
+use shardfleet_proto::shard as proto;
+
+use crate::{Assignment, Failure, runners::RunnerType};
+
+pub struct Group(pub(super) proto::Group);
+
+impl Group {
+    /// The group as one rank sees it, before the ranks have met.
+    pub fn describe(assignment: &Assignment, device: &str, speculate: usize) -> Result<Self, Failure> {
+        let Assignment { dir, config, budgets, dtype, size, .. } = assignment;
+        Ok(Self(proto::Group {
+            id: rand::random(),
+            size: *size as u32,
+            fingerprint: format!("{}-{}", config.fingerprint(*dtype), Weights::open(dir)?.fingerprint()?),
+            dtype: dtype.to_string(),
+            device: device.to_owned(),
+            vocab_size: config.vocab_size as u32,
+            block_size: BLOCK_SIZE as u32,
+            num_blocks: (budgets.max_batch_total_tokens / BLOCK_SIZE) as u32,
+            max_sequences: budgets.max_batch_size as u32,
+            max_batch_prefill_tokens: budgets.max_batch_prefill_tokens as u32,
+            max_input_tokens: budgets.max_input_tokens as u32,
+            max_total_tokens: budgets.max_total_tokens as u32,
+            max_alternatives: MAX_ALTERNATIVES as u32,
+            max_draft_tokens: if RunnerType::of(assignment).samples() { speculate as u32 } else { 0 },
+            row_width: config.row_width() as u32,
+        }))
+    }
+
+    /// Of the KV pool.
+    pub fn blocks(&self) -> usize {
+        self.0.num_blocks as usize
+    }
+
+    pub fn set_blocks(&mut self, blocks: usize) {
+        self.0.num_blocks = blocks as u32;
+    }
+
+    pub fn max_draft_tokens(&self) -> usize {
+        self.0.max_draft_tokens as usize
+    }
+}

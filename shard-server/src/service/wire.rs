@@ -1,0 +1,157 @@
+//! Between the step protocol's messages and the runners' types.
+
+use std::time::Duration;
+
+use shardfleet_backend::{Logprobs, SamplingRules, ScoredToken};
+use shardfleet_grammar::{Error, Grammar};
+use shardfleet_proto::shard::{self as proto, LogprobKind, grammar::Kind, payload::Task};
+use tonic::Status;
+
+use crate::runners::{NewSequence, Output, Payload, RunnerType, SequenceResult, Step, StepCost, Work};
+
+/// Refuses a step with a sequence that `runner` cannot run.
+pub fn step(step: proto::Step, runner: RunnerType) -> Result<Step, Status> {
+    let work = step.work.into_iter().map(|work| {
+        Ok(Work {
+            sequence: work.sequence,
+            open: work.open.map(|open| new_sequence(open, runner)).transpose()?,
+            new_blocks: work.new_blocks,
+            start: work.start as usize,
+            count: work.count as usize,
+            sample: work.sample,
+            score: work.score,
+            draft: work.draft,
+        })
+    });
+    Ok(Step {
+        reset: step.reset,
+        release: step.release,
+        work: work.collect::<Result<_, Status>>()?,
+        deadline: (step.deadline_ms > 0).then(|| Duration::from_millis(step.deadline_ms.into())),
+    })
+}
+
+fn new_sequence(open: proto::Open, runner: RunnerType) -> Result<NewSequence, Status> {
+    let encode = |at: Option<u32>| Payload::Encode { second_segment: at.map(|at| at as usize) };
+    let payload = match (runner, open.payload.map(|payload| payload.task)) {
+        (RunnerType::Generate, Some(Some(Task::Generate(rules)))) => generate(Some(rules))?,
+        (RunnerType::Encode, Some(Some(Task::Encode(input)))) => encode(input.second_segment),
+        // Older routers send only the flat fields.
+        (RunnerType::Generate, None) => generate(open.rules)?,
+        (RunnerType::Encode, None) => encode(open.second_segment),
+        (_, Some(_)) => return Err(Status::invalid_argument("a sequence's payload is not of this model's task")),
+    };
+    Ok(NewSequence { tokens: open.tokens, prompt_length: open.prompt_length as usize, payload })
+}
+
+fn generate(rules: Option<proto::SamplingRules>) -> Result<Payload, Status> {
+    let Some(rules) = rules else { return Ok(Payload::Generate { rules: SamplingRules::default(), grammar: None }) };
+    let logprobs = match rules.logprobs() {
+        LogprobKind::None => Logprobs::None,
+        LogprobKind::Raw => Logprobs::Raw,
+        LogprobKind::Processed => Logprobs::Processed,
+    };
+    Ok(Payload::Generate {
+        grammar: rules.grammar.map(grammar).transpose()?,
+        rules: SamplingRules {
+            logit_bias: rules.logit_bias.into_iter().collect(),
+            repetition_penalty: rules.repetition_penalty,
+            frequency_penalty: rules.frequency_penalty,
+            frequency_by_share: rules.frequency_by_share,
+            presence_penalty: rules.presence_penalty,
+            min_tokens: rules.min_tokens as usize,
+            end_tokens: rules.end_tokens,
+            temperature: rules.temperature,
+            top_k: rules.top_k as usize,
+            top_p: rules.top_p,
+            min_p: rules.min_p,
+            typical_p: rules.typical_p,
+            seed: rules.seed,
+            logprobs,
+            alternatives: rules.alternatives as usize,
+        },
+    })
+}
+
+pub fn grammar(grammar: proto::Grammar) -> Result<Grammar, Status> {
+    match grammar.kind {
+        Some(Kind::JsonSchema(source)) => Ok(Grammar::JsonSchema(source)),
+        Some(Kind::Regex(source)) => Ok(Grammar::Regex(source)),
+        Some(Kind::Lark(source)) => Ok(Grammar::Lark(source)),
+        None => Err(grammar_status(Error::Invalid("it is empty".into()))),
+    }
+}
+
+pub fn grammar_status(error: Error) -> Status {
+    match error {
+        Error::Busy => Status::resource_exhausted(error.to_string()),
+        _ => Status::invalid_argument(error.to_string()),
+    }
+}
+
+pub fn result(SequenceResult { sequence, output }: SequenceResult) -> proto::SequenceResult {
+    match output {
+        Output::Tokens { sampled, prompt_scores, draft, error } => proto::SequenceResult {
+            sequence,
+            tokens: sampled.iter().map(scored_token).collect(),
+            prompt_scores: prompt_scores.iter().map(scored_token).collect(),
+            error: error.unwrap_or_default(),
+            offer: draft,
+            row: Vec::new(),
+        },
+        Output::Row(row) => proto::SequenceResult { sequence, row, ..proto::SequenceResult::default() },
+    }
+}
+
+fn scored_token(choice: &ScoredToken) -> proto::ScoredToken {
+    let alternatives = choice.alternatives().iter().map(|&(id, logprob)| proto::Alternative { id, logprob });
+    proto::ScoredToken { id: choice.token, logprob: choice.logprob, alternatives: alternatives.collect() }
+}
+
+pub fn cost(StepCost { base, token, attention }: StepCost) -> proto::StepCost {
+    proto::StepCost { base_seconds: base, token_seconds: token, attention_seconds: attention }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The flat fields differ from the payload's, to show which were read.
+    fn payload(task: Option<Option<Task>>, runner: RunnerType) -> Result<Payload, tonic::Code> {
+        let rules = Some(proto::SamplingRules { seed: 1, ..Default::default() });
+        let payload = task.map(|task| proto::Payload { task });
+        let open = proto::Open { rules, second_segment: Some(1), payload, ..Default::default() };
+        new_sequence(open, runner).map(|new| new.payload).map_err(|status| status.code())
+    }
+
+    fn generating() -> Option<Task> {
+        Some(Task::Generate(proto::SamplingRules { seed: 2, ..Default::default() }))
+    }
+
+    fn encoding() -> Option<Task> {
+        Some(Task::Encode(proto::EncodeInput { second_segment: Some(2) }))
+    }
+
+    #[test]
+    fn the_flat_fields_are_read_only_without_a_payload() {
+        for (task, seed) in [(None, 1), (Some(generating()), 2)] {
+            assert!(
+                matches!(payload(task, RunnerType::Generate), Ok(Payload::Generate { rules, .. }) if rules.seed == seed)
+            );
+        }
+        for (task, at) in [(None, 1), (Some(encoding()), 2)] {
+            assert!(
+                matches!(payload(task, RunnerType::Encode), Ok(Payload::Encode { second_segment }) if second_segment == Some(at))
+            );
+        }
+    }
+
+    #[test]
+    fn a_payload_of_another_task_or_of_an_unknown_one_is_refused() {
+        for (task, runner) in
+            [(encoding(), RunnerType::Generate), (generating(), RunnerType::Encode), (None, RunnerType::Generate)]
+        {
+            assert_eq!(payload(Some(task), runner).err(), Some(tonic::Code::InvalidArgument));
+        }
+    }
+}
