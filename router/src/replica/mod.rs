@@ -8,6 +8,8 @@ mod balancer;
 mod flight;
 mod handle;
 mod set;
+#[cfg(test)]
+mod tests;
 
 pub use balancer::Routing;
 pub(crate) use flight::Flight;

@@ -92,4 +92,6 @@ async fn choices_beyond_the_limit_on_open_requests_take_turns() {
     server.shards.resume();
     let reply: Value = reply.await.unwrap().unwrap().json().await.unwrap();
     assert_eq!(reply["usage"]["completion_tokens"], 60);
+    let metrics = server.get("/metrics").await.text().await.unwrap();
+    assert!(metrics.contains("shardfleet_requests_open{model=\"fake\"} 0\n"), "every place is given back");
 }
