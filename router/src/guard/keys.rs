@@ -82,3 +82,25 @@ fn parse_file(bytes: &[u8]) -> Result<Vec<Digest>, String> {
     })
     .collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::sync::until;
+
+    #[tokio::test]
+    async fn keys_in_a_file_compete_and_revoking_the_last_does_not_open_the_server() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "one\ntwo\n").unwrap();
+        let keys = Keys::new(&[], Some(file.path().into()), None).unwrap();
+        let header = HeaderValue::from_static("Bearer one");
+        let (caller, is_admitted) = keys.identify(Some(&header));
+        assert!(is_admitted && caller.has_rivals);
+
+        std::fs::write(&file, "").unwrap();
+        assert!(until(Duration::from_secs(30), || keys.identify(Some(&header)).0.owner == 0).await);
+        assert_eq!([Some(&header), None].map(|header| keys.identify(header).1), [false, false]);
+    }
+}
