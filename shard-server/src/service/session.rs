@@ -97,6 +97,7 @@ impl Session {
     pub fn open(&self, rank: usize, device: String, group: Group, cost: StepCost) {
         let identity = Attached {
             rank: rank as u32,
+            reads_payload: true,
             device,
             group: Some(group.0),
             cost: Some(wire::cost(cost)),

@@ -35,7 +35,8 @@ pub(crate) struct TruncationFields {
     truncate_prompt_tokens: Option<i64>,
 }
 
-/// A request with the fields of [`TruncationFields`] too. Only the schema is used, since `flatten` loses an error's path.
+/// A request, with the fields that say how to truncate its inputs.
+// Only the schema is used, since `flatten` loses an error's path.
 #[derive(ToSchema)]
 #[expect(dead_code)]
 pub(crate) struct With<T: ToSchema> {
