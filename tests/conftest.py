@@ -13,10 +13,24 @@ from support.client import Client
 from support.process import BINARY, Services
 from support.reflection import ReflectionClient
 
+# The folders with the longest files come first, so that both workers finish at about the same time.
+FOLDERS = ("cuda", "fleet", "deploy", "models", "api", "cli")
+
 
 def pytest_sessionstart() -> None:
     if not Path(BINARY).is_file():
         raise pytest.UsageError(f"{BINARY} does not exist: use `tests/run pytest`, or set SHARDFLEET_BIN")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    places = {folder: place for place, folder in enumerate(FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, 0))
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """pytest's own is named after the test, so a message that quotes it could hold the very words that are sought."""
+    return tmp_path_factory.mktemp("t")
 
 
 @pytest.fixture

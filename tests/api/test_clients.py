@@ -136,7 +136,6 @@ def test_langchain_makes_a_tool_round_trip_and_structured_output(server):
         assert isinstance(model.with_structured_output(Weather, method=method).invoke(messages[:1]), Weather)
 
 
-@pytest.mark.slow
 def test_lm_eval_scores_as_with_transformers(server):
     from lm_eval.models.openai_completions import LocalCompletionsAPI
 

@@ -6,6 +6,8 @@ import re
 import socket
 import ssl
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -78,11 +80,10 @@ def test_every_rpc_needs_a_key_apart_from_health(guarded):
     assert run(*chat, "--api-key", "second-secret", stdin="hi\n").returncode == 0
 
 
-@pytest.mark.slow
-def test_a_key_file_reloads_without_dropping_a_stream(services, smol, tmp_path):
+def test_a_key_file_reloads_without_dropping_a_stream(services, unhurried, tmp_path):
     keys = tmp_path / "my keys.txt"
     keys.write_bytes("\ufeff# staff\r\n\r\n  old \r\n".encode())
-    process = services.serve(smol, "--api-key-file", keys, env={"API_KEY": "fixed"})
+    process = services.serve(unhurried, "--api-key-file", keys, env={"API_KEY": "fixed"})
     server = process.ready()
     with Stream(server.send("/v1/completions", completion("hello", 8000, stream=True), bearer("old"))) as stream:
         stream.wait_for_tokens(1)
@@ -119,14 +120,14 @@ def over_tls(server, certificate, body):
     return connection
 
 
-def test_tls_carries_http_and_grpc_and_renews_without_dropping_a_stream(services, smol, tmp_path):
+def test_tls_carries_http_and_grpc_and_renews_without_dropping_a_stream(services, unhurried, tmp_path):
     (certificate, key), (new_certificate, new_key) = certify(tmp_path, "old"), certify(tmp_path, "new")
     old, new = certificate.read_text(), new_certificate.read_text()
-    process = services.serve(smol, "--tls-cert", certificate, "--tls-key", key)
+    process = services.serve(unhurried, "--tls-cert", certificate, "--tls-key", key)
     server = process.ready()
     assert process.event("ready")["url"].startswith("https://")
     with grpc.secure_channel(server.address, grpc.ssl_channel_credentials(old.encode())) as channel:
-        assert b"bfloat16" in channel.unary_unary(f"/{GENERATION}/Info")(b"", timeout=PATIENCE)
+        assert b"float16" in channel.unary_unary(f"/{GENERATION}/Info")(b"", timeout=PATIENCE)
 
     with Stream(over_tls(server, old, completion("hello", 8000, stream=True))) as stream:
         stream.wait_for_tokens(1)
@@ -201,10 +202,13 @@ def test_a_client_that_stalls_is_let_go(guarded, sent, answer):
         assert re.fullmatch(answer, connection.makefile("rb").read(), re.DOTALL)
 
 
-@pytest.mark.slow
-def test_the_read_timeout_does_not_cut_a_long_reply(services, smol):
-    server = services.serve(smol, "--read-timeout", 0.5).ready()
-    assert len(server.complete("hello", 300).ids) == 300
-    with ReflectionClient(server.address) as client:
-        reply = client.call("Generate", text="hello", stopping={"max_tokens": 300, "ignore_eos": True})
-        assert reply["finish"]["generated_tokens"] == 300
+def test_the_read_timeout_does_not_cut_a_long_reply(services, tiny):
+    process = services.serve(tiny, "--read-timeout", 0.5, "--step-timeout", 1000)
+    server, stopping = process.ready(), {"max_tokens": 300, "ignore_eos": True}
+    with ReflectionClient(server.address) as client, ThreadPoolExecutor(2) as pool:
+        with process.frozen():
+            over_http = pool.submit(server.complete, "hello", 300)
+            over_grpc = pool.submit(client.call, "Generate", text="hello", stopping=stopping)
+            wait_until(lambda: sum(map(server.replica().get, ("queued", "running"))) == 2, "both requests")
+            time.sleep(2)
+        assert (len(over_http.result().ids), over_grpc.result()["finish"]["generated_tokens"]) == (300, 300)

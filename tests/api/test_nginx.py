@@ -8,8 +8,8 @@ from support import free_ports, wait_until
 from support.client import ENDLESS, Client
 
 
-def test_a_stream_through_a_default_nginx_arrives_token_by_token(services, smol, tmp_path):
-    process = services.serve(smol)
+def test_a_stream_through_a_default_nginx_arrives_token_by_token(services, unhurried, tmp_path):
+    process = services.serve(unhurried)
     server, (shard,), (port,) = process.ready(), process.shard_pids(), free_ports(1)
     steps_before = server.replica()["steps"]
     folders = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))

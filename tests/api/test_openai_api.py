@@ -104,9 +104,8 @@ def test_text_parts_all_reach_the_prompt_and_images_are_refused(server):
     assert "image_url" in error_of(server.chat([*parts, image]))
 
 
-@pytest.mark.slow
-def test_without_a_limit_a_reply_fills_the_context(services, smol):
-    reply = services.serve(smol, "--max-total-tokens", 512).ready().chat("Hi", logit_bias={"260": 100}).json()
+def test_without_a_limit_a_reply_fills_the_context(services, tiny):
+    reply = services.serve(tiny, "--max-total-tokens", 512).ready().chat("Hi", logit_bias={"260": 100}).json()
     assert (reply["choices"][0]["finish_reason"], reply["usage"]["total_tokens"]) == ("length", 512)
 
 

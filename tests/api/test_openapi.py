@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from support.client import ENDLESS
 
 EXTREMES = [0, -1, 1e-45, 1e-30, 1e-6, 1e30, 1e308, -1e308, 2**31, 2**63 - 1, -(2**63), 2**64, 1000, 2, -2]
@@ -27,7 +25,6 @@ def test_the_document_is_whole_and_served_where_tgi_has_it(server):
     assert "POST /v1/chat/completions" in server.get("/docs").text
 
 
-@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(services, tiny, tmp_path):
     client = services.serve(tiny, "--max-total-tokens", 256).ready()
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"

@@ -82,31 +82,33 @@ def test_probes_pass_under_a_full_queue_of_long_prompts(narrow):
         assert not any(stream.count for stream in streams), "no token should have shown progress"
 
 
-@pytest.mark.slow
-def test_a_waiting_stream_gets_keep_alive_comments(narrow):
+def test_a_waiting_stream_gets_keep_alive_comments(services, unhurried):
+    process = services.serve(unhurried, "--max-batch-size", 1, "--step-timeout", 1000)
+    client = process.ready()
     with (
-        narrow.stream("Hello", ENDLESS).wait_for_tokens(1),
-        contextlib.closing(narrow.send("/v1/completions", completion("Hi", 1, stream=True))) as waiting,
+        client.stream("Hello", ENDLESS).wait_for_tokens(1),
+        process.frozen(),
+        contextlib.closing(client.send("/v1/completions", completion("Hi", 1, stream=True))) as waiting,
     ):
         assert waiting.getresponse().readline().startswith(b":")
 
 
-@pytest.mark.slow
-def test_a_running_stream_gets_a_token_for_each_chunk_of_a_long_prompt(services, smol):
+def test_a_running_stream_gets_a_token_for_each_chunk_of_a_long_prompt(services, unhurried):
     budget, length = 128, 3000
-    client = services.serve(smol, "--max-batch-prefill-tokens", budget).ready()
+    process = services.serve(unhurried, "--max-batch-prefill-tokens", budget)
+    client = process.ready()
     with client.stream("Hello", ENDLESS).wait_for_tokens(1) as running:
-        long = client.stream(digits(length, 0), 1)
-        client.wait_for_replica(running=2)
-        before = running.count
+        with process.frozen():
+            long = client.stream(digits(length, 0), 1)
+            wait_until(lambda: sum(map(client.replica().get, ("queued", "running"))) == 2, "the long prompt")
+            before = running.count
         assert len(long.result().ids) == 1
         assert running.open
         assert running.count - before >= length // budget - 3  # Two steps are in flight, and one may have passed.
 
 
-@pytest.mark.slow
-def test_huge_bodies_are_refused_while_others_are_served(server):
-    limit, done = 2_000_000, threading.Event()
+def test_huge_bodies_are_refused_while_others_are_served(services, tiny):
+    server, limit, done = services.serve(tiny).ready(), 2_000_000, threading.Event()
 
     def send_huge():
         try:
@@ -118,6 +120,7 @@ def test_huge_bodies_are_refused_while_others_are_served(server):
         while not done.is_set():
             assert server.health() == 200
             assert len(server.complete("Hi", 1).ids) == 1
+            done.wait(0.02)
 
     (under, over), _ = in_parallel(lambda task: task(), [send_huge, keep_using])
     assert "8191" in under.json(400)["error"]["message"]
@@ -140,7 +143,6 @@ def test_a_client_that_does_not_read_delays_nobody(services, tiny):
     )
 
 
-@pytest.mark.slow
 def test_memory_levels_off(services, tiny):
     process = services.serve(tiny, "--max-total-tokens", 2048, "--max-batch-total-tokens", 4096)
     client = process.ready()

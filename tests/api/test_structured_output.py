@@ -159,7 +159,6 @@ def test_a_grammar_survives_preemption(services, noise, tiny):
     assert all(re.fullmatch(LONG["guided_regex"], choice["text"]) for choice in choices)
 
 
-@pytest.mark.slow
 def test_a_grammar_survives_a_killed_shard(services, server, smol):
     process = services.serve(smol)
     client = process.ready()
@@ -172,7 +171,6 @@ def test_a_grammar_survives_a_killed_shard(services, server, smol):
     assert client.replica()["restarts"] == 1
 
 
-@pytest.mark.slow
 def test_memory_levels_off_under_unique_schemas(services, tiny):
     process = services.serve(tiny, "--max-total-tokens", 512, "--max-batch-total-tokens", 1024)
     client = process.ready()

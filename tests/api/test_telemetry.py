@@ -154,7 +154,6 @@ def test_a_request_has_one_log_line_and_one_trace_with_no_prompt_or_key(process,
     assert b"-secret" not in collector.raw
 
 
-@pytest.mark.slow
 def test_rpcs_are_logged_with_their_outcome(process, client):
     path = "/shardfleet.v1.TextGeneration/Generate"
     with ReflectionClient(client.address) as rpc:
@@ -194,7 +193,6 @@ def test_metrics_are_pushed_as_they_are_scraped(client, collector):
     assert [headers["x-tenant"] for headers in collector.headers.values()] == ["a b", "a b"]
 
 
-@pytest.mark.slow
 def test_a_request_that_fails_over_is_one_trace_across_processes(services, unhurried, collector):
     fleet = ("--redis-url", services.enter_context(Redis()).url, "--lease-timeout", 3)
     named, export = ("--served-model-name", "m"), ("--otlp-endpoint", collector.url)
@@ -238,7 +236,6 @@ def test_a_request_that_fails_over_is_one_trace_across_processes(services, unhur
     assert {span.trace for span in collector.spans if span.name == "encode"} == {trace}
 
 
-@pytest.mark.slow
 def test_no_request_waits_for_a_collector_that_never_answers(services, tiny):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         # An export that began would outlast the test, and the queue behind it is full after two requests.
@@ -253,7 +250,6 @@ def test_no_request_waits_for_a_collector_that_never_answers(services, tiny):
             assert process.exit_status() == 0
 
 
-@pytest.mark.slow
 def test_a_collector_may_come_late_take_only_traces_and_get_the_last_ones(services, tiny):
     (port,) = free_ports(1)
     env = {"OTEL_BSP_SCHEDULE_DELAY": "3600000", "OTEL_METRIC_EXPORT_INTERVAL": "20"}
@@ -274,6 +270,6 @@ def test_a_collector_may_come_late_take_only_traces_and_get_the_last_ones(servic
 
 @pytest.mark.parametrize("url", ["https://127.0.0.1:1", "http://127.0.0.1:1/v1/traces", "http://me:secret@127.0.0.1:1"])
 def test_an_endpoint_that_cannot_work_stops_the_start(services, tiny, url):
-    log = services.serve(tiny, "--otlp-endpoint", url).refusal()
-    assert "--otlp-endpoint" in log
-    assert "secret" not in log
+    process = services.serve(tiny, "--otlp-endpoint", url)
+    assert "--otlp-endpoint" in process.refusal()
+    assert "secret" not in process.log

@@ -129,7 +129,6 @@ def test_a_sweep_runs_each_rate(real):
     ]
 
 
-@pytest.mark.slow
 def test_a_sweep_without_rates_goes_beyond_the_capacity(mock):
     one_at_a_time = threading.Lock()
 

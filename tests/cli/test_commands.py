@@ -32,6 +32,7 @@ def test_chat_remembers_the_conversation(server):
         messages.append({"role": "user", "content": question})
         reply = server.post("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 30}).json()
         messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
+        assert messages[-1]["content"].strip()
         assert messages[-1]["content"].strip() in result.stdout
 
 
@@ -56,7 +57,6 @@ def test_bench_counts_a_custom_load(server, protocol, pace):
         assert 0 < spread["p50"] <= spread["p90"] <= spread["p99"] <= spread["max"] < 1000 * report["seconds"]
 
 
-@pytest.mark.slow
 def test_bench_runs_the_five_workloads(services, tmp_path, smol):
     # A small model with the real tokenizer, since only the counts matter.
     folder = dataclasses.replace(TINY, vocab=49152).write(tmp_path)

@@ -1,6 +1,7 @@
 """`shardfleet doctor` passes on a sound machine, and otherwise says what to change."""
 
 import ctypes.util
+import re
 import socket
 
 import pytest
@@ -26,7 +27,7 @@ def test_every_check_is_reported(hub, tmp_path):
     status, output = doctor(hub, tmp_path, "--num-shard", 2)
     assert status == 0, output
     for topic in ("processor", "memory", "shared memory", "cache", "hub", "port"):
-        assert topic in output.lower()
+        assert re.search(f"^(ok|warn) +{topic}  ", output, re.M), output
     assert hub.requests
     assert "model.safetensors" not in hub.downloads()
 

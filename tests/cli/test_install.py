@@ -32,7 +32,6 @@ def test_the_flag_reference_is_current():
         assert [flag for flag in flags if not re.search(f"`{flag}[ `]", section)] == ["--help"]
 
 
-@pytest.mark.slow
 def test_the_archive_completes_flags_and_serves_from_anywhere(services, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     line = [ROOT / "deploy" / "package", "--binary", BINARY, "--output", "an output"]

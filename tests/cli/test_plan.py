@@ -135,7 +135,6 @@ def test_threads_follow_the_cores_that_may_be_used(smol):
         os.sched_setaffinity(0, cores)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 2])
 def test_the_forecast_is_within_a_tenth_of_memory_with_the_pool_full(services, smol, shards):
     pool, sequences = 4096, 32

@@ -6,8 +6,6 @@ import pytest
 
 from support.process import run
 
-pytestmark = pytest.mark.slow
-
 
 def test_the_work_counted_is_the_model_s(tiny):
     config = json.loads((tiny / "config.json").read_text())

@@ -71,7 +71,6 @@ def test_a_rank_killed_while_it_loads_is_reported(services, smol):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-@pytest.mark.slow
 def test_a_rank_that_never_meets_its_peers_is_named(services, smol, rank):
     process = services.serve(smol, "--num-shard", 3, "--rendezvous-timeout", 2)
     os.kill(process.event("started a shard", shard=rank)["pid"], signal.SIGSTOP)

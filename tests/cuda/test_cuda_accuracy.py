@@ -71,8 +71,11 @@ def test_random_models_match_the_cpu(host, models, against_cpu, name, dtype, sha
     client = host.serve(models[name], "--dtype", dtype, "--num-shard", shards, STANDIN_GPUS=gpus).ready()
     assert len(client.replica()["shards"]) == shards
     assert "cuda" in json.dumps(client.get("/info").json())
-    for check in (check_mixed_batches, check_long_prompt, check_preemption):
-        check(client, against_cpu(name, dtype))
+    check_mixed_batches(client, against_cpu(name, dtype))
+    check_long_prompt(client, against_cpu(name, dtype))
+    # Preemption is the host's work, and the same for every kernel, so one model does for each shard count.
+    if (name, dtype) == ("head-64", "float16"):
+        check_preemption(client, against_cpu(name, dtype))
 
 
 def test_the_plainest_path_gives_the_same_answers(host, model, against_cpu):
@@ -95,10 +98,12 @@ RULES = [
     {"logit_bias": {"7": 4, "330": 5}},
     {"min_tokens": 6, "ignore_eos": False, "logit_bias": {"2": 100}},
 ]
+# Rank 0 alone samples, from the logits of all. What more ranks could get wrong is a token's id or its history.
+ACROSS_RANKS = [rule for rule in RULES if rule.keys() & {"typical_p", "repetition_penalty", "logit_bias"}]
 
 
-@pytest.mark.parametrize("shards", [1, 3])
-def test_seeded_sampling_draws_what_the_cpu_draws(host, model, against_cpu, shards):
+@pytest.mark.parametrize(("shards", "rules"), [(1, RULES), (3, ACROSS_RANKS)], ids=["1", "3"])
+def test_seeded_sampling_draws_what_the_cpu_draws(host, model, against_cpu, shards, rules):
     client, compare = host.serve(model, "--num-shard", shards).ready(), against_cpu()
     prompts = prompts_of([30] * 6, "sampling")
 
@@ -107,7 +112,7 @@ def test_seeded_sampling_draws_what_the_cpu_draws(host, model, against_cpu, shar
         return in_parallel(lambda seed: server.complete(prompts[seed], 10, seed=seed, **fields), range(len(prompts)))
 
     plain = [reply.ids for reply in draw(compare.cpu, {})]
-    for rule in RULES:
+    for rule in rules:
         ours, theirs = draw(client, rule), draw(compare.cpu, rule)
         same = [(our, their) for our, their in zip(ours, theirs, strict=True) if our.ids == their.ids]
         # Rounding may tip a near-tie in one or two. Ignoring the rule would change three or more.

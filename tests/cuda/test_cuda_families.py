@@ -8,10 +8,14 @@ from reference.families import FAMILIES, FORMATS
 from support.accuracy import check_recorded, check_scores
 
 TOLERANCE = TOLERANCES["float16"]
+# Three shards run the kernels that one does, on odder slices. One shard repeats only a checkpoint of each layout.
+ON_THREE_SHARDS = [name for name in [*FAMILIES, *FORMATS] if name != "qwen2-head-20"]
+ON_ONE_SHARD = ["llama-3", "glm4", "phi-3", "gpt2", "gptq-4-act-order", "awq-fused", "w8a16"]
 
 
-@pytest.mark.parametrize("shards", [1, 3])
-@pytest.mark.parametrize("name", [name for name in [*FAMILIES, *FORMATS] if name != "qwen2-head-20"])
+@pytest.mark.parametrize(
+    ("name", "shards"), [*((name, 3) for name in ON_THREE_SHARDS), *((name, 1) for name in ON_ONE_SHARD)]
+)
 def test_each_checkpoint_agrees_with_transformers(host, tmp_path, name, shards):
     flags = ("--num-shard", shards, "--max-batch-size", 1, *(FAMILIES[name].flags if name in FAMILIES else ()))
     client = host.serve(families.write(name, tmp_path), *flags, STANDIN_GPUS="9.0,9.0,9.0").ready()

@@ -1,11 +1,7 @@
 """Each shard tells the router how full its GPU is."""
 
-import pytest
-
 from support import wait_until
 from support.telemetry import Scrape
-
-pytestmark = pytest.mark.slow
 
 
 def test_gpu_memory_is_a_metric_of_each_rank(host, model):

@@ -8,15 +8,14 @@ import pytest
 from emulation import KERNELS, build, build_folder
 
 PROMPT = list(range(10, 160)) * 2
+# How the comparison fails. A server that did not start, or that failed the request, fails in other words.
+WRONG_ANSWER = "^the reply"
 
-# The file to build, the file to change, the change, and what the stand-in says, where it is not just a wrong answer.
+# The file to build, the file to change, the change, and what the stand-in says.
 KERNEL_FAULTS = {
     "overrun": (
         "layers.cu", "layers.cu", "load_eight(p.weight + ", "load_eight(p.weight + 8 + ",
         "out of bounds in kernel add_norm",
-    ),
-    "missing-barrier": (
-        "layers.cu", "block.cuh", "= value;\n    sync_block();", "= value;", "",
     ),
     "lane-skips-shuffle": (
         "layers.cu", "block.cuh", "    value = warp_reduce(", "    if (threadIdx.x != 3) value = warp_reduce(",
@@ -25,15 +24,17 @@ KERNEL_FAULTS = {
     "misaligned-store": (
         "layers.cu", "eight.cuh", "store16(to, packed)", "store16(to + 4, packed)", "misaligned access",
     ),
-    "early-read-of-a-copy": (
-        "attention.cu", "attention.cu", "copy_wait<1>()", "copy_wait<2>()", "",
-    ),
 }  # fmt: skip
 
+# The stand-in reports no fault for these races. It runs them in their worst order, so that the answer is wrong.
+RACES = {
+    "missing-barrier": ("layers.cu", "block.cuh", "= value;\n    sync_block();", "= value;"),
+    "early-read-of-a-copy": ("attention.cu", "attention.cu", "copy_wait<1>()", "copy_wait<2>()"),
+}
+
 HOST_FAULTS = {
-    "sync-during-capture": (1, "cuStreamSynchronize during capture"),
-    "memory-on-gpu-1": (1, "wrong device"),
-    "all-on-gpu-0": (2, ""),
+    "sync-during-capture": "cuStreamSynchronize during capture",
+    "memory-on-gpu-1": "wrong device",
 }
 
 
@@ -73,6 +74,13 @@ def test_a_fault_in_a_kernel_is_caught(host, check, tmp_path, name):
     assert str(library) not in faults, "it did not even load"
 
 
+@pytest.mark.parametrize("name", RACES)
+def test_a_race_in_a_kernel_gives_a_wrong_answer(check, tmp_path, name):
+    library = plant(tmp_path, *RACES[name])
+    with pytest.raises(AssertionError, match=WRONG_ANSWER):
+        check(STANDIN_PLANTED=library)
+
+
 def test_selftest_goes_on_past_a_fault_and_names_the_kernel(host, tmp_path):
     *change, diagnosis = KERNEL_FAULTS["overrun"]
     library = plant(tmp_path, *change)
@@ -87,17 +95,26 @@ def test_selftest_goes_on_past_a_fault_and_names_the_kernel(host, tmp_path):
 
 def test_decoding_is_split_unless_that_is_switched_off(check, tmp_path):
     library = plant(tmp_path, "attention.cu", "attention.cu", "i < split.partials;", "i < 1;")
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=WRONG_ANSWER):
         check(STANDIN_PLANTED=library)
     check("--no-split-kv", STANDIN_PLANTED=library)
 
 
-@pytest.mark.parametrize("name", HOST_FAULTS)
-def test_a_fault_in_the_host_code_is_caught(host, check, name):
-    shards, diagnosis = HOST_FAULTS[name]
+def failed_start(host, model, name, *flags):
+    """The failure report of a server whose driver has this mistake planted in front of it."""
     folder = build_folder() / f"planted-{name}"
     build(folder / "libcuda.so")
-    with pytest.raises(AssertionError, match="the log never showed 'ready'") as failure:
-        check("--num-shard", shards, LD_LIBRARY_PATH=folder)
-    assert diagnosis in host.take_faults()
-    assert "failed while" in str(failure.value)
+    server = host.serve(model, "--dtype", "bfloat16", *flags, LD_LIBRARY_PATH=folder)
+    server.refusal()
+    [report] = server.failure_reports()
+    return report
+
+
+@pytest.mark.parametrize("name", HOST_FAULTS)
+def test_a_fault_in_the_host_code_is_caught(host, model, name):
+    assert failed_start(host, model, name).startswith("rank 0 on Stand-in")
+    assert HOST_FAULTS[name] in host.take_faults()
+
+
+def test_ranks_that_all_open_one_gpu_are_caught(host, model):
+    assert "Duplicate GPU detected" in failed_start(host, model, "all-on-gpu-0", "--num-shard", 2)

@@ -14,7 +14,6 @@ from support.client import completion
 from support.hub import MODEL_ID, Hub
 from support.redis import Redis
 
-pytestmark = pytest.mark.slow
 CHART = DEPLOY / "helm" / "shardfleet"
 ROUTERS, REDIS = ("Deployment", "shardfleet-router"), ("Deployment", "shardfleet-redis")
 

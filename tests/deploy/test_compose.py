@@ -17,7 +17,6 @@ from support.client import ENDLESS, Client
 from support.hub import MODEL_ID, Hub
 from support.reflection import ReflectionClient
 
-pytestmark = pytest.mark.slow
 COMPOSE = DEPLOY / "compose"
 SECRETS = {"CLUSTER_TOKEN": "token", "REDIS_PASSWORD": "password", "GRAFANA_PASSWORD": "password"}
 

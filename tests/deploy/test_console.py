@@ -13,8 +13,6 @@ import pytest
 from support import wait_until
 from support.client import ENDLESS
 
-pytestmark = pytest.mark.slow
-
 NAME = "<img src=x onerror=alert(1)>"
 KEY, ADMIN = "user-key", "admin-key"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}

@@ -4,12 +4,8 @@ import json
 import os
 import subprocess
 
-import pytest
-
 from containers import DEPLOY
 from support import PATIENCE
-
-pytestmark = pytest.mark.slow
 
 
 def test_the_k6_script(services, tiny, tmp_path):

@@ -17,8 +17,6 @@ from support.client import Client
 from support.redis import Redis
 from support.telemetry import Scrape
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy" / "monitoring" / "alerts.yml"
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]

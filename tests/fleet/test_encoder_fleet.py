@@ -34,7 +34,6 @@ def freeze_with_work(client, pid, index):
     return lambda: wait_until(lambda: client.replicas()[index]["running"] > 0, "inputs on the frozen replica")
 
 
-@pytest.mark.slow
 def test_one_request_spreads_over_replicas_and_outlives_one(services, model, expected):
     server = services.serve(model, "--replicas", 2, *ONE_THREAD)
     client = server.ready()
@@ -52,7 +51,6 @@ def test_one_request_spreads_over_replicas_and_outlives_one(services, model, exp
     wait_until(lambda: client.replicas()[0]["restarts"] == 1, "the replica to come back")
 
 
-@pytest.mark.slow
 def test_a_request_waits_for_the_only_replica_when_a_rank_dies_mid_batch(services, model):
     server = services.serve(model, "--num-shard", 2, *ONE_THREAD)
     client = server.ready()
@@ -80,7 +78,6 @@ def test_a_client_that_leaves_frees_its_inputs(services, model):
     assert client.replica()["steps"] < 10
 
 
-@pytest.mark.slow
 def test_another_router_forwards_inputs_and_goes_on_when_the_owner_dies(services, model, expected, tmp_path):
     flags = ("--redis-url", services.enter_context(Redis()).url, "--lease-timeout", 1.5)
     own = ("--device", "cpu", "--listen", "127.0.0.1:0", *ONE_THREAD, *flags)

@@ -13,8 +13,6 @@ from support import free_ports, wait_until
 from support.client import ENDLESS, completion
 from support.redis import Redis
 
-pytestmark = pytest.mark.slow
-
 SEEDED = {"temperature": 1, "seed": 7, "logprobs": 1}
 LONG = 300
 
@@ -204,9 +202,9 @@ def test_a_password_tls_and_a_prefix(services, tiny, tmp_path):
     assert "SSL_CERT_FILE" in use(":made-up-secret@").router().refusal()
     fleet.env = {"SSL_CERT_FILE": str(certificate)}
     for credentials in ("", ":wrong-secret@"):
-        log = use(credentials).router().refusal()
-        assert "password" in log
-        assert "wrong-secret" not in log
+        refused = use(credentials).router()
+        assert "password" in refused.refusal()
+        assert "wrong-secret" not in refused.log
     stranger = use(":made-up-secret@", "two").router().listening()
     shard, router = use(":made-up-secret@").shard(), fleet.router("--log-level", "trace")
     assert len(router.ready().complete("Hi", 2).ids) == 2

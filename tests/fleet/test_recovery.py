@@ -6,25 +6,25 @@ import time
 
 import pytest
 
-from support import digits, wait_until, words
+from support import digits, wait_until
 from support.client import ENDLESS
 
 SHARDS = 3
 FLAGS = ("--num-shard", SHARDS, "--max-batch-prefill-tokens", 16, "--step-timeout", 2)
 SEEDED = {"temperature": 1, "seed": 7, "logprobs": 2, "frequency_penalty": 0.5}
-SIGNALS = [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
+SIGNALS = [signal.SIGKILL, signal.SIGSTOP]
 CAUSES = {signal.SIGKILL: "killed by SIGKILL", signal.SIGSTOP: "stopped responding"}
-REQUESTS = {"prefill": (256, 8), "decode": (8, 48)}
+REQUESTS = {"prefill": (1024, 8), "decode": (8, 200)}
 
 
 @pytest.fixture(scope="module")
-def undisturbed(module_services, smol):
-    return module_services.serve(smol, *FLAGS).ready()
+def undisturbed(module_services, unhurried):
+    return module_services.serve(unhurried, *FLAGS).ready()
 
 
 @pytest.fixture(scope="module")
-def victim(module_services, smol):
-    return module_services.serve(smol, *FLAGS)
+def victim(module_services, unhurried):
+    return module_services.serve(unhurried, *FLAGS)
 
 
 def healthy(process):
@@ -52,7 +52,7 @@ def wait_for_steps(client, count):
 @pytest.mark.parametrize("stage", REQUESTS)
 def test_a_seeded_stream_is_unchanged(undisturbed, victim, stage, rank, number):
     prompt_tokens, output_tokens = REQUESTS[stage]
-    prompt = words(prompt_tokens, (stage, rank, number))
+    prompt = digits(prompt_tokens, (stage, rank, number))
     expected = undisturbed.complete(prompt, output_tokens, **SEEDED)
     client = healthy(victim)
     pids, restarts, reports = victim.shard_pids(), client.replica()["restarts"], len(victim.failure_reports())
@@ -77,7 +77,7 @@ def test_a_seeded_stream_is_unchanged(undisturbed, victim, stage, rank, number):
 
 
 def test_several_streams_survive_several_crashes(undisturbed, victim):
-    requests = [(words(20 + index, index), 60) for index in range(3)]
+    requests = [(digits(20 + index, index), 300) for index in range(3)]
     expected = [stream.result() for stream in [undisturbed.stream(*request, **SEEDED) for request in requests]]
     client = healthy(victim)
     streams = [client.stream(*request, **SEEDED) for request in requests]
@@ -90,13 +90,15 @@ def test_several_streams_survive_several_crashes(undisturbed, victim):
 
 
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
-def test_a_lone_shard_is_restarted_too(services, server, smol, number):
-    process = services.serve(smol, "--step-timeout", 2)
+def test_a_lone_shard_is_restarted_too(services, unhurried, number):
+    process = services.serve(unhurried, "--step-timeout", 2)
     client = process.ready()
-    stream = client.stream("Once upon a time", 100, **SEEDED).wait_for_tokens(5)
+    expected = client.complete("Once upon a time", 200, **SEEDED)
+    stream = client.stream("Once upon a time", 200, **SEEDED).wait_for_tokens(5)
     os.kill(process.shard_pids()[0], number)
     wait_for_outage(client)
-    assert stream.result() == server.complete("Once upon a time", 100, **SEEDED)
+    assert stream.count < 200
+    assert stream.result() == expected
 
 
 def test_an_idle_group_is_restarted(victim):
@@ -106,7 +108,6 @@ def test_an_idle_group_is_restarted(victim):
     assert len(healthy(victim).complete("Hello", 2).ids) == 2
 
 
-@pytest.mark.slow
 def test_a_slow_step_is_not_a_hang(services, smol):
     flags = ("--threads", 1, "--step-timeout", 1, "--max-batch-prefill-tokens", 2048)
     process = services.serve(smol, *flags)
@@ -115,7 +116,6 @@ def test_a_slow_step_is_not_a_hang(services, smol):
     assert (client.replica()["restarts"], process.failure_reports()) == (0, [])
 
 
-@pytest.mark.slow
 def test_a_request_that_keeps_crashing_the_group_fails_alone(services, smol):
     process = services.serve(smol, "--max-batch-prefill-tokens", 4096)
     client = process.ready()
@@ -131,7 +131,6 @@ def test_a_request_that_keeps_crashing_the_group_fails_alone(services, smol):
     assert len(healthy(process).complete("Hello", 2).ids) == 2
 
 
-@pytest.mark.slow
 def test_a_crash_loop_ends_with_its_report(services, smol):
     process = services.serve(smol)
     stream = process.ready().stream("Hello", ENDLESS).wait_for_tokens(1)

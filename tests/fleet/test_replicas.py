@@ -75,7 +75,6 @@ def test_a_conversation_returns_to_its_cache(pair):
     assert [client.complete(opening + "123", 1).cached_tokens for opening in openings] == [160] * 3
 
 
-@pytest.mark.slow
 def test_eight_streams_are_unchanged_when_a_replica_is_killed(pair):
     def start():
         return [client.stream(f"Story {seed}", LONG, seed=seed, **SEEDED) for seed in range(8)]
@@ -106,7 +105,6 @@ FIELDS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", FIELDS)
 def test_a_reply_keeps_its_rules_across_a_failover(pair, name):
     def essence(reply):
@@ -129,7 +127,6 @@ def test_a_reply_keeps_its_rules_across_a_failover(pair, name):
     assert pair.event("lost the shards", index=losses)["requests"] > 0
 
 
-@pytest.mark.slow
 def test_a_replica_that_cannot_come_back_leaves_the_other_serving(services, tiny):
     process = services.serve(tiny, "--replicas", 2)
     client = whole(process)
@@ -164,12 +161,10 @@ def loadtest(name, *flags):
     return result.stdout
 
 
-@pytest.mark.slow
 def test_three_replicas_hit_the_cache_nearly_as_often_as_one_large(tiny):
     figures = json.loads(loadtest("affinity", "--model", tiny, "--rounds", 2, "--json"))
     assert figures["three, by affinity"]["ratio"] >= 0.9 > figures["three, round-robin"]["ratio"]
 
 
-@pytest.mark.slow
 def test_a_minute_of_chaos(tiny):
     assert "unchanged" in loadtest("chaos", "--model", tiny, "--seconds", 60, "--max-tokens", 200)

@@ -105,7 +105,6 @@ def test_a_router_with_too_few_addresses_displaces_nobody(services, tiny):
     assert (client.health(), client.replica()["restarts"]) == (200, 0)
 
 
-@pytest.mark.slow
 def test_a_fenced_router_returns_when_its_successor_has_gone(services, tiny, expected):
     cluster = Cluster(services, tiny)
     cluster.shards()
@@ -117,7 +116,6 @@ def test_a_fenced_router_returns_when_its_successor_has_gone(services, tiny, exp
     assert old.complete("Hello", 20, **SEEDED) == expected
 
 
-@pytest.mark.slow
 def test_a_service_says_which_address_it_is_waiting_for(services, tiny):
     cluster = Cluster(services, tiny)
     router, follower = cluster.router(), cluster.shard(1)
@@ -137,12 +135,12 @@ def test_shards_outlive_a_router_that_dies_in_the_middle_of_a_stream(services, t
     assert [shard.popen.poll() for shard in shards] == [None, None]
 
 
-def test_a_stream_waits_for_shards_that_something_else_restarts(services, smol):
-    cluster = Cluster(services, smol)
+def test_a_stream_waits_for_shards_that_something_else_restarts(services, unhurried):
+    cluster = Cluster(services, unhurried)
     shards = cluster.shards()
     client = cluster.router().ready()
-    expected = client.complete("Once upon a time", 80, **SEEDED)
-    stream = client.stream("Once upon a time", 80, **SEEDED).wait_for_tokens(5)
+    expected = client.complete("Once upon a time", 200, **SEEDED)
+    stream = client.stream("Once upon a time", 200, **SEEDED).wait_for_tokens(5)
     shards[1].kill()
     assert shards[0].exit_status() > 0, "the group is the unit of failure"
     wait_until(lambda: client.health() == 503, "/health to fail")
@@ -151,8 +149,8 @@ def test_a_stream_waits_for_shards_that_something_else_restarts(services, smol):
     assert stream.result() == expected
 
 
-def test_a_stream_gets_an_error_if_its_shards_stay_away(services, smol):
-    cluster = Cluster(services, smol)
+def test_a_stream_gets_an_error_if_its_shards_stay_away(services, unhurried):
+    cluster = Cluster(services, unhurried)
     shards = cluster.shards()
     stream = cluster.router("--restart-timeout", 1).ready().stream("Hello", ENDLESS).wait_for_tokens(1)
     shards[0].kill()

@@ -162,7 +162,6 @@ def test_the_command_line_launches_lists_and_stops(host, tiny):
     assert [models("stop", "cli").returncode for _ in range(2)] == [0, 1]
 
 
-@pytest.mark.slow
 def test_a_model_that_fails_for_good_answers_503_with_its_cause(host, tiny, tmp_path):
     client, doomed = host.ready(), linked_copy(tiny, tmp_path)
     launch(client, doomed, "doomed").json()

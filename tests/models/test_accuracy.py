@@ -15,7 +15,7 @@ BETWEEN_SHARD_COUNTS = 0.005
 
 @pytest.mark.parametrize(
     "model",
-    [SMOL_135M, *(pytest.param(each, marks=pytest.mark.slow) for each in (SMOL_360M, GPT2))],
+    [SMOL_135M, SMOL_360M, GPT2],
     ids=lambda m: m.name,
 )
 def test_published_models_agree_with_transformers(services, model):
@@ -65,7 +65,7 @@ def one_shard(server):
     return ids, server.score(ids)
 
 
-@pytest.mark.parametrize("count", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (3, 5, 9))])
+@pytest.mark.parametrize("count", [2, 3, 5, 9])
 def test_shards_agree_with_one_shard_and_exactly_with_themselves(services, smol, one_shard, count):
     def sample(client, index):
         return client.complete(words(10 + 9 * index, index), 16, logprobs=2, temperature=index % 2, seed=index)
@@ -84,7 +84,6 @@ def test_shards_agree_with_one_shard_and_exactly_with_themselves(services, smol,
 
 
 @pytest.mark.parametrize("kernels", ["portable", *(["avx2"] if " avx2 " in Path("/proc/cpuinfo").read_text() else [])])
-@pytest.mark.slow
 def test_slower_instruction_sets_agree_with_the_fastest(services, smol, one_shard, kernels):
     process = services.serve(smol, env={"SHARDFLEET_CPU_KERNELS": kernels})
     ids, expected = one_shard

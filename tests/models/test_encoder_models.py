@@ -16,7 +16,6 @@ from support.process import run
 EMBEDDER = RANDOM["bert-first"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_models(services, name):
     client = services.serve(Model(name, *PUBLISHED[name]).folder()).ready()
@@ -24,7 +23,6 @@ def test_published_models(services, name):
     assert client.get("/info").json()["max_input_tokens"] == recorded(name).get("max_tokens", 512)
 
 
-@pytest.mark.slow
 def test_sixteen_bit_weights_keep_the_cosine(services):
     model = Model("minilm", *PUBLISHED["minilm"]).folder()
     check_recorded(services.serve(model, "--dtype", "float16").ready(), "minilm")
@@ -37,7 +35,6 @@ def test_each_family_and_head(services, tmp_path, name, shards):
     check_recorded(client, name)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--dtype", "float16"), ("--quantize", "int8")], ids=str)
 @pytest.mark.parametrize("name", ["roberta-mean", "bert-reranker"])
 def test_a_result_is_the_same_alone_and_in_any_batch(services, tmp_path, name, flags):

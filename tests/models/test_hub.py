@@ -75,7 +75,7 @@ def test_a_cached_model_starts_when_the_hub_will_not_serve_it(services, hub, cac
     hub.outage = status
     process = services.serve(MODEL_ID, env=hub.environment(cache))
     assert sample(process) == expected
-    assert any(event["level"] == "WARN" and "cache" in event["message"] for event in process.events)
+    assert any(event["level"] == "WARN" and "using the cache" in event["message"] for event in process.events)
 
 
 def test_offline_mode_makes_no_request(services, hub, cache):

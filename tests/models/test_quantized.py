@@ -135,7 +135,6 @@ def test_every_layout_quantises_alike_on_any_shard_count(services, tmp_path, nam
     check_scores(name, three.score(scored["ids"]), one.score(scored["ids"]), MEAN, WORST)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "peer", "factor"), [("int8", "Q8_0", 1.2), ("int4", "Q4_0", 1.0)])
 def test_the_error_is_about_llama_cpp_s_or_less(services, smol, mode, peer, factor):
     theirs = reference.load("llama-cpp")
@@ -145,7 +144,6 @@ def test_the_error_is_about_llama_cpp_s_or_less(services, smol, mode, peer, fact
     assert ours <= factor * theirs["errors"][peer]
 
 
-@pytest.mark.slow
 def test_resident_weights_shrink_as_planned(services, smol, tiny):
     small = ("--max-batch-total-tokens", 64, "--max-batch-prefill-tokens", 16)
 

@@ -54,7 +54,6 @@ def test_a_repeating_text_takes_under_half_the_steps(drafting):
     assert drafting.replica()["steps"] - before < 45 / 2
 
 
-@pytest.mark.slow
 def test_drafts_go_on_across_shards_and_a_restart(services, unhurried):
     # Among so few tokens, a random model soon repeats itself.
     fields = {"logit_bias": {"5": 100, "6": 100}, "logprobs": 1}

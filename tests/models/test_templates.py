@@ -65,7 +65,6 @@ def test_trl_ships_the_templates():
     assert len(PUBLISHED) > 100
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
 def test_published_templates_render_as_in_transformers(services, tiny, by_transformers, path):
     client, compared = tokenizer_client(services, tiny, "--chat-template", path), 0
@@ -178,7 +177,7 @@ def shuffled_ranks(_):
     return {token: rank for rank, token in enumerate(dict.fromkeys([*byte_ranks(), *tokens]))}
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(trained_ranks, marks=pytest.mark.slow), shuffled_ranks])
+@pytest.mark.parametrize("ranks", [trained_ranks, shuffled_ranks])
 def test_a_tiktoken_vocabulary_encodes_as_tiktoken_does(services, smol, tmp_path, ranks):
     theirs, draw = write_tiktoken(tmp_path, ranks(smol)), random.Random(2)
     client = tokenizer_client(services, tmp_path)

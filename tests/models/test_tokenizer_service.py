@@ -63,7 +63,6 @@ def test_the_service_decodes_without_splitting_characters(services, smol, tokeni
     assert (len(pieces), "".join(pieces)) == (len(ids) + 1, text)
 
 
-@pytest.mark.slow
 def test_the_router_uses_the_service_and_outlives_it(services, server, smol):
     listen = f"127.0.0.1:{free_ports(1)[0]}"
     service, address = start_tokenizer(services, smol, listen)

@@ -1,5 +1,6 @@
 """Helpers for whole-process tests. No test asserts a speed: each waits for a condition, with a generous limit."""
 
+import contextlib
 import random
 import socket
 import time
@@ -21,10 +22,12 @@ WORDS = ("time", "year", "people", "way", "day", "world", "school", "hand", "wat
 
 
 def wait_until(condition: Callable[[], T | None], what: str, timeout: float = PATIENCE) -> T:
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.005)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"waited {timeout} s for {what}"
+        # Asking takes processor time from what is awaited, so a long wait asks less often.
+        time.sleep(min(0.005 + waited / 100, 0.03))
     return value
 
 
@@ -43,10 +46,19 @@ def digits(count: int, seed: object) -> str:
     return "".join(random.Random(str(seed)).choices("0123456789", k=count))
 
 
+_claims = contextlib.ExitStack()
+
+
 def free_ports(count: int) -> list[int]:
-    """For services that must be told one another's addresses before any has started."""
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [int(each.getsockname()[1]) for each in sockets]
-    for each in sockets:
-        each.close()
+    """For services that must be told one another's addresses before any has started, or that restart on one.
+
+    The ports lie below those that Linux hands out. An abstract socket claims each against other workers and runs.
+    """
+    ports: list[int] = []
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(10_000, 20_000)
+        with contextlib.suppress(OSError):
+            _claims.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0shardfleet-test-port-{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+            ports.append(port)
     return ports

@@ -3,11 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -50,7 +51,8 @@ class Process:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            start_new_session=True,
+            # Not a session too: Linux schedules sessions apart, so a thread that yields would keep its core.
+            process_group=0,
         )
         self.pid = self.popen.pid
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -102,6 +104,16 @@ class Process:
         pids = {event["shard"]: event["pid"] for event in self.find("started a shard", replica=replica)}
         return [pids[rank] for rank in sorted(pids)]
 
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Holds the first shard still, so that a request lasts as long as a test needs on any machine."""
+        pid = self.shard_pids()[0]
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
     def living_shards(self) -> list[int]:
         return [pid for pid, birth in list(self._births.items()) if birth is not None and procfs.birth(pid) == birth]
 
@@ -123,11 +135,11 @@ class Process:
         return self.popen.returncode
 
     def refusal(self) -> str:
-        """The output of a process that must fail without ever serving."""
+        """The errors of a process that must fail without ever serving. Its other lines could hold any word."""
         self.wait_for_log(lambda: self._log_ended or self.find("ready"), "an exit")
         assert not self.find("ready"), self.log
         assert self.exit_status() > 0, self.log
-        return self.log
+        return "\n".join(line for line in self.lines if not re.search('"level": ?"(TRACE|DEBUG|INFO|WARN)"', line))
 
     def kill(self) -> None:
         """Ends the process and its shards, frozen ones too."""

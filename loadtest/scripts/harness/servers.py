@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -86,8 +87,14 @@ def openvino(python: str, model: Path, _context: int | None) -> Command:
 
 
 def free_ports(count: int) -> list[int]:
+    """They lie below those that Linux hands out, so no other program is given one while its service restarts."""
+    ports: list[int] = []
     with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        while len(ports) < count:
+            with contextlib.suppress(OSError):
+                listener = socket.create_server(("127.0.0.1", random.SystemRandom().randrange(20_000, 30_000)))
+                ports.append(stack.enter_context(listener).getsockname()[1])
+    return ports
 
 
 def free_port() -> int:
