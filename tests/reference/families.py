@@ -106,6 +106,13 @@ FAMILIES = {
     "phi-3-short": family(
         "Phi3", "--max-total-tokens", "128", original_max_position_embeddings=128, rope_scaling=longrope(16, "su")
     ),
+    "granite": family(
+        "Granite", embedding_multiplier=3.0, attention_multiplier=0.125, residual_multiplier=0.6, logits_scaling=2.5,
+        attention_bias=True, mlp_bias=True, tie_word_embeddings=True,
+    ),
+    # Left out, attention_multiplier is 1, and not Llama's 1 / sqrt(head_dim). Scores that large magnify rounding
+    # errors in each layer, so this has only one.
+    "granite-defaults": family("Granite", num_hidden_layers=1),
     "gpt2": Family("GPT2LMHeadModel", "gpt2", GPT2_SHAPE),
     "gpt2-gelu": Family(
         "GPT2LMHeadModel", "gpt2",

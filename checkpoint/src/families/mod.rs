@@ -8,6 +8,7 @@ mod distilbert;
 mod glm;
 mod glm4;
 mod gpt2;
+mod granite;
 mod llama;
 mod mistral;
 mod phi3;
@@ -37,6 +38,7 @@ const FAMILIES: &[&Family] = &[
     &glm::FAMILY,
     &glm4::FAMILY,
     &chatglm::FAMILY,
+    &granite::FAMILY,
     &gpt2::FAMILY,
     &bert::FAMILY,
     &distilbert::FAMILY,

@@ -143,6 +143,23 @@ fn nonsense_is_refused_even_for_planning() {
 }
 
 #[test]
+fn only_the_dense_granite_is_served() {
+    let load = |changes| ModelConfig::load(config_folder(changes).path());
+    let dense = load(json!({"architectures": null, "model_type": "granite"})).unwrap();
+    assert_eq!(attention(&dense).scale, Some(1.0));
+    for (class, experts, subject) in [
+        ("GraniteMoeForCausalLM", 32, "mixtures of experts"),
+        ("GraniteMoeSharedForCausalLM", 32, "mixtures of experts"),
+        ("GraniteMoeHybridForCausalLM", 64, "mixtures of experts"),
+        ("GraniteMoeHybridForCausalLM", 0, "the architecture"),
+    ] {
+        let refused = load(json!({"architectures": [class], "num_local_experts": experts}));
+        assert_error(refused, &[subject, class, "not supported", "GraniteForCausalLM"]);
+    }
+    assert_error(load(json!({"architectures": ["GraniteForCausalLM"], "logits_scaling": 0})), &["logits_scaling"]);
+}
+
+#[test]
 fn llama3_scaling_keeps_short_waves_slows_long_ones_and_blends_between() {
     let frequencies = |scaling| {
         let config = model(json!({"head_dim": 8, "rope_theta": 1e4, "rope_scaling": scaling}));
