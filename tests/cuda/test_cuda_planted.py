@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from emulation import KERNELS, build, build_folder
+from emulation import KERNELS, build, build_folder, uuid
 
 PROMPT = list(range(10, 160)) * 2
 # How the comparison fails. A server that did not start, or that failed the request, fails in other words.
@@ -117,4 +117,4 @@ def test_a_fault_in_the_host_code_is_caught(host, model, name):
 
 
 def test_ranks_that_all_open_one_gpu_are_caught(host, model):
-    assert "Duplicate GPU detected" in failed_start(host, model, "all-on-gpu-0", "--num-shard", 2)
+    assert f"ranks 0 and 1 both opened {uuid(0)}" in failed_start(host, model, "all-on-gpu-0", "--num-shard", 2)
