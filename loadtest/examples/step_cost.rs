@@ -3,11 +3,12 @@
 
 use std::time::Instant;
 
-use shardfleet_scheduler::{Limits, Request, RequestId, Scheduler};
+use shardfleet_scheduler::{Limits, Request, RequestId, Resume, Sampled, Scheduler};
 
 const RUNNING: usize = 256;
 const WARM_UP_STEPS: usize = 300;
 const STEPS: usize = 2000;
+const SAMPLED: Sampled = Sampled { accepted: 0, token: 7, offer: &[] };
 
 fn mean_micros(queued: usize) -> f64 {
     let mut scheduler = Scheduler::new(Limits {
@@ -22,13 +23,13 @@ fn mean_micros(queued: usize) -> f64 {
         while scheduler.load().queued < queued {
             let prompt = (0..512).map(|at| submitted * 512 + at).collect();
             let request = Request { prompt, max_tokens: 100 + submitted as usize * 37 % 300, ..Request::default() };
-            scheduler.submit(RequestId(submitted.into()), request).expect("it fits");
+            scheduler.submit(RequestId(submitted.into()), request, Resume::default()).expect("it fits");
             submitted += 1;
         }
         let began = Instant::now();
         let planned = scheduler.plan().expect("there is work");
         let (size, sampled): (_, Vec<_>) =
-            (planned.work.len(), planned.work.iter().map(|w| w.sample.then_some(7.into())).collect());
+            (planned.work.len(), planned.work.iter().map(|w| w.sample.then_some(SAMPLED)).collect());
         std::hint::black_box(scheduler.commit(planned, &sampled));
         if step >= WARM_UP_STEPS {
             seconds += began.elapsed().as_secs_f64();
