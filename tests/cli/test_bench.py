@@ -9,6 +9,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 import threading
 import time
 from html.parser import HTMLParser
@@ -248,3 +249,17 @@ def test_a_terminal_shows_progress_and_ctrl_c_gives_the_figures_so_far(mock, tmp
     os.close(screen)
     assert (process.returncode, report["interrupted"], report["requests"], report["failed"]) == (1, True, 3, 0)
     assert "custom (interrupted)" in Page(tmp_path / "report.html").text
+
+
+def test_compare_runs_another_binary_as_a_peer(tiny, tmp_path):
+    baseline, used = tmp_path / "baseline", tmp_path / "used"
+    baseline.write_text(f'#!/bin/sh\necho "$1" >>"{used}"\nexec "{BINARY}" "$@"\n')
+    baseline.chmod(0o755)
+    line = [sys.executable, ROOT / "loadtest" / "compare", "--servers", "shardfleet", "--baseline", baseline]
+    line += ["--model", tiny, "--workloads", "start", "--rounds", "2", "--no-limits", "--json"]
+    result = subprocess.run(line, env=environment({"SHARDFLEET_BIN": BINARY}), capture_output=True, timeout=PATIENCE)
+    assert result.returncode == 0, result.stderr
+    figures = json.loads(result.stdout)["start"]
+    assert {name: len(values) for name, values in figures["rounds"].items()} == {"shardfleet": 2, "baseline": 2}
+    assert figures["ratio"] == figures["medians"]["baseline"] / figures["medians"]["shardfleet"]
+    assert used.read_text().split() == ["serve", "serve"]
