@@ -13,8 +13,9 @@ from support.client import Client
 from support.process import BINARY, Services
 from support.reflection import ReflectionClient
 
-# The folders with the longest files come first, so that both workers finish at about the same time.
-FOLDERS = ("cuda", "fleet", "deploy", "models", "api", "cli")
+# The longest files come first, so that both workers finish at about the same time. Folders of one stage take turns,
+# which puts tests that mostly wait beside tests that can use both cores.
+STAGES = {"cuda": 0, "fleet": 1, "models": 1, "deploy": 2, "api": 2, "cli": 3}
 
 
 def pytest_sessionstart() -> None:
@@ -23,8 +24,9 @@ def pytest_sessionstart() -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    places = {folder: place for place, folder in enumerate(FOLDERS)}
-    items.sort(key=lambda item: places.get(item.path.parent.name, 0))
+    files = sorted({item.path for item in items})
+    turns = {file: sum(other.parent == file.parent for other in files[:index]) for index, file in enumerate(files)}
+    items.sort(key=lambda item: (STAGES.get(item.path.parent.name, 0), turns[item.path], item.path))
 
 
 @pytest.fixture
