@@ -157,7 +157,7 @@ def test_the_fraction_sizes_the_pool_as_planned(host, model):
     blocks = server.ready().replica()["kv_blocks_total"]
     [used] = host.used_bytes().values()
     assert 3000 * MIB < used < (4096 - 512) * MIB, "the driver's own needs come out of the fraction too"
-    budgets = ("--max-batch-prefill-tokens", 48, "--max-batch-size", 8)
+    budgets = ("--max-batch-prefill-tokens", 48, "--max-batch-size", 8, "--max-total-tokens", 384)
     plan = json.loads(host.run("plan", model, "--json", "--cuda-memory-fraction", 0.5, *budgets).stdout)
     assert plan["budgets"]["max_batch_total_tokens"] == 16 * blocks
 
