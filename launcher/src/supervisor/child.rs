@@ -151,7 +151,7 @@ impl Child {
     }
 
     /// Completes once the process is gone, which `kill` brings about.
-    pub async fn watch(mut self, kill: CancellationToken) -> RankExit {
+    pub async fn watch(mut self, kill: CancellationToken, stopping: CancellationToken) -> RankExit {
         let mut ticks = tokio::time::interval(HEARTBEAT);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut silent_beats = 0;
@@ -173,18 +173,22 @@ impl Child {
                 }
             }
         };
-        if timeout(REAP_TIMEOUT, self.finish()).await.is_err() {
+        if timeout(REAP_TIMEOUT, self.finish(&stopping)).await.is_err() {
             tracing::warn!(shard = self.ended.rank, "a killed shard has not gone: it is stuck in the kernel");
         }
         self.ended
     }
 
     /// Kills the process if need be, and reads its last words.
-    async fn finish(&mut self) {
+    async fn finish(&mut self, stopping: &CancellationToken) {
         // It fails only if the process has already been reaped.
         let _ = self.process.kill().await;
         while let Ok(Some(line)) = self.statuses.next_segment().await {
             self.ended.note_status(&line);
+        }
+        // Ranks are killed one by one, so in an orderly stop the later ones may report the loss of the first.
+        if stopping.is_cancelled() && !self.ended.blames().is_empty() {
+            return;
         }
         while let Ok(Some(line)) = self.logs.next_segment().await {
             self.ended.note_log(&line);

@@ -49,6 +49,8 @@ pub struct Supervisor {
     _sockets: TempDir,
     ranks: JoinSet<RankExit>,
     kill: CancellationToken,
+    /// Cancelled when the group is killed for good, and not for a failure.
+    stopping: CancellationToken,
     oom_kills: Option<u64>,
 }
 
@@ -71,6 +73,7 @@ impl Supervisor {
             _sockets: sockets,
             ranks: JoinSet::new(),
             kill: CancellationToken::new(),
+            stopping: CancellationToken::new(),
             oom_kills: None,
         };
         supervisor.start_group()?;
@@ -115,6 +118,7 @@ impl Supervisor {
 
     /// Kills the group, and waits until it is gone.
     pub async fn stop(mut self) {
+        self.stopping.cancel();
         self.kill_group().await;
     }
 
@@ -122,7 +126,7 @@ impl Supervisor {
         (self.kill, self.oom_kills) = (CancellationToken::new(), oom_kill_count());
         for shard in &self.shards {
             let child = child::Child::spawn(&self.group, shard)?;
-            self.ranks.spawn(child.watch(self.kill.clone()));
+            self.ranks.spawn(child.watch(self.kill.clone(), self.stopping.clone()));
         }
         Ok(())
     }
