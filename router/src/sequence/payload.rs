@@ -62,7 +62,7 @@ impl Payload {
         shard::Payload { task: Some(task) }
     }
 
-    /// The fields `rules` and `second_segment`, in which release 0.1.0 expects a payload.
+    /// The fields `rules` and `second_segment`, for routers and shards that know no `payload`.
     pub fn flatten(payload: shard::Payload) -> (Option<SamplingRules>, Option<u32>) {
         match payload.task {
             Some(Task::Generate(rules)) => (Some(rules), None),

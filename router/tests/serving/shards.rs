@@ -42,7 +42,7 @@ pub struct World {
     pub group: Group,
     pub ranks: Vec<Rank>,
     pub up: bool,
-    /// False for shards of release 0.1.0, which ignore `Open.payload`.
+    /// False for older shards, which ignore `Open.payload`.
     pub reads_payload: bool,
     pub crashes: usize,
 }
