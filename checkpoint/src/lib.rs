@@ -14,6 +14,7 @@ mod json;
 mod load;
 mod open;
 mod overrides;
+mod pipeline;
 mod size;
 mod slice;
 mod source;
@@ -21,11 +22,11 @@ mod weights;
 mod wrapper;
 
 pub use config::{
-    Activation, AttentionSpec, DecoderSpec, DeltaNetProjections, DeltaNetSpec, DenseMlpSpec, Embedding, EncoderNames,
-    EncoderSpec, ExpertLayout, ExpertNames, ExpertsSpec, Fp4Format, Fp8Format, Head, LayerInputSpec, LayerInputsSpec,
-    LayerSpec, Method, MixerSpec, MlpSpec, ModelConfig, ModelNames, NormKind, NormSpec, Packing, ParallelMlpSpec,
-    Pooling, Projections, Quantization, Quantize, ResidualSpec, Rope, RopeScaling, RoutingSpec, SharedExpertSpec, Task,
-    ZeroPoints,
+    Activation, AttentionSpec, ClipSpec, DecoderSpec, DeltaNetProjections, DeltaNetSpec, DenseMlpSpec, Embedding,
+    EncoderNames, EncoderSpec, ExpertLayout, ExpertNames, ExpertsSpec, Fp4Format, Fp8Format, Head, ImageSpec,
+    LayerInputSpec, LayerInputsSpec, LayerSpec, Method, MixerSpec, MlpSpec, ModelConfig, ModelNames, NormKind,
+    NormSpec, Packing, ParallelMlpSpec, Pooling, Projections, Quantization, Quantize, ResidualSpec, Rope, RopeScaling,
+    RoutingSpec, SharedExpertSpec, Shift, T5Spec, Task, TextEncoderShape, TransformerSpec, VaeSpec, ZeroPoints,
 };
 pub use dtype::DType;
 pub use error::Error;
@@ -33,6 +34,7 @@ pub use hub::{Checkpoint, Files, HubOptions, fetch};
 pub use identity::Manifest;
 pub use open::open;
 pub use overrides::Overrides;
+pub use pipeline::{CLIP_TOKENIZER, Component, T5_TOKENIZER};
 pub use size::Size;
 pub use slice::Slice;
 pub use source::Source;

@@ -6,7 +6,7 @@ use crate::{
     DType, Error, ModelConfig, Overrides, Weights,
     families::{self, end_tokens},
     json::{self, Settings},
-    wrapper,
+    pipeline, wrapper,
 };
 
 impl ModelConfig {
@@ -28,11 +28,24 @@ impl ModelConfig {
     }
 
     pub(crate) fn read(dir: &Path, overrides: &Overrides) -> Result<Self, Error> {
+        if pipeline::is_in(dir) {
+            let reason = "--hf-overrides, --rope-scaling and --tokenizer are not supported for a pipeline".into();
+            return match overrides.config.is_empty() && overrides.tokenizer.is_none() {
+                true => families::flux::read(dir),
+                false => Err(Error::Unsupported { path: dir.join(pipeline::MODEL_INDEX), reason }),
+            };
+        }
         let path = dir.join("config.json");
         let mut object = json::read(&path)?.ok_or_else(|| Error::file(&path, missing_config(dir)))?;
         let is_wrapped = wrapper::flatten(&mut object);
         overrides.apply_to_config(&mut object);
-        let mut config = families::read(Settings { path: &path, object: &object }, dir, is_wrapped)?;
+        let read = families::read(Settings { path: &path, object: &object }, dir, is_wrapped);
+        let mut config = read.map_err(|error| match pipeline::is_in(&dir.join("..")) {
+            true => {
+                Error::file(dir, "it is one part of a pipeline: give the folder above, which holds model_index.json")
+            }
+            false => error,
+        })?;
         // transformers would apply it, so serving the weights beside it would be another model.
         let path = dir.join("adapter_config.json");
         if path.exists() {
@@ -67,6 +80,7 @@ fn missing_config(dir: &Path) -> &'static str {
     } else if dir.read_dir().into_iter().flatten().flatten().any(|it| it.path().extension() == Some("gguf".as_ref())) {
         "there is no such file, and GGUF is not supported: serve the safetensors model, with --quantize if need be"
     } else {
-        "there is no such file: give the folder that holds config.json, tokenizer.json and the safetensors weights"
+        "there is no such file: give the folder that holds config.json, tokenizer.json and the safetensors weights, \
+         or for a pipeline in diffusers' layout, model_index.json"
     }
 }

@@ -35,8 +35,8 @@ impl Checkpoint {
     /// An error speaks of `config.json`, which would send its reader to a file that is sound.
     fn blame(&self, read: Result<ModelConfig, Error>) -> Result<ModelConfig, Error> {
         read.map_err(|error| match ModelConfig::load(&self.dir) {
-            Ok(_) => Error::Overridden(error.into()),
-            Err(_) => error,
+            Ok(config) if config.image().is_none() => Error::Overridden(error.into()),
+            _ => error,
         })
     }
 

@@ -39,7 +39,8 @@ impl Slice {
             return Err(Error::Split(format!("--rank {rank} must be below --num-shard {size}; ranks count from 0")));
         }
         // A cut inside a group of quantised inputs would leave both sides with padding.
-        let mlp_tile = config.quantization.and_then(Quantization::group_size).unwrap_or(TILE).max(TILE);
+        let group_sizes = [config.quantization, config.t5_quantize().map(Quantization::OnLoad)];
+        let mlp_tile = group_sizes.into_iter().flatten().filter_map(Quantization::group_size).fold(TILE, usize::max);
         Ok(Self { vocab: tiled_share(config.vocab_size, &[TILE], rank, size), rank, size, parts, mlp_tile })
     }
 
@@ -55,6 +56,11 @@ impl Slice {
 
     pub fn rank(&self) -> usize {
         self.rank
+    }
+
+    /// Its own of so many heads of a pipeline's part.
+    pub fn share_of(&self, heads: usize) -> Range<usize> {
+        share(heads, self.rank, self.size)
     }
 
     /// The parts of every rank of its group, in rank order.
@@ -110,8 +116,10 @@ fn joined(parts: &[Range<usize>]) -> Range<usize> {
 
 /// The fewest that any layer has of each thing that is divided.
 fn narrowest(config: &ModelConfig) -> [(usize, &'static str); 4] {
-    let heads = config.attention_layers().map(|attention| attention.heads);
-    let columns = config.layers.iter().flat_map(|layer| layer.mlp.widths());
+    let in_pipeline = config.image().into_iter().flat_map(|it| [it.transformer.heads, it.t5.shape.heads]);
+    let heads = config.attention_layers().map(|attention| attention.heads).chain(in_pipeline);
+    let in_pipeline = config.image().map(|it| it.t5.shape.intermediate_size);
+    let columns = config.layers.iter().flat_map(|layer| layer.mlp.widths()).chain(in_pipeline);
     let value_heads = config.layers.iter().filter_map(LayerSpec::delta_net).map(|it| it.value_heads);
     [
         (heads.fold(usize::MAX, usize::min), "query heads"),

@@ -9,7 +9,7 @@ use crate::{
     client::ClientOptions,
     numbers::positive,
     plan::{MAX_REQUESTS, Plan, Series},
-    prompts::{Lengths, Task},
+    prompts::{ImageShape, Lengths, Task},
     targets::Targets,
     workload::{Load, Shape, Standard, Workload},
 };
@@ -70,7 +70,7 @@ pub struct Server {
 #[group(id = "custom", multiple = true)]
 #[command(next_help_heading = "Custom load")]
 pub struct CustomArgs {
-    /// Requests in all, or at each rate [default: 32 or two for each client; 1024 for an encoder]
+    /// Requests in all, or at each rate [default: 32 or two for each client; 1024 for an encoder; 8 for images]
     #[arg(long, value_parser = count(MAX_REQUESTS), value_name = "N")]
     requests: Option<usize>,
     /// The most requests open at once [default: 1; 32 for an encoder; no limit with --rate]
@@ -79,7 +79,7 @@ pub struct CustomArgs {
     /// Mean requests a second, arriving as a Poisson process
     #[arg(long, value_parser = positive, conflicts_with = "series")]
     rate: Option<f64>,
-    /// Tokens in each prompt or text: a number, or a range such as 8-256 [default: 128; 8-256 for an encoder]
+    /// Tokens in each prompt or text: a number, or a range such as 8-256 [default: 128; 8-256 for an encoder; 32 for images]
     #[arg(long, value_parser = lengths, value_name = "TOKENS")]
     input_tokens: Option<Lengths>,
     /// Tokens in each reply [default: 64, or about as many as the reply in --conversations]
@@ -88,6 +88,12 @@ pub struct CustomArgs {
     /// Texts in each request to an encoder [default: 1]
     #[arg(long, value_parser = count(4096), conflicts_with_all = ["output_tokens", "conversations"], value_name = "N")]
     texts_per_request: Option<usize>,
+    /// The width and height of each image, such as 1024x1024 [default: the server's]
+    #[arg(long, value_parser = size, value_name = "WxH")]
+    pub image_size: Option<(u32, u32)>,
+    /// Denoising steps for each image [default: the server's]
+    #[arg(long, value_parser = count(1000), value_name = "N")]
+    image_steps: Option<usize>,
     /// Replay the multi-turn chats of a ShareGPT-shaped file, in JSON or JSON Lines
     #[arg(long, conflicts_with = "input_tokens", value_name = "FILE")]
     pub conversations: Option<PathBuf>,
@@ -123,6 +129,11 @@ fn lengths(text: &str) -> Result<Lengths, String> {
     lengths.filter(|lengths| lengths.least <= lengths.most).ok_or_else(advice)
 }
 
+fn size(text: &str) -> Result<(u32, u32), &'static str> {
+    let (width, height) = text.split_once(['x', '*']).unwrap_or((text, text));
+    width.parse().ok().zip(height.parse().ok()).ok_or("give a width and a height, such as 1024x1024")
+}
+
 fn server(text: &str) -> Result<Server, &'static str> {
     let (name, url) = text.split_once('=').filter(|(name, _)| !name.contains("://")).unwrap_or(("", text));
     let address = url.strip_prefix("http://").or_else(|| url.strip_prefix("https://"));
@@ -147,9 +158,9 @@ impl BenchArgs {
     }
 
     pub(crate) fn plan(&self, task: Task) -> anyhow::Result<Plan> {
-        let is_encoder = task != Task::Generate;
-        let load = self.custom.load(is_encoder);
-        if is_encoder {
+        let (load, generates) = (self.custom.load(task), task == Task::Generate);
+        if !generates {
+            let kind = if task == Task::Image { "makes images" } else { "is an encoder" };
             let for_generation = [
                 ("--workload", !self.workload.is_empty()),
                 ("--output-tokens", self.custom.output_tokens.is_some()),
@@ -159,9 +170,14 @@ impl BenchArgs {
                 ("--grpc", self.grpc),
             ];
             for (flag, is_given) in for_generation {
-                ensure!(!is_given, "{flag} is for language models, and this one is an encoder: leave it out");
+                ensure!(!is_given, "{flag} is for language models, and this one {kind}: leave it out");
             }
-        } else {
+        }
+        if task != Task::Image {
+            let advice = "--image-size and --image-steps are for images: name such a model with --model, or give --task image, without --grpc";
+            ensure!(self.custom.image_size.is_none() && self.custom.image_steps.is_none(), advice);
+        }
+        if generates || task == Task::Image {
             let advice = "--texts-per-request is for encoders: name one with --model, or give --task";
             ensure!(self.custom.texts_per_request.is_none(), advice);
         }
@@ -170,7 +186,7 @@ impl BenchArgs {
         Ok(match sweep {
             Some(rates) => Plan::Sweep(series, rates.clone()),
             None if *search => Plan::Search(series),
-            None if is_encoder || self.custom != CustomArgs::default() => Plan::Each(vec![Workload::Custom(load)]),
+            None if !generates || self.custom != CustomArgs::default() => Plan::Each(vec![Workload::Custom(load)]),
             None => {
                 let chosen = if self.workload.is_empty() { Standard::value_variants() } else { &self.workload };
                 Plan::Each(chosen.iter().copied().map(Workload::Standard).collect())
@@ -180,10 +196,17 @@ impl BenchArgs {
 }
 
 impl CustomArgs {
-    fn load(&self, is_encoder: bool) -> Load {
-        let (least_requests, clients) = if is_encoder { (1024, 32) } else { (32, 1) };
+    fn load(&self, task: Task) -> Load {
+        let (least_requests, clients) = match task {
+            Task::Generate => (32, 1),
+            Task::Image => (8, 1),
+            Task::Embed | Task::Classify | Task::Rerank => (1024, 32),
+        };
         let requests = self.requests.unwrap_or(least_requests.max(2 * self.concurrency.unwrap_or(1)));
-        let shape = if is_encoder {
+        let shape = if task == Task::Image {
+            let shape = ImageShape { size: self.image_size, steps: self.image_steps };
+            Shape::Images { words: self.input_tokens.unwrap_or(Lengths::exactly(32)), shape }
+        } else if task != Task::Generate {
             let lengths = self.input_tokens.unwrap_or(Lengths { least: 8, most: 256 });
             Shape::Texts { lengths, count: self.texts_per_request.unwrap_or(1) }
         } else if self.conversations.is_some() {
@@ -260,6 +283,7 @@ mod tests {
             "--duration 5",
             "--percentile 99",
             "--texts-per-request 2",
+            "--image-steps 2",
         ] {
             assert!(plan(line, Task::Generate).is_err(), "{line}");
         }

@@ -26,7 +26,7 @@ pub use args::BenchArgs;
 use client::Client;
 use conversations::Fit;
 use plan::{Plan, Session};
-use prompts::{Input, Lengths, Message, Prompts, Request, Task};
+use prompts::{ImageShape, Input, Lengths, Message, Prompts, Request, Task};
 use results::Results;
 
 /// Measures each server in turn, and prints the figures: those so far, if Ctrl-C or an error ends it early.
@@ -41,9 +41,7 @@ pub async fn run(args: BenchArgs) -> anyhow::Result<()> {
     for server in &args.url {
         let client = Client::connect(&server.url, args.client_options()).await?;
         let plan = args.plan(client.task)?;
-        warm_up(&client, conversations.is_some())
-            .await
-            .with_context(|| format!("{} cannot serve a short request", server.url))?;
+        warm_up(&client, &args).await.with_context(|| format!("{} cannot serve a short request", server.url))?;
         servers.push((server, client, plan));
     }
 
@@ -75,14 +73,17 @@ pub async fn run(args: BenchArgs) -> anyhow::Result<()> {
 }
 
 /// The first request pays for connecting and for whatever the server sets up lazily.
-async fn warm_up(client: &Client, is_chat: bool) -> anyhow::Result<()> {
+async fn warm_up(client: &Client, args: &BenchArgs) -> anyhow::Result<()> {
     let mut prompts = Prompts::new(rand::random(), &[]);
     match client.task {
-        Task::Generate if is_chat => {
+        Task::Generate if args.custom.conversations.is_some() => {
             let input = Input::Chat(vec![Message { role: "user", content: prompts.words(16) }]);
             client.complete(&Request { input, output_tokens: 4 }, None).await.map(drop)
         }
         Task::Generate => client.complete(&prompts.request(16, 4), None).await.map(drop),
+        Task::Image => {
+            client.draw(&prompts.words(4), ImageShape { size: args.custom.image_size, steps: Some(1) }).await.map(drop)
+        }
         task => client.encode(&prompts.texts(task, Lengths::exactly(16), 1)).await.map(drop),
     }
 }

@@ -32,6 +32,22 @@ pub enum Task {
     Embed,
     Classify,
     Rerank,
+    Image,
+}
+
+/// What is absent is left to the server.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ImageShape {
+    /// Width and height.
+    pub size: Option<(u32, u32)>,
+    pub steps: Option<usize>,
+}
+
+impl std::fmt::Display for ImageShape {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let size = self.size.map_or("the default size".into(), |(width, height)| format!("{width}x{height}"));
+        write!(f, "images of {size} in {} steps", self.steps.map_or("the default".into(), |steps| steps.to_string()))
+    }
 }
 
 /// Token counts, drawn evenly from a range that includes both ends.

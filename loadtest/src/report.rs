@@ -40,6 +40,8 @@ pub struct Report {
     pub output_tokens_per_second: f64,
     /// Present for an encoder.
     pub texts_per_second: Option<f64>,
+    /// Present for a model that makes images.
+    pub images_per_minute: Option<f64>,
     pub time_to_first_token_ms: Option<Percentiles>,
     /// A chunk of several tokens shares its wait among them.
     pub between_tokens_ms: Option<Percentiles>,
@@ -121,6 +123,7 @@ impl Report {
         let texts: usize = traces.iter().map(|trace| trace.texts).sum();
         let load = workload.load();
         let is_encoder = load.is_some_and(|load| matches!(load.shape, Shape::Texts { .. }));
+        let is_image = load.is_some_and(|load| matches!(load.shape, Shape::Images { .. }));
         let of_each = |time: fn(&Trace) -> Option<f64>| {
             Percentiles::of(traces.iter().filter_map(|trace| Some((time(trace)?, 1.0))).collect())
         };
@@ -145,6 +148,7 @@ impl Report {
             Workload::Standard(Standard::Stall) => {
                 Figure { value: worst_gap_ms, unit: "ms worst gap".into(), higher_is_better: false }
             }
+            _ if is_image => rate(60.0 * traces.len() as f64, seconds * 1e3, "images/min"),
             _ if is_encoder => rate(texts as f64, seconds * 1e3, "texts/s"),
             _ => rate(output_tokens as f64, seconds * 1e3, "output tokens/s"),
         };
@@ -172,7 +176,8 @@ impl Report {
             input_tokens_per_second: input_tokens as f64 / seconds,
             output_tokens_per_second: output_tokens as f64 / seconds,
             texts_per_second: is_encoder.then(|| texts as f64 / seconds),
-            time_to_first_token_ms: of_each(|trace| Some(trace.first_token_ms())).filter(|_| !is_encoder),
+            images_per_minute: is_image.then(|| 60.0 * traces.len() as f64 / seconds),
+            time_to_first_token_ms: of_each(|trace| Some(trace.first_token_ms())).filter(|_| !is_encoder && !is_image),
             between_tokens_ms: Percentiles::of(gaps_ms.iter().map(|&(ms, tokens)| (ms / tokens, tokens)).collect()),
             time_per_token_ms: of_each(Trace::per_token_ms),
             latency_ms: of_each(|trace| Some(trace.latency_ms())),
@@ -195,7 +200,8 @@ impl Report {
     fn cells(&self) -> [(&'static str, Option<String>); 12] {
         let spread = |of: Option<Percentiles>| of.map(|p| [p.p50, p.p90, p.p99].map(rounded).join(" / "));
         let is_encoder = self.texts_per_second.is_some();
-        let figure = self.figure.value.filter(|_| self.kind == Kind::Workload || is_encoder);
+        let generates = !is_encoder && self.images_per_minute.is_none();
+        let figure = self.figure.value.filter(|_| self.kind == Kind::Workload || !generates);
         let verdict = |(percent, is_met)| format!("{}: {percent:.0}% within", if is_met { "met" } else { "missed" });
         let cached = 100.0 * self.cached_tokens as f64 / self.input_tokens as f64;
         [
@@ -205,7 +211,7 @@ impl Report {
             ("failed", Some(self.failed.to_string())),
             ("req/s", Some(format!("{:.2}", self.requests_per_second))),
             ("in tok/s", is_encoder.then(|| format!("{:.1}", self.input_tokens_per_second))),
-            ("out tok/s", (!is_encoder).then(|| format!("{:.1}", self.output_tokens_per_second))),
+            ("out tok/s", generates.then(|| format!("{:.1}", self.output_tokens_per_second))),
             ("cached", (self.cached_tokens > 0).then(|| format!("{cached:.0}%"))),
             ("first token ms p50/90/99", spread(self.time_to_first_token_ms)),
             ("between tokens ms p50/90/99", spread(self.between_tokens_ms)),

@@ -37,7 +37,7 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// An encoder's reply, which comes whole.
+    /// A reply that comes whole: an encoder's, or an image, which has no texts.
     pub fn of_texts(after: Duration, texts: usize, input_tokens: usize) -> Self {
         let usage = Usage { input_tokens, output_tokens: 0, cached_tokens: 0 };
         Self { arrivals: vec![Arrival { after, tokens: 0.0 }], usage, texts }

@@ -14,7 +14,7 @@ use crate::{
     client::Client,
     conversations::{Conversation, Turn},
     numbers::rounded,
-    prompts::{Input, Lengths, Message, Prompts, Request, Texts},
+    prompts::{ImageShape, Input, Lengths, Message, Prompts, Request, Texts},
     trace::Trace,
 };
 
@@ -39,6 +39,7 @@ pub enum Shape {
     Completion { input: Lengths, output_tokens: usize },
     Conversations,
     Texts { lengths: Lengths, count: usize },
+    Images { words: Lengths, shape: ImageShape },
 }
 
 /// Requests of one shape. Each turn of a conversation counts as a request.
@@ -74,6 +75,7 @@ impl std::fmt::Display for Shape {
             Self::Completion { input, output_tokens } => write!(f, "{input} tokens in and {output_tokens} out"),
             Self::Conversations => f.write_str("replayed conversations"),
             Self::Texts { lengths, count } => write!(f, "texts of {lengths} tokens, {count} a request"),
+            Self::Images { shape, .. } => shape.fmt(f),
         }
     }
 }
@@ -179,6 +181,7 @@ impl<'a> Run<'a> {
 enum Job<'a> {
     Complete(Request),
     Encode(Texts),
+    Draw(String, ImageShape),
     Converse { conversation: &'a Conversation, tag: String, turns: usize },
 }
 
@@ -195,6 +198,10 @@ async fn steady(run: &Run<'_>, prompts: &mut Prompts<'_>, load: Load) {
                 Job::Complete(prompts.request(input_tokens, output_tokens))
             }
             Shape::Texts { lengths, count } => Job::Encode(prompts.texts(run.client.task, lengths, count)),
+            Shape::Images { words, shape } => {
+                let count = prompts.length(words);
+                Job::Draw(prompts.words(count), shape)
+            }
             Shape::Conversations => {
                 let (conversation, tag) = prompts.conversation();
                 Job::Converse { conversation, tag, turns: conversation.turns.len().min(left) }
@@ -213,6 +220,7 @@ async fn steady(run: &Run<'_>, prompts: &mut Prompts<'_>, load: Load) {
         match job {
             Job::Complete(request) => drop(run.complete(&request, None).await),
             Job::Encode(texts) => run.keep(run.client.encode(&texts).await),
+            Job::Draw(prompt, shape) => run.keep(run.client.draw(&prompt, shape).await),
             Job::Converse { conversation, tag, turns } => {
                 run.converse(conversation.system.as_deref(), tag, &conversation.turns[..turns]).await;
             }

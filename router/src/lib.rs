@@ -43,7 +43,9 @@ mod validate;
 
 pub use admission::KeyLimits;
 pub use api::{ResponseStoreLimits, batch::BatchLine};
-pub use catalog::{GenerationDefaults, Launch, Lifecycle, LifecycleError, ModelHandle, ModelSpec, ReplicaHandle, Task};
+pub use catalog::{
+    GenerationDefaults, Launch, Lifecycle, LifecycleError, ModelHandle, ModelSpec, Pipeline, ReplicaHandle, Task,
+};
 pub use cluster::{ClusterOptions, Registration, Resolver, ShardRecord, Store};
 pub use engine::ReplicaSpec;
 pub use guard::{GuardOptions, Guards};

@@ -4,7 +4,7 @@ use std::{ops::Range, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 use shardfleet_backend::{BLOCK_SIZE, Limits, SumTree, WINDOW_ALIGNMENT};
-use shardfleet_checkpoint::{DType, Error, ModelConfig, Slice};
+use shardfleet_checkpoint::{DType, Error, ImageSpec, ModelConfig, Slice};
 
 /// A model, and the part of it that one rank runs.
 #[derive(Clone)]
@@ -17,6 +17,8 @@ pub struct Assignment {
     pub rank: usize,
     pub size: usize,
     pub budgets: Budgets,
+    /// Whether rank 0 of a pipeline runs the text encoders on its host, and no rank has them on its GPU.
+    pub text_encoders_on_host: bool,
 }
 
 /// The limits that a group sets memory aside for.
@@ -28,6 +30,13 @@ pub struct Budgets {
     /// The KV pool, in whole blocks.
     pub max_batch_total_tokens: usize,
     pub max_batch_size: usize,
+}
+
+impl Budgets {
+    /// A pipeline's step has the tokens of a prompt, and these of the largest image.
+    pub fn image_tokens(&self) -> usize {
+        self.max_total_tokens - self.max_input_tokens
+    }
 }
 
 /// The pools that some models have beside the KV pool. Their sizes follow from the budgets, and are 0 where there is none.
@@ -78,6 +87,7 @@ impl Assignment {
 pub(crate) struct Widths {
     widest_input: usize,
     emitted_width: usize,
+    images: bool,
     vocab: Vec<Range<usize>>,
     hidden_size: usize,
     sum_tree: Option<SumTree>,
@@ -93,11 +103,17 @@ impl Widths {
             .map(|it| slice.value_heads(it).len() * it.value_dim);
         let columns =
             config.layers.iter().flat_map(|layer| layer.mlp.widths()).map(|width| slice.mlp_columns(width).len());
+        let in_pipeline = config.image().into_iter().flat_map(|spec| widest_inputs(spec, slice));
         Self {
-            widest_input: attended.chain(recurred).chain(columns).fold(config.hidden_size, usize::max),
+            widest_input: attended
+                .chain(recurred)
+                .chain(columns)
+                .chain(in_pipeline)
+                .fold(config.hidden_size, usize::max),
             emitted_width: config.row_width(),
+            images: config.image().is_some(),
             vocab: slice.vocab_of_group(config),
-            hidden_size: config.hidden_size,
+            hidden_size: config.image().into_iter().flat_map(text_widths).fold(config.hidden_size, usize::max),
             sum_tree: sum_tree(config, slice),
         }
     }
@@ -109,11 +125,30 @@ impl Widths {
             step_tokens: budgets.max_batch_prefill_tokens + budgets.max_batch_size,
             widest_input: self.widest_input,
             emitted_width: self.emitted_width,
+            images: self.images,
             vocab: self.vocab.clone(),
             hidden_size: self.hidden_size,
             sum_tree: self.sum_tree.clone(),
         }
     }
+
+    /// Those of a device that has only a pipeline's text encoders.
+    pub fn of_text_encoders(&self, budgets: &Budgets) -> Limits {
+        Limits { sequences: 1, step_tokens: budgets.max_input_tokens, ..self.limits(budgets) }
+    }
+}
+
+fn text_widths(spec: &ImageSpec) -> [usize; 2] {
+    [spec.clip.shape.hidden_size, spec.t5.shape.hidden_size]
+}
+
+/// Of each of a pipeline's parts.
+fn widest_inputs(spec: &ImageSpec, slice: &Slice) -> impl Iterator<Item = usize> + use<> {
+    let own =
+        [spec.transformer.intermediate_size(), spec.t5.shape.intermediate_size].map(|it| slice.mlp_columns(it).len());
+    let patches = spec.vae.widths.iter().fold(0, |widest, width| widest.max(9 * width));
+    let whole = (slice.rank() == 0).then_some([spec.clip.shape.intermediate_size, patches]);
+    text_widths(spec).into_iter().chain(own).chain(whole.into_iter().flatten())
 }
 
 /// The order that `--sum-parts` fixes.

@@ -2,12 +2,15 @@
 
 use std::path::Path;
 
-use shardfleet_checkpoint::{ModelConfig, Slice, Task};
+use shardfleet_checkpoint::{DType, ModelConfig, Slice, Task};
 
 use crate::{
     Failure,
-    loader::Checker,
-    models::{Decoder, Encoder},
+    loader::{Checker, NoDevice, PipelineLoader},
+    models::{
+        Decoder, Encoder,
+        flux::{Layout, Pipeline},
+    },
 };
 
 /// Fails as a shard would while loading, short of what only the weights' values or a device can show.
@@ -16,6 +19,13 @@ pub fn check_weights(dir: &Path, config: &ModelConfig) -> Result<(), Failure> {
     match &config.task {
         Task::Generate(spec) => Decoder::build(&mut checker, config, spec, &whole).map(drop),
         Task::Encode(spec) => Encoder::build(&mut checker, config, spec, &whole).map(drop),
+        Task::Image(spec) => {
+            let mut slice = whole;
+            // No table need be copied to see its shape.
+            slice.vocab = 0..1;
+            let layout = Layout { config, spec, slice: &slice, text_tokens: 1, image_tokens: 1 };
+            return Pipeline::build(&mut PipelineLoader::new(NoDevice, dir, DType::F32), layout, true, 1).map(drop);
+        }
     }?;
     checker.check_unread()
 }

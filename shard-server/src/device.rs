@@ -44,22 +44,29 @@ pub fn run(
         Device::Cuda(cuda) => {
             let (mut runner, mut group) = start_cuda(options, cuda, session, rendezvous, &enter)?;
             enter(Phase::WarmingUp);
-            // The libraries and the graphs take memory as they are first used, so the pool is sized after a rehearsal.
-            let buckets = runner.state().backend.graph_buckets();
-            runner.state().allocate_kv(1)?;
-            warm_up.rehearse(&mut *runner, 1, &buckets)?;
-            let state = runner.state();
-            let shapes = state.kv_shapes();
-            let blocks = state.backend.agree_on_blocks(group.blocks(), &shapes, patience)?;
-            state.resize_kv(blocks, Cuda::resize_pool)?;
-            group.set_blocks(blocks);
-            tracing::info!(graphs = buckets.len(), "the KV pool holds {} tokens", blocks * BLOCK_SIZE);
+            match assignment.config.image() {
+                Some(_) => warm_up.rehearse_image(&mut *runner)?,
+                None => group.set_blocks(size_kv_pool(&mut *runner, &warm_up, group.blocks())?),
+            }
             let gpu = runner.state().backend.gpu().to_string();
             measure_and_open(&mut *runner, &warm_up, group, gpu)?;
             enter(Phase::Serving);
             serve(&mut *runner, session, &jobs)
         }
     }
+}
+
+/// The libraries and the graphs take memory as they are first used, so the pool is sized after a rehearsal.
+fn size_kv_pool(runner: &mut dyn Runner<Cuda>, warm_up: &WarmUp, planned: usize) -> Result<usize, Failure> {
+    let buckets = runner.state().backend.graph_buckets();
+    runner.state().allocate_kv(1)?;
+    warm_up.rehearse(runner, 1, &buckets)?;
+    let state = runner.state();
+    let shapes = state.kv_shapes();
+    let blocks = state.backend.agree_on_blocks(planned, &shapes, warm_up.patience)?;
+    state.resize_kv(blocks, Cuda::resize_pool)?;
+    tracing::info!(graphs = buckets.len(), "the KV pool holds {} tokens", blocks * BLOCK_SIZE);
+    Ok(blocks)
 }
 
 fn measure_and_open<B: Backend>(
@@ -132,7 +139,11 @@ fn start_cuda(
     tracing::info!("rank {rank} opened {gpu}, compute capability {}, for {}", gpu.capability, assignment.dtype);
     let mut runner = runners::load(backend, &assignment, session.grammars.clone())?;
 
-    let mut group = Group::describe(&assignment, ("cuda", &runner.state().backend.arithmetic()), options)?;
+    let mut arithmetic = runner.state().backend.arithmetic();
+    if assignment.text_encoders_on_host {
+        arithmetic += &format!(", text encoders on {}", Isa::available()[0].name());
+    }
+    let mut group = Group::describe(&assignment, ("cuda", &arithmetic), options)?;
     if size > 1 {
         enter(Phase::MeetingPeers);
         let advise = |error: shardfleet_backend::Error| {

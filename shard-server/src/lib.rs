@@ -22,7 +22,7 @@ use std::{sync::Arc, time::Duration};
 
 pub use assignment::{Assignment, Budgets, SidePools};
 pub use check::check_weights;
-pub use footprint::RankFootprint;
+pub use footprint::{PipelineFootprint, RankFootprint};
 use shardfleet_checkpoint::{Manifest, Overrides};
 pub use shardfleet_cpu::Isa;
 use shardfleet_grammar::Grammars;

@@ -6,7 +6,7 @@ use shardfleet_cpu::{Arithmetic, Cpu, Entry, Operation, Peaks};
 
 use crate::{
     Assignment, Failure, Isa,
-    runners::{self, NewSequence, Runner, RunnerType, Step, Work},
+    runners::{self, Grid, ImageInput, NewSequence, Runner, RunnerType, Step, Work},
 };
 
 /// Sequences of one length, which decode together.
@@ -34,7 +34,7 @@ pub struct Report {
     pub threads: usize,
     pub peak_bytes_a_second: f64,
     pub peak_multiply_adds_a_second: Vec<(&'static str, f64)>,
-    /// One prompt and one decoding step, or one step of an encoder.
+    /// One prompt and one decoding step, one step of an encoder, or an image's three stages.
     pub phases: Vec<Timing>,
 }
 
@@ -81,6 +81,8 @@ fn name_of(operation: Operation) -> String {
         Operation::Norm => "norm".into(),
         Operation::Scale => "scaling".into(),
         Operation::RotateAndStore => "rotate and store".into(),
+        Operation::Patches => "patches".into(),
+        Operation::Copy => "copying".into(),
         Operation::Attend => "attention".into(),
         Operation::Sample => "sampling".into(),
     }
@@ -103,6 +105,7 @@ pub fn run(
     let phases = match RunnerType::of(assignment) {
         RunnerType::Generate => generating,
         RunnerType::Encode => encoding,
+        RunnerType::Image => drawing,
     };
     Ok(Report {
         kernels: isa.name(),
@@ -111,6 +114,24 @@ pub fn run(
         peak_multiply_adds_a_second: Arithmetic::ALL.map(|it| (it.name(), peaks.multiply_adds(it))).into(),
         phases: phases(&mut *runner, assignment, load, peaks)?,
     })
+}
+
+/// Makes the largest square image that the budgets allow, in one step.
+fn drawing(
+    runner: &mut dyn Runner<Cpu>,
+    assignment: &Assignment,
+    _: Load,
+    peaks: Peaks,
+) -> Result<Vec<Timing>, Failure> {
+    let (text, side) = (assignment.budgets.max_input_tokens, assignment.budgets.image_tokens().isqrt());
+    let names =
+        [format!("encoding {text} tokens"), format!("a step of {} + {text} tokens", side * side), "decoding".into()];
+    let time = |(step, name): (Step, String)| {
+        runner.state().backend.start_profile(peaks);
+        runner.run(&step)?;
+        Ok(Timing::of_phase(name, &runner.state().backend.end_profile(), 1))
+    };
+    ImageInput::plain(text, Grid { columns: side, rows: side }).stages(None).zip(names).map(time).collect()
 }
 
 /// Runs a step of all the sequences once for each of `decoding_steps`.

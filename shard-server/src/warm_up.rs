@@ -7,7 +7,7 @@ use shardfleet_checkpoint::MixerSpec;
 
 use crate::{
     Assignment, Failure,
-    runners::{Runner, RunnerType, Step, StepCost, Work},
+    runners::{Grid, ImageInput, Output, Runner, RunnerType, Step, StepCost, Work},
     service::Session,
 };
 
@@ -17,6 +17,9 @@ pub struct WarmUp<'a> {
     /// How long a step may wait for the other ranks.
     pub patience: Duration,
 }
+
+/// Attention's multiply-adds can be this much slower than those of a product.
+const ATTENTION_SLOWDOWN: f64 = 4.0;
 
 impl WarmUp<'_> {
     /// Runs the largest step that the budgets allow, some smaller ones, and a decoding step of each of
@@ -57,6 +60,9 @@ impl WarmUp<'_> {
     /// Runs every operation, and times a step of one token and a step of a block of them.
     pub fn measure<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<StepCost, Failure> {
         let Assignment { config, budgets, .. } = self.assignment;
+        if config.image().is_some() {
+            return self.measure_stages(runner);
+        }
         let mut time = |count: usize| -> Result<f64, Failure> {
             let (step, started) = (self.step(&[count], 1, true), Instant::now());
             runner.run(&step)?;
@@ -67,8 +73,7 @@ impl WarmUp<'_> {
         let base_seconds = time(1)?;
         runner.run(&Step { reset: true, ..Step::default() })?;
 
-        // Multiply-adds in the layers: for a token, and for a pair of positions. Attention's can be this much slower.
-        const ATTENTION_SLOWDOWN: f64 = 4.0;
+        // Multiply-adds in the layers: for a token, and for a pair of positions.
         let (mut for_token, mut for_pair) = (0, 0);
         for layer in &config.layers {
             match &layer.mixer {
@@ -87,6 +92,43 @@ impl WarmUp<'_> {
         }
         let attention_seconds = ATTENTION_SLOWDOWN * token_seconds * for_pair as f64 / for_token as f64;
         Ok(StepCost { base: base_seconds, token: token_seconds, attention: attention_seconds })
+    }
+
+    /// Makes the largest image that the budgets allow, for the same reason as [`Self::rehearse`].
+    pub fn rehearse_image<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<(), Failure> {
+        let budgets = &self.assignment.budgets;
+        let rows = (1..=budgets.image_tokens().isqrt()).rfind(|&it| budgets.image_tokens().is_multiple_of(it));
+        let grid = Grid { columns: budgets.image_tokens() / rows.unwrap_or(1), rows: rows.unwrap_or(1) };
+        self.draw(runner, ImageInput::plain(budgets.max_input_tokens, grid)).map(drop)
+    }
+
+    /// Makes a small image. Each of its stages is to be within the cost, at any size.
+    fn measure_stages<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<StepCost, Failure> {
+        let Assignment { config, budgets, .. } = self.assignment;
+        let (text, side) = (budgets.max_input_tokens.min(16), budgets.image_tokens().isqrt().min(2));
+        let mut input = ImageInput::plain(text, Grid { columns: side, rows: side });
+        // Or the prompt of the image before might spare it the encoding.
+        input.clip_tokens.push(0);
+        let [encoding, step, decoding] = self.draw(runner, input)?;
+        let token = step / (text + side * side) as f64;
+        // In each block, a token takes 12 multiply-adds for each square of the width, and a pair 2 for each column.
+        let attention = ATTENTION_SLOWDOWN * token / (6 * config.hidden_size) as f64;
+        let base = encoding * budgets.max_input_tokens as f64 / text as f64;
+        Ok(StepCost { base, token: token.max(decoding / (side * side) as f64), attention })
+    }
+
+    /// The seconds that each of its three stages takes.
+    fn draw<B: Backend>(&self, runner: &mut dyn Runner<B>, input: ImageInput) -> Result<[f64; 3], Failure> {
+        let mut seconds = [0.0; 3];
+        for (step, seconds) in input.stages(Some(self.patience)).zip(&mut seconds) {
+            let started = Instant::now();
+            if let Some(Output::Stage(Err(fault))) = runner.run(&step)?.pop().map(|result| result.output) {
+                return Err(Failure::other(format_args!("the trial image failed: {fault}")));
+            }
+            *seconds = started.elapsed().as_secs_f64();
+        }
+        runner.run(&Step { reset: true, ..Step::default() })?;
+        Ok(seconds)
     }
 
     /// What one more sampling row adds to a step, as a share of a step of one row.

@@ -50,7 +50,7 @@ fn prompts_scores_and_every_sampling_rule_run_without_allocating() {
         let results = runner.collect(&step).unwrap();
         let counts = results.iter().map(|result| match &result.output {
             Output::Tokens { sampled, prompt_scores, .. } => (prompt_scores.len(), sampled.len()),
-            Output::Row(_) => panic!("a decoder gives tokens"),
+            Output::Row(_) | Output::Stage(_) => panic!("a decoder gives tokens"),
         });
         assert_eq!(Vec::from_iter(counts), [(if round == 0 { 39 } else { 0 }, 1); 3]);
     }

@@ -3,6 +3,7 @@
 //! Prompts come out exactly as transformers would build them. This crate knows nothing of scheduling or HTTP.
 
 mod async_tokenizer;
+mod clip;
 mod decode_stream;
 mod files;
 mod passages;

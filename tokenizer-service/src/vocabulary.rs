@@ -9,7 +9,7 @@ use std::{
 use tokenizers::{AddedToken, Encoding, Token};
 
 use crate::{
-    Error,
+    Error, clip,
     files::read_text,
     passages::Frame,
     settings::{
@@ -52,6 +52,9 @@ impl VocabularyFiles {
         let (text, path) = match (read_text(&path)?, &settings.tiktoken_additions) {
             (Some(text), _) => (text, path),
             (None, Some(added)) => (tiktoken::as_tokenizer_json(&original, added)?, original),
+            (None, None) if clip::is_named_by(&settings) => {
+                (clip::as_tokenizer_json(&dir.join("vocab.json"))?, dir.join("vocab.json"))
+            }
             (None, None) => {
                 let list = dir.join("vocab.txt");
                 let text = read_text(&list)?.ok_or_else(|| Error::load(&path, MISSING))?;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{BLOCK_SIZE, Budgets, Hardware, Plan, PlanOptions, ROUTER_BYTES, ShardPlan, solve::Problem};
+use crate::{BLOCK_SIZE, Budgets, Hardware, ImagePlan, Plan, PlanOptions, ROUTER_BYTES, ShardPlan, solve::Problem};
 use shardfleet_checkpoint::{DType, ModelConfig, Quantization, Quantize, Size, Task};
 
 /// A replica that does not fit.
@@ -27,6 +27,7 @@ pub struct Suggestion {
     pub options: PlanOptions,
     /// What they give.
     pub budgets: Budgets,
+    pub image: Option<ImagePlan>,
 }
 
 impl Shortfall {
@@ -52,6 +53,7 @@ impl Shortfall {
         ];
         let suggestions = candidates.into_iter().flatten().filter_map(|changed| {
             let Problem { dtype, hardware, options, .. } = changed;
+            let Plan { budgets, image, .. } = changed.check().ok().and_then(|()| changed.solve())?;
             Some(Suggestion {
                 change: describe(asked, &changed),
                 dtype,
@@ -59,7 +61,8 @@ impl Shortfall {
                 fp8_kv_cache: changed.config.fp8_kv_cache,
                 hardware,
                 options,
-                budgets: changed.check().ok().and_then(|()| changed.solve())?.budgets,
+                budgets,
+                image,
             })
         });
         Self { suggestions: suggestions.collect(), least, note: asked.note_on_sum_parts() }
@@ -112,7 +115,8 @@ fn more_gpus<'a>(asked: &Problem<'a>) -> Option<Problem<'a>> {
 /// Enough memory for one request of the full length.
 fn more_memory<'a>(asked: &Problem<'a>, least: &Plan) -> Option<Problem<'a>> {
     let context = asked.config.max_position_embeddings.next_multiple_of(BLOCK_SIZE);
-    let is_open = asked.options.max_total_tokens.or(asked.options.max_batch_total_tokens).is_none();
+    let given = asked.options.max_total_tokens.or(asked.options.max_batch_total_tokens);
+    let is_open = given.is_none() && asked.config.image().is_none();
     let pool = asked.least_pool().max(if is_open { context } else { 0 });
     let needed = asked.hardware.needed_bytes(&asked.plan_with(least.num_shard, pool).shards);
     let hardware = match asked.hardware {
@@ -152,6 +156,11 @@ fn describe(asked: &Problem<'_>, changed: &Problem<'_>) -> String {
     for ((flag, after), (_, before)) in changed.options.flags().into_iter().zip(asked.options.flags()) {
         words.extend(after.filter(|_| after != before).map(|value| format!("{flag} {value}")));
     }
+    let (after, before) = (changed.options, asked.options);
+    let size = after.max_image_size.filter(|&size| Some(size) != before.max_image_size);
+    let device = after.text_encoder_device.filter(|&device| Some(device) != before.text_encoder_device);
+    words.extend(size.map(|size| format!("--max-image-size {size}")));
+    words.extend(device.map(|device| format!("--text-encoder-device {device}")));
     words.join(" ")
 }
 
@@ -174,9 +183,10 @@ impl fmt::Display for Shortfall {
         };
         writeln!(f, ": {who} needs {}, and {usable} can be used", Size(hardware.needed_bytes(shards)))?;
         writeln!(f, "  weights   {weights:>11}")?;
-        writeln!(f, "  workspace {:>11}", load(|shard| shard.workspace_bytes))?;
-        let (kv, per_token) = (load(|shard| shard.kv_bytes), load(|shard| shard.kv_bytes_per_token));
-        write!(f, "  KV        {kv:>11} for {} tokens of {per_token}", budgets.max_batch_total_tokens)?;
+        write!(f, "  workspace {:>11}", load(|shard| shard.workspace_bytes))?;
+        if let (kv, per_token @ Size(1..)) = (load(|shard| shard.kv_bytes), load(|shard| shard.kv_bytes_per_token)) {
+            write!(f, "\n  KV        {kv:>11} for {} tokens of {per_token}", budgets.max_batch_total_tokens)?;
+        }
         if let windows @ Size(1..) = load(|shard| shard.window_bytes) {
             write!(f, "\n  windows   {windows:>11}")?;
         }
@@ -192,8 +202,13 @@ impl fmt::Display for Shortfall {
         if !self.suggestions.is_empty() {
             write!(f, "\nit would fit with any of:")?;
         }
-        for Suggestion { change, budgets, .. } in &self.suggestions {
-            write!(f, "\n  {change}  (requests of up to {} tokens)", budgets.max_total_tokens)?;
+        for Suggestion { change, budgets, image, .. } in &self.suggestions {
+            match image {
+                Some(ImagePlan { max_size, text_encoder_device: device }) => {
+                    write!(f, "\n  {change}  (images of up to {max_size}, with the text encoders on {device})")?;
+                }
+                None => write!(f, "\n  {change}  (requests of up to {} tokens)", budgets.max_total_tokens)?,
+            }
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! A value that is given is honoured or refused. Only the others are derived, and the notes say how.
 
 mod advice;
+mod image;
 mod memory;
 mod options;
 mod solve;
@@ -12,6 +13,7 @@ mod tasks;
 use std::ops::Range;
 
 pub use advice::{Shortfall, Suggestion};
+pub use image::{ImagePlan, ImageSize, TextEncoderDevice};
 use memory::Counted;
 pub use options::PlanOptions;
 use serde::Serialize;
@@ -61,7 +63,7 @@ pub struct ShardSlice {
 /// A replica that fits. It displays as a table.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Plan {
-    /// "generate", "embed", "classify" or "rerank".
+    /// "generate", "embed", "classify", "rerank" or "image".
     pub task: &'static str,
     /// All of the text model's, and those that one token goes through, which are fewer where there are experts.
     pub parameters: u64,
@@ -79,6 +81,8 @@ pub struct Plan {
     pub budgets: Budgets,
     /// How many requests of `max_total_tokens` the KV pool holds at once. An encoder keeps none there.
     pub full_length_requests: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<ImagePlan>,
     /// What each of the budgets bounds in this task, if anything, for the table.
     #[serde(skip)]
     pub budget_meanings: [Option<&'static str>; 5],
@@ -136,6 +140,10 @@ impl Hardware {
 }
 
 impl Plan {
+    pub fn has_text_encoders_on_host(&self) -> bool {
+        !self.hardware.is_cpu() && self.image.is_some_and(|it| it.text_encoder_device == TextEncoderDevice::Cpu)
+    }
+
     /// What the replica takes of the CPU's memory, or of its fullest GPU's.
     pub fn needed_bytes(&self) -> u64 {
         self.hardware.needed_bytes(&self.shards)

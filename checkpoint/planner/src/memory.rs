@@ -40,17 +40,19 @@ impl Counted {
     }
 }
 
+impl Hardware {
+    pub(crate) fn with_footprint<T>(&self, threads: usize, count: impl FnOnce(&(dyn Footprint + 'static)) -> T) -> T {
+        if self.is_cpu() { count(&CpuFootprint { threads }) } else { count(&CudaFootprint) }
+    }
+}
+
 impl Ranks {
     /// Of the first rank, which in a group of one is the whole model.
     pub fn first(&self) -> &RankFootprint {
         &self.0[0].1
     }
 
-    pub fn plan(&self, hardware: &Hardware, threads: usize, budgets: &Budgets, pools: SidePools) -> Vec<ShardPlan> {
-        let device: &dyn Footprint = match hardware {
-            Hardware::Cpu { .. } => &CpuFootprint { threads },
-            Hardware::Gpus { .. } => &CudaFootprint,
-        };
+    pub fn plan(&self, device: &dyn Footprint, budgets: &Budgets, pools: SidePools) -> Vec<ShardPlan> {
         let plan = |(rank, (slice, footprint)): (usize, &(ShardSlice, RankFootprint))| {
             let kv_bytes_per_token = footprint.kv_bytes_per_token(device);
             let [window_bytes, state_bytes] = footprint.side_pool_bytes(device, pools);

@@ -1,6 +1,6 @@
 //! The values that an operator gave, and the ways in which they can contradict one another.
 
-use crate::PlanError;
+use crate::{ImageSize, PlanError, TextEncoderDevice};
 use shardfleet_checkpoint::{ModelConfig, Slice};
 
 /// Keeps every count of tokens within the 32 bits of the step protocol.
@@ -35,6 +35,9 @@ pub struct PlanOptions {
     pub num_shard: Option<usize>,
     /// Of each shard.
     pub threads: Option<usize>,
+    /// This and the next are for a pipeline.
+    pub max_image_size: Option<ImageSize>,
+    pub text_encoder_device: Option<TextEncoderDevice>,
 }
 
 impl PlanOptions {

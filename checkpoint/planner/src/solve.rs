@@ -5,7 +5,7 @@ use shardfleet_cuda::NCCL_BYTES;
 use shardfleet_shard::SidePools;
 
 use crate::{
-    Budgets, Hardware, Plan, PlanError,
+    Budgets, Hardware, Plan, PlanError, ShardPlan, TextEncoderDevice,
     memory::Counted,
     options::{FlagRules, PlanOptions},
 };
@@ -18,6 +18,17 @@ pub(crate) trait Budgeting {
     /// The smallest pool that honours the options.
     fn least_pool(&self, problem: &Problem<'_>) -> usize;
     fn budgets(&self, problem: &Problem<'_>, pool: usize) -> Budgets;
+    /// For [`Plan::parameters`] and [`Plan::active_parameters`].
+    fn parameters(&self, problem: &Problem<'_>, _: &Budgets) -> [u64; 2] {
+        problem.counted.ranks(problem.config, problem.dtype, 1).first().parameters()
+    }
+    /// Of so many shards, with so many threads each.
+    fn shards(&self, problem: &Problem<'_>, [num_shard, threads]: [usize; 2], budgets: &Budgets) -> Vec<ShardPlan> {
+        let ranks = problem.counted.ranks(problem.config, problem.dtype, num_shard);
+        problem
+            .hardware
+            .with_footprint(threads, |device| ranks.plan(device, budgets, SidePools::of(problem.config, budgets)))
+    }
     /// Of the shard counts that the least pool fits, in rising order, the one to take and why.
     fn choose_shards(&self, _: &Problem<'_>, fitting: &[usize]) -> (usize, String) {
         (fitting[0], "that fit".into())
@@ -41,7 +52,11 @@ pub(crate) struct Problem<'a> {
 impl Problem<'_> {
     pub fn check(&self) -> Result<(), PlanError> {
         self.options.check_against(self.config, &self.task.flag_rules())?;
-        let Hardware::Gpus { count, fraction, .. } = self.hardware else { return Ok(()) };
+        let Hardware::Gpus { count, fraction, .. } = self.hardware else {
+            let reason = "--text-encoder-device is cuda, but the model runs on the CPU: drop the flag";
+            let needs_gpu = self.config.image().and(self.options.text_encoder_device) == Some(TextEncoderDevice::Cuda);
+            return if needs_gpu { Err(PlanError::Contradiction(reason.into())) } else { Ok(()) };
+        };
         Err(PlanError::Contradiction(match self.options.num_shard {
             _ if count == 0 => "--gpu-count must be at least 1".to_owned(),
             _ if !(fraction > 0.0 && fraction <= 1.0) => {
@@ -101,15 +116,19 @@ impl Problem<'_> {
         self.task.least_pool(self)
     }
 
-    /// A plan without notes, whether or not it fits.
-    pub fn plan_with(&self, num_shard: usize, pool: usize) -> Plan {
-        let Self { config, task, counted, dtype, hardware, options } = *self;
-        let threads = options.threads.unwrap_or(match hardware {
+    /// Of each shard.
+    fn threads(&self, num_shard: usize) -> usize {
+        self.options.threads.unwrap_or(match self.hardware {
             Hardware::Cpu { cores, .. } => (cores / num_shard).max(1),
             Hardware::Gpus { .. } => 1,
-        });
-        let budgets = task.budgets(self, pool);
-        let [parameters, active_parameters] = counted.ranks(config, dtype, 1).first().parameters();
+        })
+    }
+
+    /// A plan without notes, whether or not it fits.
+    pub fn plan_with(&self, num_shard: usize, pool: usize) -> Plan {
+        let Self { config, task, dtype, hardware, .. } = *self;
+        let (threads, budgets) = (self.threads(num_shard), task.budgets(self, pool));
+        let [parameters, active_parameters] = task.parameters(self, &budgets);
         Plan {
             parameters,
             active_parameters,
@@ -123,18 +142,15 @@ impl Problem<'_> {
             budgets,
             full_length_requests: None,
             budget_meanings: task.meanings(),
-            shards: counted.ranks(config, dtype, num_shard).plan(
-                &hardware,
-                threads,
-                &budgets,
-                SidePools::of(config, &budgets),
-            ),
+            shards: task.shards(self, [num_shard, threads], &budgets),
+            image: None,
             notes: Vec::new(),
         }
     }
 
     pub fn fits(&self, num_shard: usize, pool: usize) -> bool {
-        self.hardware.needed_bytes(&self.plan_with(num_shard, pool).shards) <= self.hardware.usable_bytes()
+        let shards = self.task.shards(self, [num_shard, self.threads(num_shard)], &self.task.budgets(self, pool));
+        self.hardware.needed_bytes(&shards) <= self.hardware.usable_bytes()
     }
 
     pub fn notes_on_placement(&self, plan: &Plan) -> Vec<String> {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Hardware, Plan, ROUTER_BYTES};
+use crate::{Hardware, ImagePlan, Plan, ROUTER_BYTES};
 use shardfleet_checkpoint::Size;
 
 impl fmt::Display for Plan {
@@ -44,8 +44,11 @@ impl fmt::Display for Plan {
         }
         let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
         let widths: Vec<usize> = (0..header.len()).map(width).collect();
+        let applies =
+            |column: &usize| self.image.is_none() || !["KV heads", "vocabulary", "KV"].contains(&header[*column]);
         for row in &rows {
-            let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:>width$}")).collect();
+            let cell = |column: usize| format!("{:>1$}", row[column], widths[column]);
+            let cells: Vec<_> = (0..header.len()).filter(applies).map(cell).collect();
             writeln!(f, "{}", cells.join("  "))?;
         }
 
@@ -59,6 +62,10 @@ impl fmt::Display for Plan {
         ];
         for ((flag, value), meaning) in values.into_iter().zip(self.budget_meanings) {
             meaning.map_or(Ok(()), |meaning| write!(f, "\n{flag:<26} {value:>8}  {meaning}"))?;
+        }
+        if let Some(ImagePlan { max_size, text_encoder_device }) = self.image {
+            write!(f, "\n{:<25} {max_size:>9}  the most pixels in an image, of any shape", "--max-image-size")?;
+            write!(f, "\n{:<25} {text_encoder_device:>9}  where CLIP and T5 run", "--text-encoder-device")?;
         }
         if let Some(count) = self.full_length_requests {
             let (requests, tokens) = (counted(count, "full-length request"), budgets.max_total_tokens);

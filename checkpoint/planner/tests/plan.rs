@@ -204,7 +204,7 @@ fn any_options() -> impl Strategy<Value = PlanOptions> {
         max_batch_total_tokens: it.3,
         max_batch_size: it.4,
         num_shard: it.5,
-        threads: None,
+        ..PlanOptions::default()
     })
 }
 

@@ -35,14 +35,14 @@ impl ModelConfig {
             sum_parts: _,
             unservable,
         } = self;
-        let LayerSpec {
+        let Some(LayerSpec {
             mixer: MixerSpec::Attention(attention),
             mixer_residual,
             mlp: MlpSpec::Dense(mlp),
             mlp_residual,
             input: None,
             scalar: None,
-        } = &layers[0]
+        }) = layers.first()
         else {
             // No such peer could serve it.
             return format!("{family} {dtype:?} {vocab_size} {hidden_size} {quantization:?} {task:?} {layers:?}");
@@ -71,6 +71,7 @@ impl ModelConfig {
             Task::Generate(DecoderSpec { embedding_scale, logit_scale, .. }) => {
                 ("None".to_owned(), [*embedding_scale, *logit_scale])
             }
+            Task::Image(_) => unreachable!("a pipeline has no layers"),
             Task::Encode(EncoderSpec { head, segments, first_position, usual_tokens, names: _ }) => {
                 let fields = format!("segments: {segments}, first_position: {first_position}");
                 (format!("Some(EncoderConfig {{ head: {head:?}, {fields}, usual_tokens: {usual_tokens} }})"), [1.0; 2])

@@ -6,6 +6,7 @@ mod experts;
 mod fingerprint;
 pub(crate) mod fp4;
 mod fp8;
+mod image;
 mod layer;
 mod parts;
 pub(crate) mod quantization;
@@ -17,6 +18,7 @@ pub use encoder::{Embedding, EncoderNames, EncoderSpec, Head, Pooling};
 pub use experts::{ExpertLayout, ExpertNames, ExpertsSpec, ParallelMlpSpec, RoutingSpec, SharedExpertSpec};
 pub use fp4::Fp4Format;
 pub use fp8::Fp8Format;
+pub use image::{ClipSpec, ImageSpec, Shift, T5Spec, TextEncoderShape, TransformerSpec, VaeSpec};
 pub use layer::{AttentionSpec, LayerInputSpec, LayerSpec, MixerSpec, MlpSpec, ResidualSpec};
 pub use parts::{Activation, DenseMlpSpec, NormKind, NormSpec, Projections};
 pub use quantization::{Method, Packing, Quantization, Quantize, ZeroPoints};
@@ -35,7 +37,7 @@ pub struct ModelConfig {
     pub hidden_size: usize,
     /// The context. Yarn may stretch it beyond the setting of this name, and RoBERTa skips its first positions.
     pub max_position_embeddings: usize,
-    /// There is at least one.
+    /// There is at least one, except in a pipeline, whose parts are all in its task.
     pub layers: Vec<LayerSpec>,
     pub names: ModelNames,
     /// Parts of the names of tensors that go unread, such as a vision tower's. Any other unread tensor is then an error.
@@ -65,6 +67,8 @@ pub enum Task {
     Generate(DecoderSpec),
     /// An encoder, which gives one row for a whole text.
     Encode(EncoderSpec),
+    /// A pipeline, which turns a prompt into an image.
+    Image(Box<ImageSpec>),
 }
 
 /// What only a decoder has.
@@ -107,10 +111,11 @@ pub struct ModelNames {
 }
 
 impl Task {
-    /// "generate", "embed", "classify" or "rerank".
+    /// "generate", "embed", "classify", "rerank" or "image".
     pub fn name(&self) -> &'static str {
         match self {
             Self::Generate(_) => "generate",
+            Self::Image(_) => "image",
             Self::Encode(encoder) => match &encoder.head {
                 Head::Embedding(_) => "embed",
                 Head::Labels { names, .. } if names.len() == 1 => "rerank",
@@ -142,6 +147,16 @@ impl ModelConfig {
         if let Some(Quantization::OnLoad(mode)) = self.quantization { Some(mode) } else { None }
     }
 
+    /// Its pipeline, if it makes images.
+    pub fn image(&self) -> Option<&ImageSpec> {
+        if let Task::Image(spec) = &self.task { Some(spec) } else { None }
+    }
+
+    /// What a pipeline's T5 is rounded to while it loads.
+    pub fn t5_quantize(&self) -> Option<Quantize> {
+        self.image()?.t5_quantize.unwrap_or(self.quantize())
+    }
+
     /// How the checkpoint has packed its weights.
     pub fn packing(&self) -> Option<Packing> {
         if let Some(Quantization::Packed(packing)) = self.quantization { Some(packing) } else { None }
@@ -162,10 +177,10 @@ impl ModelConfig {
         self.layers.iter().any(|layer| layer.delta_net().is_some())
     }
 
-    /// The width of the row that an encoder gives for a text, or 0 for a model that generates.
+    /// The width of the row that an encoder gives for a text, or 0 for any other model.
     pub fn row_width(&self) -> usize {
         match &self.task {
-            Task::Generate(_) => 0,
+            Task::Generate(_) | Task::Image(_) => 0,
             Task::Encode(EncoderSpec { head: Head::Embedding(_), .. }) => self.hidden_size,
             Task::Encode(EncoderSpec { head: Head::Labels { names, .. }, .. }) => names.len(),
         }

@@ -5,6 +5,7 @@
 mod bert;
 mod chatglm;
 mod distilbert;
+pub(crate) mod flux;
 mod gemma3;
 mod gemma4;
 mod glm;
@@ -37,6 +38,7 @@ use crate::{
     Error,
     config::{EncoderSpec, ModelConfig},
     json::{self, Settings},
+    pipeline::MODEL_INDEX,
 };
 
 /// In the order in which an error lists them.
@@ -101,8 +103,12 @@ pub(crate) fn read(settings: Settings<'_>, dir: &Path, is_wrapped: bool) -> Resu
 /// The small files that the model in `dir` may have beside its config, as far as those already there tell.
 pub(crate) fn side_files(dir: &Path) -> Vec<String> {
     let path = dir.join("config.json");
-    let family = |object| Family::of(Settings { path: &path, object: &object }, false).ok();
-    match json::read(&path).ok().flatten().and_then(family).map(|family| &family.classes) {
+    let Some(object) = json::read(&path).ok().flatten() else { return Vec::new() };
+    // Some pipelines have a config.json that says nothing, by which the hub counts their downloads.
+    if !["architectures", "model_type"].iter().any(|key| object.contains_key(*key)) {
+        return vec![MODEL_INDEX.into()];
+    }
+    match Family::of(Settings { path: &path, object: &object }, false).ok().map(|family| &family.classes) {
         Some(Classes::Encoder(_)) => EncoderSpec::side_files(dir),
         Some(Classes::Decoder(_)) | None => Vec::new(),
     }
@@ -134,7 +140,8 @@ impl Family {
         }
         let (decoders, encoders, heads) = (decoders.join(", "), encoders.join(", "), ENCODER_HEADS.join(", "));
         Err(settings.unsupported(format!(
-            "{subject} not supported. These text decoders are: {decoders}. So are the encoders {encoders}, each as {heads}"
+            "{subject} not supported. These text decoders are: {decoders}. So are the encoders {encoders}, each as {heads}, \
+             and FLUX.1 as a whole diffusers pipeline"
         )))
     }
 }

@@ -16,10 +16,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::Files;
+use super::files::{Files, Names};
 use crate::{
-    Error, families,
-    weights::index::{INDEX_FILE, Index, SINGLE_FILE},
+    Error,
+    weights::index::{Index, WeightFiles},
 };
 
 /// How much of what is wanted a snapshot holds.
@@ -81,18 +81,19 @@ impl Repository {
     }
 
     pub fn holding(&self, commit: &str, files: Files) -> CacheState {
+        let dir = self.snapshot(commit);
+        let Names { required: choices, optional } = files.names(&dir);
         let choose =
-            |names: &&[&str]| names.iter().find(|name| self.has(commit, name)).unwrap_or(&names[0]).to_string();
-        let mut required: Vec<String> = files.required().iter().map(choose).collect();
-        if files.has_weights() && !self.has(commit, SINGLE_FILE) {
-            match Index::read(&self.snapshot(commit)) {
-                Ok(Some(index)) => required.extend(index.files().map(str::to_owned)),
-                _ => required.push(format!("{SINGLE_FILE} or {INDEX_FILE}")),
+            |names: &Vec<String>| names.iter().find(|name| self.has(commit, name)).unwrap_or(&names[0]).clone();
+        let mut required: Vec<String> = choices.iter().map(choose).collect();
+        for (folder, names) in WeightFiles::places(&dir).into_iter().filter(|_| files.has_weights()) {
+            match Index::read(&dir.join(&folder), names) {
+                _ if self.has(commit, &format!("{folder}{}", names.single)) => {}
+                Ok(Some(index)) => required.extend(index.files().map(|file| format!("{folder}{file}"))),
+                _ => required.push(format!("{folder}{} or {folder}{}", names.single, names.index)),
             }
         }
-        let side_files = families::side_files(&self.snapshot(commit));
-        let optional = files.optional().iter().chain(files.required().iter().map(|names| &names[0]));
-        let mut optional = optional.copied().chain(side_files.iter().map(String::as_str));
+        let mut optional = optional.iter().chain(choices.iter().map(|names| &names[0]));
         match required.into_iter().find(|file| !self.has(commit, file)) {
             Some(file) => CacheState::Lacks(file),
             None if optional.all(|file| self.has(commit, file) || self.is_known_absent(commit, file)) => {

@@ -264,9 +264,15 @@ impl<'a> Client<'a> {
     }
 
     /// The commit that `revision` is at. Success also shows that the model is there, and so that a later 404 means a
-    /// missing file. `landmark` is a file that it must have.
-    pub async fn resolve(&self, model: &str, revision: &str, landmark: &str) -> Result<String, Failure> {
-        let info = self.head(model, revision, landmark, |info| info.commit.is_some()).await;
+    /// missing file. It must have one of the files `landmarks`.
+    pub async fn resolve(&self, model: &str, revision: &str, landmarks: &[&str]) -> Result<String, Failure> {
+        let (landmark, has_commit) = (landmarks[0], |info: &FileInfo| info.commit.is_some());
+        let mut info = self.head(model, revision, landmark, has_commit).await;
+        for other in &landmarks[1..] {
+            if let Err(Failure::NotFound { .. }) = info {
+                info = self.head(model, revision, other, has_commit).await.or(info);
+            }
+        }
         let info = info.map_err(|failure| match failure {
             Failure::NotFound { answer, .. } => Failure::Lasting(format!(
                 "there is no such folder, and the hub has no such model with a {landmark} at the revision \

@@ -3,28 +3,29 @@
 mod cache;
 mod client;
 mod download;
+mod files;
 mod lock;
 mod options;
 mod progress;
 mod rate_limit;
 
 use std::{
+    collections::HashSet,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use crate::{
-    Error, Overrides, Source,
-    config::{fp4::MODELOPT_FILE, quantization::SIDE_FILES},
-    families, json,
+    Error, Overrides, Source, json, pipeline,
     weights::{
         convert_pickles,
-        index::{INDEX_FILE, Index, SINGLE_FILE, stays_inside},
+        index::{Index, WeightFiles, stays_inside},
     },
 };
 use cache::{CacheState, Repository, is_commit};
 use client::{Client, Failure, PATIENCE};
 use download::Snapshot;
+pub use files::Files;
 pub use options::HubOptions;
 
 /// How long a start that could use the cache waits to hear of a newer commit.
@@ -35,29 +36,13 @@ const PROBE: Duration = Duration::from_secs(5);
 /// How the address of a model's page starts. Only the id is taken from it: requests still go to `HF_ENDPOINT`.
 const HUB_PAGES: [&str; 4] = ["huggingface.co/", "www.huggingface.co/", "hf.co/", "hf://"];
 
-/// Which of a model's files are wanted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Files {
-    /// `config.json`, and for an encoder the files that say how it pools.
-    Config,
-    /// The configs and the tokenizer's files.
-    Metadata,
-    /// Those, and the safetensors weights.
-    All,
-    /// Only the tokenizer's files, for a model that is kept elsewhere.
-    Tokenizer,
-    /// For a model whose tokenizer is kept elsewhere.
-    MetadataWithoutTokenizer,
-    AllWithoutTokenizer,
-}
-
 /// A folder that holds the wanted files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkpoint {
     pub dir: PathBuf,
     /// The hub commit, unless the source was a folder. As a revision, it gives this same folder.
     pub commit: Option<String>,
-    /// `dir`, unless the overrides name another tokenizer.
+    /// `dir`, or in a pipeline the folder of T5's, unless the overrides name another tokenizer.
     pub tokenizer_dir: PathBuf,
     /// Their tokenizer is named by its commit or its whole path, so they give another process these same files.
     pub overrides: Overrides,
@@ -65,53 +50,8 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     fn new(dir: PathBuf, commit: Option<String>) -> Self {
-        Self { tokenizer_dir: dir.clone(), dir, commit, overrides: Overrides::default() }
-    }
-}
-
-impl Files {
-    pub(crate) fn without_tokenizer(self) -> Self {
-        if self.has_weights() { Self::AllWithoutTokenizer } else { Self::MetadataWithoutTokenizer }
-    }
-
-    /// A file that every repository of this kind has.
-    fn landmark(self) -> &'static str {
-        if self == Self::Tokenizer { "tokenizer_config.json" } else { "config.json" }
-    }
-
-    fn has_weights(self) -> bool {
-        matches!(self, Self::All | Self::AllWithoutTokenizer)
-    }
-
-    fn has_tokenizer(self) -> bool {
-        matches!(self, Self::Metadata | Self::All | Self::Tokenizer)
-    }
-
-    /// For each file that must be there, the names that will do, best first.
-    fn required(self) -> &'static [&'static [&'static str]] {
-        const TOKENIZER: &[&str] = &["tokenizer.json", "tokenizer.model", "vocab.txt"];
-        match self {
-            Self::Config | Self::MetadataWithoutTokenizer | Self::AllWithoutTokenizer => &[&["config.json"]],
-            Self::Metadata | Self::All => &[&["config.json"], TOKENIZER],
-            Self::Tokenizer => &[TOKENIZER],
-        }
-    }
-
-    fn optional(self) -> &'static [&'static str] {
-        match self {
-            Self::Config => &[],
-            _ => &[
-                "generation_config.json",
-                "tokenizer_config.json",
-                "special_tokens_map.json",
-                "added_tokens.json",
-                "chat_template.jinja",
-                "additional_chat_templates/tool_use.jinja",
-                SIDE_FILES[0].0,
-                SIDE_FILES[1].0,
-                MODELOPT_FILE,
-            ],
-        }
+        let tokenizer_dir = if pipeline::is_in(&dir) { dir.join(pipeline::T5_TOKENIZER) } else { dir.clone() };
+        Self { tokenizer_dir, dir, commit, overrides: Overrides::default() }
     }
 }
 
@@ -167,7 +107,8 @@ impl Source {
         match path.metadata() {
             Ok(metadata) if metadata.is_dir() => Ok(true),
             _ if is_hub_id(&self.model_id) && is_revision(self.revision()) && !path.is_file() => Ok(false),
-            Ok(_) => Err(self.error("it is a file: give the folder that holds config.json")),
+            Ok(_) => Err(self.error("it is a file: give the folder that holds config.json, or a pipeline's model_index.json. GGUF and other \
+                 checkpoints in a single file are not supported")),
             Err(_) if is_hub_id(&self.model_id) => {
                 Err(self.error(format!("--revision {:?} is not a branch, tag or commit", self.revision())))
             }
@@ -197,7 +138,7 @@ impl HubOptions {
             client.set_patience(Duration::ZERO);
             match source.map(Source::plain) {
                 Some(source) => {
-                    client.resolve(&source.model_id, source.revision(), Files::All.landmark()).await.map(drop)
+                    client.resolve(&source.model_id, source.revision(), Files::All.landmarks()).await.map(drop)
                 }
                 None => client.ping().await,
             }
@@ -256,7 +197,7 @@ impl Job<'_> {
             }
             _ => {
                 let client = Client::new(self.hub)?;
-                let commit = client.persist(|| client.resolve(self.model, self.revision, self.files.landmark())).await?;
+                let commit = client.persist(|| client.resolve(self.model, self.revision, self.files.landmarks())).await?;
                 self.download(&client, &commit).await?;
                 commit
             }
@@ -272,7 +213,9 @@ impl Job<'_> {
     async fn refresh(&self, cached: &str) -> Result<String, Failure> {
         let client = Client::new(self.hub)?;
         client.set_patience(Duration::ZERO);
-        let commit = self.hub.within(QUICK, client.resolve(self.model, self.revision, self.files.landmark())).await?;
+        let own = self.files.landmarks().iter().find(|file| self.repository.has(cached, file));
+        let landmarks = own.map_or(self.files.landmarks(), std::slice::from_ref);
+        let commit = self.hub.within(QUICK, client.resolve(self.model, self.revision, landmarks)).await?;
         if commit == cached {
             self.hub.within(TOP_UP, self.download(&client, &commit)).await?;
         } else {
@@ -301,59 +244,58 @@ impl Job<'_> {
             return Ok(());
         }
         let snapshot = Snapshot { client, repository, model: self.model, commit };
-        let require = async |names: &[&str]| {
+        let (dir, require) = (repository.snapshot(commit), async |names: &[String]| {
             for name in names {
                 if snapshot.obtain(name).await? {
                     return Ok(());
                 }
             }
-            let hint = if names == ["config.json"] { ". LoRA adapters and GGUF files are not supported" } else { "" };
+            let hint = if names[0] == "config.json" { ". LoRA adapters and GGUF files are not supported" } else { "" };
             let names = names.join(" or ");
             Err(Failure::Lasting(format!(
                 "it has no {names} at the commit {commit}, and cannot be served without{hint}"
             )))
-        };
-        // Optional files come first, so that an interrupted run never leaves a snapshot that looks usable without them.
-        for file in self.files.optional() {
-            if !repository.is_known_absent(commit, file) {
-                snapshot.obtain(file).await?;
-            }
-        }
-        let (first, others) = self.files.required().split_first().expect("some file is always wanted");
-        require(first).await?;
-        // Twice, since one of an encoder's files names another.
-        for _ in 0..2 {
-            for file in families::side_files(&repository.snapshot(commit)) {
-                if !repository.is_known_absent(commit, &file) {
+        });
+        let mut asked = HashSet::new();
+        let mut obtain_optional = async || {
+            for file in self.files.names(&dir).optional {
+                if asked.insert(file.clone()) && !repository.is_known_absent(commit, &file) {
                     snapshot.obtain(&file).await?;
                 }
             }
-        }
-        for names in others {
+            Ok::<_, Failure>(())
+        };
+        // Optional files come first, so that an interrupted run never leaves a snapshot that looks usable without them.
+        obtain_optional().await?;
+        require(&self.files.names(&dir).required[0]).await?;
+        // The config names others, and one of those may name more.
+        obtain_optional().await?;
+        obtain_optional().await?;
+        for names in &self.files.names(&dir).required[1..] {
             require(names).await?;
         }
         let has = |file| repository.has(commit, file);
         if self.files.has_tokenizer() && !has("tokenizer.json") && has("tokenizer.model") {
-            self.expect_tiktoken(&repository.snapshot(commit))?;
+            self.expect_tiktoken(&dir)?;
         }
-        if !self.files.has_weights() {
-            return Ok(());
-        }
-        let indexed = repository.has(commit, INDEX_FILE) && repository.is_known_absent(commit, SINGLE_FILE);
-        if !indexed && snapshot.obtain(SINGLE_FILE).await? {
-            return Ok(());
-        }
-        snapshot.obtain(INDEX_FILE).await?;
-        let index = Index::read(&repository.snapshot(commit))?.ok_or_else(|| {
-            Failure::Lasting(format!(
-                "it has neither {SINGLE_FILE} nor {INDEX_FILE}. If it has pytorch_model.bin, fetch it with \
-                 `hf download {} --local-dir FOLDER`, and serve that folder: {}",
-                self.model,
-                convert_pickles("FOLDER")
-            ))
-        })?;
-        for file in Vec::from_iter(index.files()) {
-            require(&[file]).await?;
+        for (folder, files) in WeightFiles::places(&dir).into_iter().filter(|_| self.files.has_weights()) {
+            let [single, index] = [files.single, files.index].map(|name| format!("{folder}{name}"));
+            let indexed = repository.has(commit, &index) && repository.is_known_absent(commit, &single);
+            if !indexed && snapshot.obtain(&single).await? {
+                continue;
+            }
+            snapshot.obtain(&index).await?;
+            let index = Index::read(&dir.join(&folder), files)?.ok_or_else(|| {
+                Failure::Lasting(format!(
+                    "it has neither {single} nor {index}. If it has pytorch_model.bin, fetch it with \
+                     `hf download {} --local-dir FOLDER`, and serve that folder: {}",
+                    self.model,
+                    convert_pickles("FOLDER")
+                ))
+            })?;
+            for file in Vec::from_iter(index.files()) {
+                require(&[format!("{folder}{file}")]).await?;
+            }
         }
         Ok(())
     }

@@ -12,10 +12,10 @@ use std::fmt::Display;
 use serde_json::Value;
 
 use crate::{
-    Activation, AttentionSpec, DType, DecoderSpec, DeltaNetSpec, DenseMlpSpec, Embedding, EncoderNames, EncoderSpec,
-    ExpertsSpec, Fp8Format, Head, LayerInputSpec, LayerInputsSpec, LayerSpec, Method, MixerSpec, MlpSpec, ModelConfig,
-    NormKind, NormSpec, Packing, ParallelMlpSpec, Pooling, Quantization, ResidualSpec, Rope, RoutingSpec,
-    SharedExpertSpec, Task, ZeroPoints,
+    Activation, AttentionSpec, ClipSpec, DType, DecoderSpec, DeltaNetSpec, DenseMlpSpec, Embedding, EncoderNames,
+    EncoderSpec, ExpertsSpec, Fp8Format, Head, ImageSpec, LayerInputSpec, LayerInputsSpec, LayerSpec, Method,
+    MixerSpec, MlpSpec, ModelConfig, NormKind, NormSpec, Packing, ParallelMlpSpec, Pooling, Quantization, ResidualSpec,
+    Rope, RoutingSpec, SharedExpertSpec, Shift, T5Spec, Task, TextEncoderShape, TransformerSpec, VaeSpec, ZeroPoints,
 };
 
 /// What the shards compute.
@@ -51,6 +51,7 @@ pub(super) fn arithmetic(config: &ModelConfig, dtype: DType, longest: usize) -> 
         lines.put("kv_cache", "fp8");
     }
     lines.task(task);
+    config.t5_quantize().iter().for_each(|mode| lines.put("t5_quantize", mode.name()));
     for (index, layer) in layers.iter().enumerate() {
         lines.put("layer", index);
         lines.layer(layer, longest);
@@ -64,7 +65,7 @@ pub(super) fn outputs(config: &ModelConfig) -> String {
     lines.list("end_tokens", &config.end_tokens);
     let text = |text: &String| Value::from(text.as_str());
     match &config.task {
-        Task::Generate(_) => {}
+        Task::Generate(_) | Task::Image(_) => {}
         Task::Encode(EncoderSpec { head: Head::Labels { names, independent }, .. }) => {
             lines.list("labels", names.iter().map(text));
             lines.put("independent", independent);
@@ -155,7 +156,41 @@ impl Lines {
                     }
                 }
             }
+            Task::Image(spec) => self.image(spec),
         }
+    }
+
+    fn image(&mut self, ImageSpec { clip, t5, transformer, schedule, vae, t5_quantize: _ }: &ImageSpec) {
+        let ClipSpec { shape, positions, end_token } = clip;
+        self.text_encoder("clip", shape);
+        self.put("clip_positions", positions);
+        end_token.iter().for_each(|token| self.put("clip_end_token", token));
+        let T5Spec { shape, buckets, max_distance, pad_token } = t5;
+        self.text_encoder("t5", shape);
+        self.list("t5_positions", [buckets, max_distance]);
+        self.put("t5_pad_token", pad_token);
+        let TransformerSpec { double_blocks, single_blocks, heads, head_dim, rope_axes, guidance } = transformer;
+        self.list("transformer", [double_blocks, single_blocks, heads, head_dim]);
+        self.list("rope_axes", rope_axes);
+        self.put("guidance", guidance);
+        match schedule {
+            Shift::Fixed(shift) => self.put("shift", float(*shift)),
+            Shift::Dynamic(points) => {
+                self.list(
+                    "dynamic_shift",
+                    points.iter().flat_map(|(tokens, shift)| [tokens.to_string(), float(*shift)]),
+                );
+            }
+        }
+        let VaeSpec { latent_channels, widths, residual_blocks, norm_groups, scale, shift } = vae;
+        self.list("vae", [latent_channels, residual_blocks, norm_groups].into_iter().chain(widths));
+        self.list("vae_scale_and_shift", [*scale, *shift].map(float));
+    }
+
+    fn text_encoder(&mut self, key: &str, shape: &TextEncoderShape) {
+        let TextEncoderShape { vocab_size, hidden_size, intermediate_size, layers, heads, head_dim, epsilon } = shape;
+        let sizes = [vocab_size, hidden_size, intermediate_size, layers, heads, head_dim].map(usize::to_string);
+        self.list(key, sizes.into_iter().chain([float(*epsilon)]));
     }
 
     fn layer(&mut self, layer: &LayerSpec, longest: usize) {

@@ -8,7 +8,7 @@ use super::file::FileDigest;
 use crate::{
     Checkpoint, Error, Weights,
     config::{fp4::MODELOPT_FILE, quantization::SIDE_FILES},
-    families,
+    families, pipeline,
 };
 
 /// Of the vocabulary, only the first that is there is read.
@@ -113,6 +113,11 @@ impl Manifest {
         names.extend(weights.into_iter().map(|name| (Part::Weights, name)));
         names.extend(config.into_iter().chain(side_files).map(|name| (Part::Config, name)));
         names.extend(tokenizer.map(|name| (Part::Tokenizer, name)));
+        if pipeline::is_in(&self.dir) {
+            names.extend(pipeline::config_files().map(|name| (Part::Config, name)));
+            // A router reads CLIP's tokenizer itself, even where a tokenizer service has T5's.
+            names.extend(pipeline::tokenizer_files(pipeline::CLIP_TOKENIZER).map(|name| (Part::Generation, name)));
+        }
         Ok(names)
     }
 

@@ -2,16 +2,42 @@
 
 use std::{
     collections::BTreeMap,
-    path::{Component, Path},
+    path::{self, Path},
 };
 
 use crate::{
     Error,
     json::{self, Settings},
+    pipeline::{self, Component},
 };
 
-pub(crate) const SINGLE_FILE: &str = "model.safetensors";
-pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
+/// What a library calls the one file of a model's weights, and the index of several.
+#[derive(Clone, Copy)]
+pub(crate) struct WeightFiles {
+    pub single: &'static str,
+    pub index: &'static str,
+}
+
+impl WeightFiles {
+    pub const TRANSFORMERS: Self = Self { single: "model.safetensors", index: "model.safetensors.index.json" };
+    pub const DIFFUSERS: Self =
+        Self { single: "diffusion_pytorch_model.safetensors", index: "diffusion_pytorch_model.safetensors.index.json" };
+
+    pub fn of(component: Component) -> Self {
+        match component {
+            Component::Clip | Component::T5 => Self::TRANSFORMERS,
+            Component::Transformer | Component::Vae => Self::DIFFUSERS,
+        }
+    }
+
+    /// Where the model in `dir` has weights: each folder as the start of a relative path, and what its files are called.
+    pub fn places(dir: &Path) -> Vec<(String, Self)> {
+        match pipeline::is_in(dir) {
+            true => Component::ALL.map(|it| (format!("{}/", it.folder()), Self::of(it))).into(),
+            false => vec![(String::new(), Self::TRANSFORMERS)],
+        }
+    }
+}
 
 /// Each file stays open, and the largest published models have a few hundred.
 const MAX_FILES: usize = 900;
@@ -22,8 +48,8 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub fn read(dir: &Path) -> Result<Option<Self>, Error> {
-        let path = dir.join(INDEX_FILE);
+    pub fn read(dir: &Path, names: WeightFiles) -> Result<Option<Self>, Error> {
+        let path = dir.join(names.index);
         let Some(object) = json::read(&path)? else { return Ok(None) };
         let settings = Settings { path: &path, object: &object };
         let map: BTreeMap<&str, &str> = settings.get("weight_map")?.ok_or_else(|| settings.missing("weight_map"))?;
@@ -53,5 +79,5 @@ impl Index {
 pub(crate) fn stays_inside(path: &str) -> bool {
     !path.is_empty()
         && !path.contains(['\\', '\0'])
-        && Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
+        && Path::new(path).components().all(|part| matches!(part, path::Component::Normal(_)))
 }

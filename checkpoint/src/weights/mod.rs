@@ -12,9 +12,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{DType, Error};
+use crate::{Component, DType, Error};
 use header::{BYTES, Entry, FP8, WORDS};
-use index::{INDEX_FILE, Index, SINGLE_FILE};
+use index::{Index, WeightFiles};
 pub use tensor::{ByteTensor, Integers, Tensor};
 
 /// Merges a folder's pickles into one safetensors file. `weights_only` keeps torch from running code in them.
@@ -34,48 +34,63 @@ pub(crate) fn convert_pickles(folder: &str) -> String {
 }
 
 /// The tensors of a checkpoint.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Weights {
-    /// The file that says which tensors there are.
-    listing: PathBuf,
+    /// For each folder, the file that says which tensors it has.
+    listings: Vec<PathBuf>,
     files: Vec<(PathBuf, File)>,
     /// Each tensor's place in `files`, and in that file.
     tensors: HashMap<String, (usize, Entry)>,
 }
 
 impl Weights {
+    /// In a pipeline, each tensor's name starts with its component's folder.
     pub fn open(dir: &Path) -> Result<Self, Error> {
-        let mut weights = Self { listing: dir.join(SINGLE_FILE), files: Vec::new(), tensors: HashMap::new() };
-        if weights.listing.exists() {
-            let entries = weights.add_file(dir.join(SINGLE_FILE))?;
-            weights.tensors.extend(entries.into_iter().map(|(name, entry)| (name, (0, entry))));
-            return Ok(weights);
-        }
-        weights.listing = dir.join(INDEX_FILE);
-        let index = Index::read(dir)?.ok_or_else(|| no_weights(dir))?;
-        for (place, (file, names)) in index.tensors_by_file.into_iter().enumerate() {
-            let path = dir.join(file);
-            let mut entries = weights.add_file(path.clone())?;
-            for name in names {
-                let absent =
-                    || Error::file(&path, format!("{INDEX_FILE} puts the tensor {name} here, but it is missing"));
-                let entry = entries.remove(&name).ok_or_else(absent)?;
-                weights.tensors.insert(name, (place, entry));
-            }
+        let mut weights = Self::default();
+        for (folder, names) in WeightFiles::places(dir) {
+            weights.add_folder(if folder.is_empty() { dir.to_owned() } else { dir.join(&folder) }, names, &folder)?;
         }
         Ok(weights)
     }
 
-    fn add_file(&mut self, path: PathBuf) -> Result<HashMap<String, Entry>, Error> {
+    /// One component of the pipeline in `dir`.
+    pub fn of_component(dir: &Path, component: Component) -> Result<Self, Error> {
+        let mut weights = Self::default();
+        weights.add_folder(dir.join(component.folder()), WeightFiles::of(component), "").map(|()| weights)
+    }
+
+    fn add_folder(&mut self, dir: PathBuf, files: WeightFiles, prefix: &str) -> Result<(), Error> {
+        if dir.join(files.single).exists() {
+            self.listings.push(dir.join(files.single));
+            let (place, entries) = (self.files.len(), self.add_file(dir.join(files.single), files)?);
+            self.tensors.extend(entries.into_iter().map(|(name, entry)| (format!("{prefix}{name}"), (place, entry))));
+            return Ok(());
+        }
+        self.listings.push(dir.join(files.index));
+        let index = Index::read(&dir, files)?.ok_or_else(|| no_weights(&dir, files))?;
+        for (file, names) in index.tensors_by_file {
+            let (path, place) = (dir.join(file), self.files.len());
+            let mut entries = self.add_file(path.clone(), files)?;
+            for name in names {
+                let fault = || format!("{} puts the tensor {name} here, but it is missing", files.index);
+                let entry = entries.remove(&name).ok_or_else(|| Error::file(&path, fault()))?;
+                self.tensors.insert(format!("{prefix}{name}"), (place, entry));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_file(
+        &mut self,
+        path: PathBuf,
+        WeightFiles { index, .. }: WeightFiles,
+    ) -> Result<HashMap<String, Entry>, Error> {
         // Opening a pipe would wait for ever.
         let file = match path.metadata() {
             Ok(metadata) if metadata.is_file() => File::open(&path).map_err(Error::io(&path))?,
             Ok(_) => return Err(Error::file(&path, "this is not a regular file")),
             Err(e) if e.kind() == ErrorKind::NotFound => {
-                return Err(Error::file(
-                    &path,
-                    format!("{INDEX_FILE} lists this file, but it is missing: download it"),
-                ));
+                return Err(Error::file(&path, format!("{index} lists this file, but it is missing: download it")));
             }
             Err(e) => return Err(Error::io(&path)(e)),
         };
@@ -86,8 +101,13 @@ impl Weights {
 
     /// Whether `dir` holds every weight file, sound or not.
     pub fn are_in(dir: &Path) -> Result<bool, Error> {
-        Ok(dir.join(SINGLE_FILE).exists()
-            || Index::read(dir)?.is_some_and(|index| index.files().all(|file| dir.join(file).exists())))
+        for (dir, files) in WeightFiles::places(dir).into_iter().map(|(folder, files)| (dir.join(folder), files)) {
+            let has_all = |index: Index| index.files().all(|file| dir.join(file).exists());
+            if !dir.join(files.single).exists() && !Index::read(&dir, files)?.is_some_and(has_all) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The precision that most values are stored in; norms are often wider than the rest.
@@ -121,7 +141,7 @@ impl Weights {
 
     /// Those that say what the tensors are, below the `dir` that was opened.
     pub(crate) fn file_names(&self, dir: &Path) -> Vec<String> {
-        let paths = BTreeSet::from_iter(self.files.iter().map(|(path, _)| path).chain([&self.listing]));
+        let paths = BTreeSet::from_iter(self.files.iter().map(|(path, _)| path).chain(&self.listings));
         paths.into_iter().map(|path| path.strip_prefix(dir).unwrap_or(path).display().to_string()).collect()
     }
 
@@ -177,7 +197,7 @@ impl Weights {
 
     /// An error that names a tensor and the file that it is, or should be, in.
     pub fn fault(&self, name: &str, fault: impl std::fmt::Display) -> Error {
-        let path = self.tensors.get(name).map_or(&self.listing, |(place, _)| &self.files[*place].0);
+        let path = self.tensors.get(name).map_or(&self.listings[0], |(place, _)| &self.files[*place].0);
         Error::file(path, format!("the tensor {name} {fault}"))
     }
 
@@ -192,7 +212,7 @@ impl Weights {
     }
 }
 
-fn no_weights(dir: &Path) -> Error {
+fn no_weights(dir: &Path, WeightFiles { single, index }: WeightFiles) -> Error {
     let names = dir.read_dir().into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
     let names: Vec<String> = names.collect();
     let advice = match names.iter().filter(|name| name.ends_with(".safetensors")).collect::<Vec<_>>()[..] {
@@ -200,8 +220,8 @@ fn no_weights(dir: &Path) -> Error {
             convert_pickles(&dir.to_string_lossy())
         }
         [] => "download the model's safetensors weights into it".to_owned(),
-        [only] => format!("if {only} holds the whole model, rename it to {SINGLE_FILE}"),
+        [only] => format!("if {only} holds the whole model, rename it to {single}"),
         _ => "download the index that lists its safetensors files".to_owned(),
     };
-    Error::file(dir, format!("this folder has neither {SINGLE_FILE} nor {INDEX_FILE}; {advice}"))
+    Error::file(dir, format!("this folder has neither {single} nor {index}; {advice}"))
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
-use shardfleet_checkpoint::{Checkpoint, Files, ModelConfig, Source, Weights, host::Host};
+use shardfleet_checkpoint::{CLIP_TOKENIZER, Checkpoint, Files, ModelConfig, Source, Weights, host::Host};
 use shardfleet_planner::{Hardware, Plan, plan};
 use shardfleet_shard::check_weights;
 use shardfleet_tokenizer::Tokenizer;
@@ -98,8 +98,9 @@ pub async fn run(args: PlanArgs) -> Result<()> {
     check_files(&args.serve.launch.model, &checkpoint, &config)?;
     let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;
     let model = PlanInput { config: &config, task: TaskKind::of(&config), dtype };
+    let even_share = model.task.even_share(args.gpu_count.unwrap_or(1), replicas, replica.plan_options().num_shard);
     let described = described.map(|hardware| match model.task.gpu_use() {
-        GpuUse::AsNeeded if !replica.gpu.has_fraction() => {
+        GpuUse::AsNeeded if !replica.gpu.has_fraction() && even_share.is_none() => {
             share_in_turn(hardware, replicas, replica.plan_options().num_shard.unwrap_or(1))
         }
         _ => share_of(hardware, replicas),
@@ -130,11 +131,12 @@ fn check_files(model: &ModelArgs, checkpoint: &Checkpoint, config: &ModelConfig)
     }
     check_weights(&checkpoint.dir, config)?;
     let tokenizer_dir = match &checkpoint.overrides.tokenizer {
-        None => checkpoint.dir.clone(),
+        None => checkpoint.tokenizer_dir.clone(),
         Some(source) if source.is_folder()? => source.model_id.clone().into(),
         Some(_) => return Ok(()),
     };
     Tokenizer::load_with_template(&tokenizer_dir, checkpoint.overrides.chat_template.as_deref())?;
+    config.image().map(|_| Tokenizer::load(&checkpoint.dir.join(CLIP_TOKENIZER))).transpose()?;
     Ok(())
 }
 

@@ -23,7 +23,7 @@ pub struct ProfileArgs {
     /// Tokens in each prompt [default: 512, or an encoder's longest input if that is less]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 24), value_name = "TOKENS")]
     input_tokens: Option<u32>,
-    /// Decoding steps to time, or steps of an encoder
+    /// Decoding steps to time, or steps of an encoder or of an image of --max-image-size
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1 << 24), value_name = "TOKENS")]
     output_tokens: u32,
     /// Sequences in each of those steps
@@ -52,9 +52,13 @@ pub async fn run(mut args: ProfileArgs) -> Result<()> {
     let (isa, machine) = (cpu::kernels()?, Machine::find(&args.replica)?);
     let PreparedModel { checkpoint, config, task, plan, .. } = prepare(&args.model, &args.replica, machine).await?;
 
+    ensure!(
+        task != TaskKind::Image || (args.input_tokens, args.batch_size) == (None, 1),
+        "profile makes one image, of --max-image-size and --max-input-tokens: drop --input-tokens and --batch-size"
+    );
     let usual = match task {
         TaskKind::Generate => 512,
-        TaskKind::Encode => plan.budgets.max_input_tokens.min(512),
+        TaskKind::Encode | TaskKind::Image => plan.budgets.max_input_tokens.min(512),
     };
     let (input_tokens, decoding_steps) =
         (args.input_tokens.map_or(usual, |count| count as usize), args.output_tokens as usize);
@@ -64,7 +68,7 @@ pub async fn run(mut args: ProfileArgs) -> Result<()> {
             (load.total_tokens(), budgets.max_total_tokens, "--max-total-tokens"),
             (load.pool_tokens(), budgets.max_batch_total_tokens, "--max-batch-total-tokens"),
         ],
-        TaskKind::Encode => [
+        TaskKind::Encode | TaskKind::Image => [
             (input_tokens, budgets.max_input_tokens, "--max-input-tokens"),
             (input_tokens * load.sequences, budgets.max_batch_prefill_tokens, "--max-batch-prefill-tokens"),
         ],
@@ -76,7 +80,16 @@ pub async fn run(mut args: ProfileArgs) -> Result<()> {
         );
     }
     let (dir, tokenizer_dir) = (checkpoint.dir, checkpoint.tokenizer_dir);
-    let assignment = Assignment { dir, tokenizer_dir, config, dtype: plan.dtype, rank: 0, size: 1, budgets };
+    let assignment = Assignment {
+        dir,
+        tokenizer_dir,
+        config,
+        dtype: plan.dtype,
+        rank: 0,
+        size: 1,
+        budgets,
+        text_encoders_on_host: false,
+    };
     let report = profile::run(&assignment, isa, plan.threads, plan.shards[0].weights_bytes as usize, load)?;
     let mut out = io::stdout().lock();
     if args.json {

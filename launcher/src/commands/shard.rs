@@ -104,6 +104,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
             rank,
             size,
             budgets: plan.budgets,
+            text_encoders_on_host: plan.has_text_encoders_on_host(),
         },
         device,
         master: spec.master_addr.clone(),

@@ -20,7 +20,7 @@ pub struct LimitArgs {
     /// The most prompts in one request [default: 256, or 2048 inputs of an encoder]
     #[arg(long, env = "MAX_CLIENT_BATCH_SIZE", value_parser = positive, value_name = "N")]
     max_client_batch_size: Option<usize>,
-    /// Cut an encoder's inputs to its limit instead of refusing them, unless a request says otherwise
+    /// Cut an encoder's inputs, or an image's prompt, to the limit instead of refusing them, unless a request says otherwise
     #[arg(long, env = "AUTO_TRUNCATE", value_parser = BoolishValueParser::new())]
     auto_truncate: bool,
     /// Refuse requests that need a grammar

@@ -8,6 +8,7 @@ mod fleet;
 mod frontend;
 mod gpu;
 mod guards;
+mod image;
 mod launch;
 mod limits;
 pub mod line;

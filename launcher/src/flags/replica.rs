@@ -13,6 +13,7 @@ use shardfleet_shard::MAX_DRAFT;
 use super::{
     as_text,
     gpu::GpuArgs,
+    image::ImageArgs,
     parse::{timeout, tokens, tokens_or_auto},
     quantize::QuantizeArg,
 };
@@ -93,6 +94,9 @@ pub struct ReplicaArgs {
     pub rendezvous_timeout: Duration,
     #[command(flatten)]
     pub gpu: GpuArgs,
+    #[command(flatten)]
+    #[serde(default)]
+    image: ImageArgs,
 }
 
 impl ReplicaArgs {
@@ -100,10 +104,11 @@ impl ReplicaArgs {
     pub fn apply(&self, config: ModelConfig) -> Result<ModelConfig> {
         let (is_fp8, generates) = (self.kv_cache_dtype == KvCacheDtype::Fp8, matches!(config.task, Task::Generate(_)));
         if is_fp8 && !generates {
-            tracing::info!("--kv-cache-dtype is not needed: an encoder keeps no keys and values");
+            tracing::info!("--kv-cache-dtype is not needed: only a model that generates text keeps keys and values");
         }
         let mut config = self.quantize.apply(config)?;
         (config.fp8_kv_cache, config.sum_parts) = (is_fp8 && generates, self.sum_parts.map(usize::from));
+        self.image.apply(&mut config)?;
         if self.sum_parts.is_some() {
             Slice::of(&config, 0, self.plan_options().num_shard.unwrap_or(1))?;
         }
@@ -137,6 +142,7 @@ impl ReplicaArgs {
             max_batch_prefill_tokens: Some(plan.budgets.max_batch_prefill_tokens),
             max_batch_total_tokens: Some(plan.budgets.max_batch_total_tokens),
             max_batch_size: Some(plan.budgets.max_batch_size),
+            image: self.image.pinned_to(plan),
             ..self.clone()
         }
     }
@@ -150,6 +156,8 @@ impl ReplicaArgs {
             max_batch_size: self.max_batch_size,
             num_shard: self.num_shard.or(self.sharded.map(|sharded| if sharded { 2 } else { 1 })),
             threads: self.threads,
+            max_image_size: self.image.max_image_size,
+            text_encoder_device: self.image.text_encoder_device,
         }
     }
 }

@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use shardfleet_checkpoint::{Checkpoint, Embedding, Head, Manifest, ModelConfig, Overrides};
+use shardfleet_checkpoint::{CLIP_TOKENIZER, Checkpoint, Embedding, Head, Manifest, ModelConfig, Overrides};
 use shardfleet_proto::transport::{Address, ClusterToken};
-use shardfleet_router::{GenerationDefaults, ModelKey, ModelSpec, PromptIdentity, ReplicaSpec, Resolver, Task};
+use shardfleet_router::{
+    GenerationDefaults, ModelKey, ModelSpec, Pipeline, PromptIdentity, ReplicaSpec, Resolver, Task,
+};
 use shardfleet_tokenizer::{AsyncTokenizer, Digests, Tokenizer};
 
 use super::identity::{ModelFiles, verify};
@@ -39,7 +41,8 @@ impl ModelFactory {
     pub async fn describe(&self, key: ModelKey, files: &ModelFiles) -> Result<ModelSpec> {
         let ModelFiles { checkpoint, config, manifest } = files;
         let defaults = generation_defaults(checkpoint)?;
-        let (tokenizer, task) = (load_tokenizer(checkpoint, manifest).await?, task(config));
+        // The task first, since it may read files that loading the tokenizer then verifies.
+        let (task, tokenizer) = (task(checkpoint, config).await?, load_tokenizer(checkpoint, manifest).await?);
         if !tokenizer.has_chat_template() && matches!(task, Task::Generate) {
             tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
         }
@@ -104,15 +107,24 @@ pub fn generation_defaults(checkpoint: &Checkpoint) -> Result<GenerationDefaults
 }
 
 /// What the router must know of a model's purpose.
-fn task(config: &ModelConfig) -> Task {
+async fn task(checkpoint: &Checkpoint, config: &ModelConfig) -> Result<Task> {
     let encoder = match &config.task {
-        shardfleet_checkpoint::Task::Generate(_) => return Task::Generate,
+        shardfleet_checkpoint::Task::Generate(_) => return Ok(Task::Generate),
+        shardfleet_checkpoint::Task::Image(spec) => {
+            let dir = checkpoint.dir.join(CLIP_TOKENIZER);
+            return Ok(Task::Image(Pipeline {
+                clip_tokenizer: tokio::task::spawn_blocking(move || Tokenizer::load(&dir)).await??,
+                clip_positions: spec.clip.positions,
+                token_pixels: spec.token_pixels(),
+                takes_guidance: spec.transformer.guidance,
+            }));
+        }
         shardfleet_checkpoint::Task::Encode(encoder) => encoder,
     };
-    match encoder.head.clone() {
+    Ok(match encoder.head.clone() {
         Head::Embedding(Embedding { normalize, prompts, default_prompt, .. }) => {
             Task::Embed { dimensions: config.hidden_size, normalize, prompts, default_prompt }
         }
         Head::Labels { names, independent } => Task::Label { names, independent },
-    }
+    })
 }

@@ -113,6 +113,7 @@ impl<'a> Frontend<'a> {
         tracing::info!(url, model, "ready");
         let (route, body) = match self.router.task(model) {
             Some("embed") => ("v1/embeddings", r#"{"input":"Why is the sky blue?"}"#),
+            Some("image") => ("v1/images/generations -o image.json", r#"{"prompt":"A blue sky"}"#),
             Some("classify") => ("predict", r#"{"inputs":"What a fine day!"}"#),
             Some("rerank") => {
                 ("v1/rerank", r#"{"query":"Why is the sky blue?","documents":["Air scatters light.","Cats purr."]}"#)

@@ -94,7 +94,9 @@ impl Resources {
                     (Machine::Cpu { hardware, no_gpu: no_gpu.clone() }, 1.0)
                 }
                 Machine::Gpus(gpus) => {
-                    let (free, fraction) = allocations.free_gpus(gpus, &allocation, args)?;
+                    let (mut free, fraction) = allocations.free_gpus(gpus, &allocation, args)?;
+                    let share = model.task.even_share(gpus.len(), args.replicas, args.replica.plan_options().num_shard);
+                    free.truncate(share.unwrap_or(usize::MAX));
                     (Machine::Gpus(free), fraction)
                 }
                 Machine::OneRank(_) => unreachable!("a launcher finds whole replicas"),

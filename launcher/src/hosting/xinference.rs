@@ -13,7 +13,8 @@ const MAX_UID_CHARS: usize = 100;
 
 const FROM_FILES: &str = "the checkpoint's files say what it is; to round weights while loading, give `quantize`";
 const NO_PYTHON: &str = "no Python runs";
-const UNNEEDED: [(&str, &str); 7] = [
+const UNNEEDED: [(&str, &str); 8] = [
+    ("vae_slicing", "the VAE decodes one image at a time, in bands"),
     ("model_engine", "there is one engine"),
     ("model_format", FROM_FILES),
     ("model_size_in_billions", FROM_FILES),
@@ -24,16 +25,22 @@ const UNNEEDED: [(&str, &str); 7] = [
 ];
 
 /// Any will do, since the checkpoint says which it is.
-const MODEL_TYPES: [&str; 4] = ["LLM", "embedding", "rerank", "classify"];
+const MODEL_TYPES: [&str; 5] = ["LLM", "embedding", "rerank", "classify", "image"];
 
+const NO_LORA: &str = "LoRA adapters are not supported; merge the adapter into the model";
+const NO_GGUF: &str = "GGUF is not supported; give `quantize` to round the original weights while they load";
 const THIS_HOST: &str = "a launch runs on the host that it was sent to";
 /// A key, as JSON the value that asks for what happens anyway, and why no other will do.
-const REFUSED: [(&str, &str, &str); 7] = [
+const REFUSED: [(&str, &str, &str); 11] = [
+    ("controlnet", "[]", "ControlNet is not supported"),
+    ("lora_model_paths", "[]", NO_LORA),
+    ("gguf_model_path", "null", NO_GGUF),
+    ("gguf_quantization", "null", NO_GGUF),
     ("download_hub", r#""huggingface""#, "models come from HF_ENDPOINT, or from `model_path`"),
     ("n_worker", "1", THIS_HOST),
     ("worker_ip", r#""""#, THIS_HOST),
     ("replica_config", "[]", "give `replica` and `gpu_idx`"),
-    ("peft_model_config", "{}", "LoRA adapters are not supported; merge the adapter into the model"),
+    ("peft_model_config", "{}", NO_LORA),
     ("envs", "{}", "shards take the server's environment"),
     ("enable_thinking", "null", "send it in `chat_template_kwargs` with each request"),
 ];
@@ -57,6 +64,7 @@ pub fn translate(mut request: Settings) -> Result<LaunchRequest> {
     let is_served =
         string("model_type", request.remove("model_type"))?.is_none_or(|kind| MODEL_TYPES.contains(&&*kind));
     ensure!(is_served, "`model_type` cannot be honoured: only {} are served", MODEL_TYPES.join(", "));
+    translate_image_keys(&mut request)?;
     let [model_name, uid, path, replica, n_gpu, gpu_idx] = OWN.map(|key| request.remove(key));
     let mut settings = normalize_keys(request, &OWN)?;
     ensure!(!settings.contains_key("model_id"), "give `model_name`, and for a folder `model_path`, not `model_id`");
@@ -88,6 +96,35 @@ pub fn translate(mut request: Settings) -> Result<LaunchRequest> {
     }
     place(&mut settings, n_gpu, gpu_idx)?;
     Ok(LaunchRequest { model_name, uid, settings })
+}
+
+/// `quantize_text_encoder` is one of ours too, where it names a mode and not a part.
+fn translate_image_keys(request: &mut Settings) -> Result<()> {
+    let mut mode = |key: &str| match string(key, request.remove(key))?.as_deref() {
+        None => Ok(None),
+        Some("8-bit" | "int8") => Ok(Some("int8")),
+        Some("4-bit" | "nf4" | "int4") => Ok(Some("int4")),
+        Some(_) => bail!("`{key}` must be 8-bit, 4-bit or nf4"),
+    };
+    let (transformer, text_encoder) = (mode("transformer_quantization")?, mode("text_encoder_quantization")?);
+    let own = "quantize_text_encoder";
+    let names_a_part = |parts: &str| parts.split(',').all(|part| part.trim().starts_with("text_encoder"));
+    if request.get(own).and_then(Value::as_str).is_some_and(names_a_part) {
+        let has_t5 = request.remove(own).is_some_and(|parts| parts.to_string().contains("text_encoder_2"));
+        ensure!(has_t5, "`{own}` cannot be honoured: only text_encoder_2, which is T5, is ever quantised");
+        request.insert(own.into(), text_encoder.unwrap_or("int8").into());
+    } else if let Some(mode) = text_encoder {
+        request.retain(|key, value| key != own || !value.is_null());
+        agree(request, "text_encoder_quantization", own, mode.into())?;
+    }
+    if let Some(mode) = transformer {
+        agree(request, "transformer_quantization", "quantize", mode.into())?;
+    }
+    match request.remove("cpu_offload") {
+        Some(Value::Bool(true)) => agree(request, "cpu_offload", "text_encoder_device", "cpu".into()),
+        None | Some(Value::Null | Value::Bool(false)) => Ok(()),
+        Some(_) => bail!("`cpu_offload` must be true or false"),
+    }
 }
 
 fn place(settings: &mut Settings, n_gpu: Option<Value>, gpu_idx: Option<Value>) -> Result<()> {
@@ -170,6 +207,24 @@ mod tests {
     }
 
     #[test]
+    fn the_keys_of_an_image_model_become_flags() {
+        for (request, expected) in [
+            (
+                json!({"model_type": "image", "quantize_text_encoder": "text_encoder_2", "cpu_offload": true}),
+                json!({"quantize_text_encoder": "int8", "text_encoder_device": "cpu"}),
+            ),
+            (
+                json!({"quantize_text_encoder": "text_encoder_2", "text_encoder_quantization": "nf4"}),
+                json!({"quantize_text_encoder": "int4"}),
+            ),
+            (json!({"transformer_quantization": "8-bit", "controlnet": null}), json!({"quantize": "int8"})),
+            (json!({"quantize_text_encoder": "fp8", "cpu_offload": false}), json!({"quantize_text_encoder": "fp8"})),
+        ] {
+            assert_eq!(settings(request), Ok(expected));
+        }
+    }
+
+    #[test]
     fn what_cannot_be_honoured_is_named() {
         for (request, expected) in [
             (json!({"gpu_idx": [0, 1, 2], "replica": 2}), "share equally"),
@@ -178,7 +233,10 @@ mod tests {
             (json!({"n_gpu": "many"}), "`n_gpu` must be"),
             (json!({"model_pth": "/"}), "the nearest is `model_path`"),
             (json!({"model_path": "/no/such/folder"}), "not a folder"),
-            (json!({"model_type": "image"}), "only LLM"),
+            (json!({"model_type": "video"}), "only LLM"),
+            (json!({"controlnet": ["canny"]}), "ControlNet is not"),
+            (json!({"quantize_text_encoder": "text_encoder"}), "only text_encoder_2"),
+            (json!({"transformer_quantization": "2-bit"}), "must be 8-bit"),
             (json!({"model_uid": "a\nb"}), "printable"),
             (json!({"model_uid": ""}), "`model_uid` must be"),
         ] {

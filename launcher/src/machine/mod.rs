@@ -11,7 +11,7 @@ pub mod task;
 
 use anyhow::{Context, Result, anyhow, bail};
 use shardfleet_checkpoint::{
-    DType, ModelConfig,
+    DType, ImageSpec, ModelConfig,
     host::{self, Host},
 };
 use shardfleet_cuda::{
@@ -58,6 +58,11 @@ pub fn check_model(config: &ModelConfig) -> Result<()> {
     }
     for delta_net in config.layers.iter().filter_map(|layer| layer.delta_net()) {
         shardfleet_cuda::check_delta_heads(delta_net.key_dim, delta_net.value_dim).map_err(anyhow::Error::msg)?;
+    }
+    if let Some(ImageSpec { clip, t5, transformer, vae, .. }) = config.image() {
+        let (text_heads, widths) =
+            ([clip.shape.head_dim, t5.shape.head_dim], [&[vae.latent_channels], &vae.widths[..]].concat());
+        shardfleet_cuda::check_image_shapes(&text_heads, transformer.head_dim, &widths).map_err(anyhow::Error::msg)?;
     }
     Ok(())
 }

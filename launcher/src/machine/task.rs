@@ -7,6 +7,7 @@ use shardfleet_checkpoint::{DType, ModelConfig};
 pub enum TaskKind {
     Generate,
     Encode,
+    Image,
 }
 
 /// How much of a GPU a replica takes when `--cuda-memory-fraction` is not given.
@@ -23,20 +24,26 @@ impl TaskKind {
         match config.task {
             shardfleet_checkpoint::Task::Generate(_) => Self::Generate,
             shardfleet_checkpoint::Task::Encode(_) => Self::Encode,
+            shardfleet_checkpoint::Task::Image(_) => Self::Image,
         }
     }
 
     pub fn gpu_use(self) -> GpuUse {
         match self {
             Self::Generate => GpuUse::Fill,
-            Self::Encode => GpuUse::AsNeeded,
+            Self::Encode | Self::Image => GpuUse::AsNeeded,
         }
+    }
+
+    /// How many of `gpus` each of several replicas may choose from, if it would otherwise take those of the next.
+    pub fn even_share(self, gpus: usize, replicas: usize, num_shard: Option<usize>) -> Option<usize> {
+        (self == Self::Image && num_shard.is_none() && gpus >= replicas).then_some(gpus / replicas)
     }
 
     /// What a float32 checkpoint becomes on a GPU that has both 16-bit types.
     pub fn half_precision(self) -> DType {
         match self {
-            Self::Generate => DType::Bf16,
+            Self::Generate | Self::Image => DType::Bf16,
             // An encoder normalises after every branch, so it needs float16's digits and not bfloat16's range.
             Self::Encode => DType::F16,
         }
@@ -47,6 +54,7 @@ impl TaskKind {
         match self {
             Self::Generate => None,
             Self::Encode => Some("--speculate has no effect on an encoder"),
+            Self::Image => Some("--speculate has no effect on images"),
         }
     }
 }

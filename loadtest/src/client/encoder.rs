@@ -30,7 +30,7 @@ pub async fn encode(client: &HttpClient, task: Task, request: &Texts) -> anyhow:
         Task::Classify => ("/predict", json!({ "inputs": texts.iter().map(|text| [text]).collect::<Vec<_>>() })),
         Task::Rerank => ("/rerank", json!({ "query": query, "texts": texts })),
         // OpenAI's own clients ask for base64.
-        Task::Embed | Task::Generate => ("/v1/embeddings", json!({ "input": texts, "encoding_format": "base64" })),
+        _ => ("/v1/embeddings", json!({ "input": texts, "encoding_format": "base64" })),
     };
     let sent = Instant::now();
     let response = client.post(path, body).await?;
@@ -40,7 +40,7 @@ pub async fn encode(client: &HttpClient, task: Task, request: &Texts) -> anyhow:
 
     let parsed = match task {
         Task::Classify | Task::Rerank => serde_json::from_slice(&bytes).map(|data| Embeddings { data, usage: None }),
-        Task::Embed | Task::Generate => serde_json::from_slice(&bytes),
+        _ => serde_json::from_slice(&bytes),
     };
     let Embeddings { data, usage } =
         parsed.ok().with_context(|| format!("not a reply of {path}: {}", excerpt(&bytes)))?;

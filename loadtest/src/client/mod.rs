@@ -1,8 +1,9 @@
-//! Sends one request over either protocol: a greedy, streamed completion, or texts for an encoder.
+//! Sends one request over either protocol: a greedy, streamed completion, texts for an encoder, or an image.
 
 mod encoder;
 mod grpc;
 mod http;
+mod images;
 
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use anyhow::{Context, anyhow, bail};
 use tokio::sync::oneshot;
 
 use crate::{
-    prompts::{Request, Task, Texts},
+    prompts::{ImageShape, Request, Task, Texts},
     trace::{Recorder, Trace},
 };
 
@@ -76,6 +77,11 @@ impl Client {
     pub async fn encode(&self, texts: &Texts) -> anyhow::Result<Trace> {
         let Protocol::Http(client) = &self.protocol else { bail!("encoders are driven over HTTP: leave out --grpc") };
         self.in_time(encoder::encode(client, self.task, texts)).await
+    }
+
+    pub async fn draw(&self, prompt: &str, shape: ImageShape) -> anyhow::Result<Trace> {
+        let Protocol::Http(client) = &self.protocol else { bail!("images are asked for over HTTP: leave out --grpc") };
+        self.in_time(images::draw(client, prompt, shape)).await
     }
 
     async fn in_time<T>(&self, request: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

@@ -56,9 +56,10 @@ fn card(index: usize, results: &Results) -> String {
     let highest = results.searched_targets().map(|_| results.highest_rate.map_or("none".into(), rounded));
     let figures = [
         (highest, "req/s within targets".to_owned()),
-        match peak(|report| report.texts_per_second) {
-            Some(texts) => (Some(texts), "peak texts/s".into()),
-            None => (peak(|report| Some(report.output_tokens_per_second)), "peak output tokens/s".into()),
+        match (peak(|report| report.texts_per_second), peak(|report| report.images_per_minute)) {
+            (Some(texts), _) => (Some(texts), "peak texts/s".into()),
+            (_, Some(images)) => (Some(images), "peak images/min".into()),
+            (None, None) => (peak(|report| Some(report.output_tokens_per_second)), "peak output tokens/s".into()),
         },
         (Some(total(|report| report.failed).to_string()), format!("of {} failed", total(|report| report.requests))),
     ];

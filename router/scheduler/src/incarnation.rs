@@ -162,6 +162,7 @@ impl Incarnation {
             sample: end == self.length && self.length < *limit,
             scores: if reports { scores } else { 0..0 },
             draft: Vec::new(),
+            stage: None,
         };
         self.scheduled = end;
         self.length += usize::from(work.sample);

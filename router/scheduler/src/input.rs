@@ -52,6 +52,17 @@ pub struct Request {
     /// Whether every token attends to all the others, as in an encoder. Then the prompt is computed in one step and
     /// its blocks are never cached. `max_tokens` must be 0.
     pub whole: bool,
+    /// Present if it runs in stages. Then only `prompt` and `owner` are read, and all of a scheduler's requests have them.
+    pub stages: Option<Stages>,
+}
+
+/// The work of a request that keeps no KV and takes a fixed number of steps, such as an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stages {
+    /// At least 1.
+    pub count: usize,
+    /// What each computes.
+    pub tokens: usize,
 }
 
 /// How far a request came on other replicas. It had not ended.
@@ -60,6 +71,8 @@ pub struct Resume {
     pub output: Vec<Token>,
     /// Prompt scores that were reported.
     pub scored: usize,
+    /// Stages that were reported. It starts again from its first.
+    pub stages: usize,
     /// Crashes that it had work in since it last advanced.
     pub crashes: u32,
 }

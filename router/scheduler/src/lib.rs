@@ -18,11 +18,12 @@ mod pool;
 mod queue;
 mod scheduler;
 mod sequence;
+mod stages;
 mod state;
 mod step;
 mod window;
 
-pub use input::{Limits, Request, Resume};
+pub use input::{Limits, Request, Resume, Stages};
 pub use plan::STEPS_IN_FLIGHT;
 pub use scheduler::{Load, Scheduler, TooLong};
 pub use step::{Finish, Open, Progress, Sampled, Snapshot, StateUse, Step, Work};

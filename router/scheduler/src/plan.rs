@@ -23,7 +23,13 @@ impl Scheduler {
         if has_side_pools {
             self.running.values_mut().for_each(|live| live.settle(&mut self.cache));
         }
-        if let Some(&suspect) = self.suspects.first() {
+        if self.staged.len() > 0 {
+            // A stage is long, so a second in flight would gain nothing, and would run for a client that has left.
+            if in_flight > 0 {
+                return None;
+            }
+            work.extend(self.staged.plan(self.limits.max_sequences, &mut self.last_sequence));
+        } else if let Some(&suspect) = self.suspects.first() {
             if in_flight > 0 {
                 return None;
             }

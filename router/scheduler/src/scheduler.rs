@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Limits, Progress, Request, RequestId, Resume, Sampled, SeqId, Step, Work, cache::Cache, host_time::Turns,
-    incarnation::Incarnation, pace::Pace, pool::Digester, queue::Queue, sequence::Sequence,
+    incarnation::Incarnation, pace::Pace, pool::Digester, queue::Queue, sequence::Sequence, stages::Staged,
 };
 
 /// A request that had work in this many crashes is a suspect, and is retried alone.
@@ -12,7 +12,7 @@ const CRASHES_TO_SUSPECT: u32 = 2;
 /// A suspect fails after this many more, unless it advances in between.
 const CRASHES_ALONE: u32 = 2;
 
-/// A request is longer than [`Limits::longest_request`], or is whole and longer than a step.
+/// A request is longer than [`Limits::longest_request`], or is whole or has stages and is longer than a step.
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooLong;
 
@@ -37,6 +37,7 @@ pub struct Scheduler {
     digester: Digester,
     pub(crate) waiting: Queue,
     pub(crate) running: BTreeMap<RequestId, Incarnation>,
+    pub(crate) staged: Staged,
     /// While there are any, only the oldest of them runs.
     pub(crate) suspects: BTreeSet<RequestId>,
     /// Ended sequences that the shards still have open.
@@ -60,6 +61,7 @@ impl Scheduler {
             digester: Digester::default(),
             waiting: Queue::default(),
             running: BTreeMap::new(),
+            staged: Staged::default(),
             suspects: BTreeSet::new(),
             to_release: Vec::new(),
             last_sequence: SeqId(0),
@@ -75,6 +77,10 @@ impl Scheduler {
     /// Queues a request under an id that no open request has. A new one has the default `resume`.
     pub fn submit(&mut self, id: RequestId, request: Request, resume: Resume) -> Result<(), TooLong> {
         assert!(!request.prompt.is_empty(), "a prompt needs a token");
+        if let Some(stages) = request.stages {
+            let fits = stages.tokens <= self.limits.max_prefill_tokens;
+            return fits.then(|| self.staged.insert(id, request.prompt, request.owner, stages, &resume)).ok_or(TooLong);
+        }
         let mut sequence = Sequence::new(request, resume);
         if !sequence.fits(&self.limits) {
             return Err(TooLong);
@@ -87,6 +93,7 @@ impl Scheduler {
 
     /// Forgets a request, if it has not ended already. Steps in flight report nothing more for it.
     pub fn cancel(&mut self, id: RequestId) {
+        self.to_release.extend(self.staged.remove(id));
         self.waiting.remove(id);
         self.suspects.remove(&id);
         self.close(id);
@@ -120,6 +127,11 @@ impl Scheduler {
         assert_eq!(step.work.len(), sampled.len());
         self.steps_committed += 1;
         self.drafting = false;
+        if let [work @ Work { stage: Some(_), .. }] = &step.work[..] {
+            let progress = self.staged.commit(work);
+            progress.iter().filter(|it| it.finish.is_some()).for_each(|it| self.cancel(it.request));
+            return Vec::from_iter(progress);
+        }
         let mut progress = Vec::with_capacity(sampled.len());
         for (index, (work, sampled)) in step.work.iter().zip(sampled).enumerate() {
             assert_eq!(work.sample, sampled.is_some());
@@ -146,6 +158,7 @@ impl Scheduler {
                         work: index,
                         scores,
                         token,
+                        stages: 0,
                         finish,
                         cached_tokens,
                     });
@@ -171,10 +184,12 @@ impl Scheduler {
     /// them again, here or elsewhere, except those returned, which keep crashing the shards.
     #[must_use]
     pub fn crash(&mut self) -> Vec<RequestId> {
-        let is_guilty = |live: &Incarnation| {
-            live.sequence.crashes + u32::from(live.steps_in_flight > 0) >= CRASHES_TO_SUSPECT + CRASHES_ALONE
-        };
-        let guilty = self.running.iter().filter(|(_, live)| is_guilty(live)).map(|(&id, _)| id).collect();
+        let running =
+            self.running.iter().map(|(&id, it)| (id, it.sequence.crashes + u32::from(it.steps_in_flight > 0)));
+        let crashes = running.chain(self.staged.in_flight().map(|(id, crashes)| (id, crashes + 1)));
+        let guilty =
+            crashes.filter(|&(_, count)| count >= CRASHES_TO_SUSPECT + CRASHES_ALONE).map(|(id, _)| id).collect();
+        self.staged = Staged::default();
         self.running.clear();
         self.waiting = Queue::default();
         self.suspects.clear();
@@ -195,8 +210,8 @@ impl Scheduler {
 
     pub fn load(&self) -> Load {
         Load {
-            queued: self.waiting.len(),
-            running: self.running.len(),
+            queued: self.waiting.len() + self.staged.len() - self.staged.running(),
+            running: self.running.len() + self.staged.running(),
             blocks_used: self.cache.kv.held(),
             window_blocks_used: self.cache.window.held(),
             states_used: self.cache.states.held(),

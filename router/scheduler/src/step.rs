@@ -36,6 +36,8 @@ pub struct Work {
     pub scores: Range<usize>,
     /// Guesses at the sampled token and those after it, to be computed and checked too.
     pub draft: Vec<Token>,
+    /// Which of its stages this is, if the request has them.
+    pub stage: Option<usize>,
 }
 
 /// The slots that a work item reads its recurrent state from, and writes it to.
@@ -75,7 +77,7 @@ pub struct Open {
     pub prompt_length: usize,
 }
 
-/// What a committed step gave a request that is still wanted. There is one for each token.
+/// What a committed step gave a request that is still wanted. There is one for each token, or new stage.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Progress {
     pub request: RequestId,
@@ -84,6 +86,8 @@ pub struct Progress {
     /// Which of that work's scores are new, counted from its first. An earlier incarnation reported the others.
     pub scores: Range<usize>,
     pub token: Option<Token>,
+    /// How many of its stages are done, if it has them.
+    pub stages: usize,
     /// Present once, after which the scheduler has forgotten the request.
     pub finish: Option<Finish>,
     /// Prompt tokens that came from the prefix cache when the request first ran.

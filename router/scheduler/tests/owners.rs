@@ -54,7 +54,9 @@ fn a_suspect_from_another_replica_runs_alone_until_it_advances() {
     let mut scheduler = scheduler(2, 16);
     scheduler.submit(RequestId(0), request(0, 0, 0, 9), Resume::default()).unwrap();
     step(&mut scheduler);
-    scheduler.submit(RequestId(1), request(1, 0, 0, 3), Resume { output: vec![9], scored: 0, crashes: 2 }).unwrap();
+    scheduler
+        .submit(RequestId(1), request(1, 0, 0, 3), Resume { output: vec![9], crashes: 2, ..Resume::default() })
+        .unwrap();
     assert_eq!([(); 3].map(|()| step(&mut scheduler).unwrap()), [vec![1], vec![1, 0], vec![0]]);
 }
 

@@ -14,12 +14,13 @@ use crate::{
     validate::{excerpt, json::parse, not_json},
 };
 
-const URLS: [&str; 11] = [
+const URLS: [&str; 12] = [
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/responses",
     "/v1/responses/input_tokens",
     "/v1/embeddings",
+    "/v1/images/generations",
     "/v1/rerank",
     "/v2/rerank",
     "/rerank",

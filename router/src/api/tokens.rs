@@ -23,6 +23,7 @@ use super::{
 use crate::{
     context::RequestContext,
     error::Error,
+    sequence,
     tasks::{
         Prompt, Tasks,
         tokenize::{self, Tokenized},
@@ -136,7 +137,7 @@ async fn as_vllm(tasks: &Tasks, context: &RequestContext, body: Body) -> Result<
     };
     drop(body);
     let model = tasks.catalog.find(request.model.as_deref(), &context.record)?;
-    let max_model_len = model.group()?.max_total_tokens;
+    let max_model_len = sequence::max_model_len(&*model.group()?);
     let tokens = tokenize::tokenize(tasks, context, Some(&model.key.name), field, prompt, false).await?.ids;
     let with_names = request.return_token_strs == Some(true);
     let bytes = tokens.len() * if with_names { TOKEN_ENTRY_BYTES } else { TOKEN_ID_BYTES };

@@ -20,7 +20,7 @@ pub use lifecycle::{Launch, Lifecycle, LifecycleError, ModelHandle, ReplicaHandl
 pub(crate) use model::Model;
 pub use model::ModelSpec;
 pub(crate) use task::Purpose;
-pub use task::Task;
+pub use task::{Pipeline, Task};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -215,12 +215,12 @@ impl Catalog {
             Some(other) => format!("{:?} can", other.key.name),
             // What that one can do is not known yet.
             None if !is_named && lock(&self.launches).values().any(|launch| *launch == Launch::Downloading) => {
-                let verb = purpose.name();
+                let verb = purpose.verb();
                 return Err(Error::Unavailable(format!("no model can {verb} yet, but one is still downloading")));
             }
             None => "No model that is served here can".to_owned(),
         };
-        let (name, verb, ability) = (&model.key.name, purpose.name(), model.task.purpose().ability());
+        let (name, verb, ability) = (&model.key.name, purpose.verb(), model.task.purpose().ability());
         Err(Error::invalid("model", format!("is {name:?}, which cannot {verb}: it {ability}. {hint}")))
     }
 

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use shardfleet_tokenizer::Tokenizer;
+
 use crate::{error::Error, sequence::Group};
 
 /// What a checkpoint can do.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub enum Task {
     #[default]
     Generate,
@@ -17,7 +19,22 @@ pub enum Task {
         default_prompt: Option<String>,
     },
     /// A logit for each label; with only one, it reranks. They are `independent` where several may be true at once.
-    Label { names: Vec<String>, independent: bool },
+    Label {
+        names: Vec<String>,
+        independent: bool,
+    },
+    Image(Pipeline),
+}
+
+/// What the router must know of a model that makes images. The model's own tokenizer is T5's.
+#[derive(Clone)]
+pub struct Pipeline {
+    pub clip_tokenizer: Tokenizer,
+    pub clip_positions: usize,
+    /// The side of the square of pixels that one token of the latent stands for.
+    pub token_pixels: usize,
+    /// Whether the transformer takes a guidance scale. One that does not was distilled for few steps.
+    pub takes_guidance: bool,
 }
 
 /// What a request asks of a model.
@@ -27,6 +44,7 @@ pub(crate) enum Purpose {
     Embed,
     Classify,
     Rerank,
+    Image,
 }
 
 impl Purpose {
@@ -36,7 +54,13 @@ impl Purpose {
             Self::Embed => "embed",
             Self::Classify => "classify",
             Self::Rerank => "rerank",
+            Self::Image => "image",
         }
+    }
+
+    /// Completes "it cannot ...".
+    pub(super) fn verb(self) -> &'static str {
+        if self == Self::Image { "make images" } else { self.name() }
     }
 
     /// Completes "it ...".
@@ -46,6 +70,7 @@ impl Purpose {
             Self::Embed => "embeds text, at /v1/embeddings and /embed",
             Self::Classify => "classifies text, at /predict",
             Self::Rerank => "reranks texts, at /v1/rerank and /rerank, and scores pairs at /predict",
+            Self::Image => "makes images, at /v1/images/generations",
         }
     }
 }
@@ -57,6 +82,7 @@ impl Task {
             Self::Embed { .. } => Purpose::Embed,
             Self::Label { names, .. } if names.len() == 1 => Purpose::Rerank,
             Self::Label { .. } => Purpose::Classify,
+            Self::Image(_) => Purpose::Image,
         }
     }
 
@@ -67,11 +93,12 @@ impl Task {
     /// Whether these shards give what this task reads. A router and its --shards are each told their model.
     pub(crate) fn check(&self, group: &Group) -> Result<(), Error> {
         let width = match self {
-            Self::Generate => 0,
+            Self::Generate | Self::Image(_) => 0,
             Self::Embed { dimensions, .. } => *dimensions,
             Self::Label { names, .. } => names.len(),
         };
         let other = "the shards run another kind of model than the router: give both the same --model-id";
-        if group.row_width as usize == width { Ok(()) } else { Err(Error::Unavailable(other.into())) }
+        let agrees = group.row_width as usize == width && group.makes_images == matches!(self, Self::Image(_));
+        if agrees { Ok(()) } else { Err(Error::Unavailable(other.into())) }
     }
 }

@@ -1,15 +1,15 @@
 //! Submissions and events as they pass between routers.
 
 use shardfleet_proto::shard::{Advance, EncodeInput, ForwardEvent, ForwardRequest, forward_event::Kind, payload::Task};
-use shardfleet_scheduler::{Finish, Request, Resume};
+use shardfleet_scheduler::{Finish, Request, Resume, Stages};
 
 use crate::sequence::{Event, Fingerprint, Payload, Scheduling, SequenceSpec, Submission, Update, next_request_id};
 
 pub(super) fn encode_submission(replica: &str, submission: Submission) -> ForwardRequest {
     let Submission { id: _, spec: SequenceSpec { scheduling, payload }, resume } = submission;
     let Scheduling { fingerprint, request } = scheduling;
-    let Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole } = request;
-    let Resume { output, scored, crashes } = resume;
+    let Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole, stages } = request;
+    let Resume { output, scored, stages: stages_done, crashes } = resume;
     // The other router may be of a release that reads only these.
     let (rules, second_segment) = Payload::flatten(payload.to_wire());
     ForwardRequest {
@@ -28,6 +28,9 @@ pub(super) fn encode_submission(replica: &str, submission: Submission) -> Forwar
         scored: scored as u32,
         crashes,
         whole,
+        stages: stages.map_or(0, |it| it.count as u32),
+        stage_tokens: stages.map_or(0, |it| it.tokens as u32),
+        stages_done: stages_done as u32,
         second_segment,
         payload: Some(payload.to_wire()),
     }
@@ -38,7 +41,9 @@ pub(super) fn decode_submission(request: ForwardRequest) -> Option<Submission> {
     let ForwardRequest { prompt, end_tokens, score_prompt, cache_salt, owner, output, crashes, .. } = request;
     let fingerprint = Fingerprint { identity: request.identity, sampled: request.fingerprint };
     let (max_tokens, scored, whole) = (request.max_tokens as usize, request.scored as usize, request.whole);
-    if scored >= prompt.len() || output.len() >= max_tokens.max(1) || (whole && max_tokens > 0) {
+    let (count, tokens, done) = (request.stages as usize, request.stage_tokens as usize, request.stages_done as usize);
+    if scored >= prompt.len() || output.len() >= max_tokens.max(1) || (whole && max_tokens > 0) || done >= count.max(1)
+    {
         return None;
     }
     let task = match request.payload {
@@ -47,21 +52,26 @@ pub(super) fn decode_submission(request: ForwardRequest) -> Option<Submission> {
         None => Task::Generate(request.rules?),
     };
     let priority = request.priority.try_into().ok()?;
-    let request = Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole };
+    let stages = (count > 0).then_some(Stages { count, tokens });
+    let request = Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole, stages };
     let spec = SequenceSpec { scheduling: Scheduling { fingerprint, request }, payload: task.into() };
-    Some(Submission { id: next_request_id(), spec, resume: Resume { output, scored, crashes } })
+    Some(Submission { id: next_request_id(), spec, resume: Resume { output, scored, stages: done, crashes } })
 }
 
 pub(super) fn encode_event(event: Event) -> ForwardEvent {
     let kind = match event {
         Event::Started => Kind::Started(true),
-        Event::Advanced(Update { prompt_scores, token, row, finish, cached_tokens }) => Kind::Advance(Advance {
-            prompt_scores: prompt_scores.into_iter().map(Into::into).collect(),
-            token: token.map(Into::into),
-            row,
-            ended_by_token: finish.map(|finish| finish == Finish::EndToken),
-            cached_tokens: cached_tokens as u32,
-        }),
+        Event::Advanced(Update { prompt_scores, token, row, stages, pixels, finish, cached_tokens }) => {
+            Kind::Advance(Advance {
+                prompt_scores: prompt_scores.into_iter().map(Into::into).collect(),
+                token: token.map(Into::into),
+                row,
+                stages: stages as u32,
+                pixels,
+                ended_by_token: finish.map(|finish| finish == Finish::EndToken),
+                cached_tokens: cached_tokens as u32,
+            })
+        }
         Event::Lost { implicated } => Kind::Lost(implicated),
         Event::Stuck(problem) => Kind::Stuck(problem),
         Event::Poisonous => Kind::Poisonous(true),
@@ -72,11 +82,13 @@ pub(super) fn encode_event(event: Event) -> ForwardEvent {
 pub(super) fn decode_event(event: ForwardEvent) -> Option<Event> {
     Some(match event.kind? {
         Kind::Started(_) => Event::Started,
-        Kind::Advance(Advance { prompt_scores, token, row, ended_by_token, cached_tokens }) => {
+        Kind::Advance(Advance { prompt_scores, token, row, stages, pixels, ended_by_token, cached_tokens }) => {
             Event::Advanced(Update {
                 prompt_scores: prompt_scores.into_iter().map(Into::into).collect(),
                 token: token.map(Into::into),
                 row,
+                stages: stages as usize,
+                pixels,
                 finish: ended_by_token.map(|by_token| if by_token { Finish::EndToken } else { Finish::Length }),
                 cached_tokens: cached_tokens as usize,
             })

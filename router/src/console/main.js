@@ -6,6 +6,7 @@ import { draw, record } from "./charts.js";
 import { offerModels } from "./chat.js";
 import { byId, setText } from "./dom.js";
 import { showFleet, showHealth } from "./fleet.js";
+import { offerImageModels } from "./images.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
@@ -39,6 +40,7 @@ async function poll() {
   showFleet(fleet);
   record(fleet);
   offerModels(fleet);
+  offerImageModels(fleet);
 }
 
 keyForm.addEventListener("submit", (event) => {

@@ -8,7 +8,7 @@ use axum::{
 };
 
 /// Nothing inline runs and nothing is fetched elsewhere, so even markup that reached the page would be inert.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -21,6 +21,7 @@ const FILES: &[(&str, &str, &str)] = &[
     ("fleet.js", SCRIPT, include_str!("fleet.js")),
     ("charts.js", SCRIPT, include_str!("charts.js")),
     ("chat.js", SCRIPT, include_str!("chat.js")),
+    ("images.js", SCRIPT, include_str!("images.js")),
     ("admin.js", SCRIPT, include_str!("admin.js")),
 ];
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use shardfleet_proto::{
     shard::{
-        Attach, Attached, Group, Open, PROTOCOL_VERSION, RouterMessage, Step, Work, router_message,
+        Attach, Attached, Group, Open, PROTOCOL_VERSION, RouterMessage, SequenceResult, Step, Work, router_message,
         shard_client::ShardClient, shard_message,
     },
     transport::{Address, Connection, MAX_MESSAGE_BYTES},
@@ -19,7 +19,7 @@ use super::{
     link::{Link, Loss, Rank},
     wire,
 };
-use crate::sequence::Payload;
+use crate::sequence::{Payload, Probe};
 
 /// A frozen shard's kernel still accepts connections.
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -120,9 +120,9 @@ fn catch_up(claims: &[(Rank, Attached)]) -> Result<(u64, Duration), Loss> {
     Ok((ahead.next_step, backlog))
 }
 
-/// Generates one token, or an encoder's row, away from any client's request, and leaves no sequence open.
+/// Makes one token, an encoder's row or a tiny image, away from any client's request, and leaves no sequence open.
 async fn probe(link: &mut Link, backlog: Duration) -> Result<(), Loss> {
-    let (payload, sample) = Payload::probe(link.group());
+    let Probe { payload, sample, stages } = Payload::probe(link.group());
     let open = Some(Open { tokens: vec![0], prompt_length: 1, payload: Some(payload.to_wire()), ..Open::default() });
     // Shards ignore the window block and the state slot unless their model needs them.
     let work = Work {
@@ -138,10 +138,17 @@ async fn probe(link: &mut Link, backlog: Duration) -> Result<(), Loss> {
     };
     link.send(Step { work: vec![work], ..Default::default() });
     link.extend_deadline(backlog);
+    for stage in 1..stages {
+        link.next_result().await?;
+        link.send(Step {
+            work: vec![Work { sequence: PROBE, stage, count: 1, ..Work::default() }],
+            ..Default::default()
+        });
+    }
     link.send(Step { release: vec![PROBE], ..Default::default() });
-    if link.next_result().await?.sequences.iter().all(|sequence| sequence.tokens.is_empty() && sequence.row.is_empty())
-    {
-        return Err(Loss::Broken("the shards answered the probe without a token".into()));
+    let is_empty = |it: &SequenceResult| it.tokens.is_empty() && it.row.is_empty() && it.pixels.is_empty();
+    if link.next_result().await?.sequences.iter().all(is_empty) {
+        return Err(Loss::Broken("the shards answered the probe without a token, a row or an image".into()));
     }
     link.next_result().await.map(drop)
 }

@@ -74,7 +74,7 @@ impl Sequences {
         Some((step, message))
     }
 
-    /// Hands a step's result to the clients and returns how many tokens or rows they got, or says why it is not believable.
+    /// Hands a step's result to the clients and returns how many tokens, rows or images they got, or says why it is not believable.
     pub fn commit(&mut self, step: Step, result: StepResult, facts: &StepFacts) -> Result<u64, String> {
         self.scheduler.record_time(&step, f64::from(result.busy_micros) / 1e6);
         let mut results = wire::align_results(&step, result, &self.group)?;
@@ -100,11 +100,13 @@ impl Sequences {
                 prompt_scores: result.prompt_scores.drain(progress.scores).map(Into::into).collect(),
                 token: progress.token.map(|_| result.tokens.remove(0).into()),
                 row: std::mem::take(&mut result.row),
+                stages: progress.stages,
+                pixels: std::mem::take(&mut result.pixels),
                 finish: progress.finish,
                 cached_tokens: progress.cached_tokens,
             };
             served += u64::from(update.token.is_some());
-            rows += u64::from(!update.row.is_empty());
+            rows += u64::from(!update.row.is_empty() || !update.pixels.is_empty());
             // A client that has left has also sent a cancellation.
             _ = sequence.events.send(Event::Advanced(update));
             if let Some(finish) = progress.finish {

@@ -44,6 +44,7 @@ pub(super) fn encode_step(step: &mut Step, mut payload: impl FnMut(RequestId) ->
         sample: work.sample,
         score: !work.scores.is_empty(),
         draft: work.draft.clone(),
+        stage: work.stage.unwrap_or(0) as u32,
     });
     shard::Step { work: work.collect(), release: step.release.iter().map(|id| id.0).collect(), ..Default::default() }
 }

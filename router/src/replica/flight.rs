@@ -2,6 +2,7 @@
 //!
 //! A flight remembers what it has passed on. When its replica is lost it gives that to another with the same
 //! fingerprint, and since sampling depends only on seed, position and tokens, nothing changes for the reader.
+//! An image starts again from its seed.
 //! That holds to the last bit where the two have the same arithmetic, so such a replica is preferred.
 
 use std::{
@@ -9,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardfleet_scheduler::{RequestId, Resume};
+use shardfleet_scheduler::{RequestId, Resume, Stages};
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 
@@ -172,7 +173,7 @@ impl Flight {
     }
 
     fn has_output(&self) -> bool {
-        !self.resume.output.is_empty() || self.resume.scored > 0
+        !self.resume.output.is_empty() || self.resume.scored > 0 || self.resume.stages > 0
     }
 
     fn submit(&mut self, replica: &Arc<Replica>) {
@@ -199,13 +200,17 @@ impl Flight {
             Event::Started => {
                 self.started.get_or_insert_with(Instant::now);
                 self.shunned.clear();
-                self.spans.started();
+                self.spans.started(self.spec.scheduling.request.stages.is_some());
                 None
             }
             Event::Advanced(update) => {
                 if let Some(token) = &update.token {
                     self.resume.output.push(token.id);
                     self.spans.token();
+                }
+                if let Some(Stages { count, .. }) = self.spec.scheduling.request.stages {
+                    self.resume.stages = update.stages;
+                    self.spans.stages_left(count.saturating_sub(update.stages));
                 }
                 self.resume.scored += update.prompt_scores.len();
                 self.resume.crashes = 0;
@@ -217,6 +222,7 @@ impl Flight {
                 self.shunned.extend(self.active.take().map(|active| active.replica.clone()));
                 None
             }
+            Event::Stuck(problem) if self.spec.scheduling.request.stages.is_some() => Some(Err(Error::Failed(problem))),
             Event::Stuck(problem) => Some(Err(Error::invalid(self.grammar_field, problem))),
             Event::Poisonous => Some(Err(Error::Failed(
                 "this request crashed the model's shards twice while running alone: see the server's log".into(),

@@ -120,7 +120,8 @@ impl ReplicaSet {
         let (all, tokens) = (self.statuses(), &scheduling.request);
         let suits = |group: &Group| {
             scheduling.fingerprint.matches(group)
-                && tokens.prompt.len() + tokens.max_tokens <= group.max_total_tokens as usize
+                && tokens.stages.map_or(tokens.prompt.len() + tokens.max_tokens, |it| it.tokens)
+                    <= group.max_total_tokens as usize
         };
         let usable = |(replica, status): &&(Arc<Replica>, ReplicaStatus)| {
             let is_shunned = shunned.iter().any(|other| Arc::ptr_eq(other, replica));
@@ -137,8 +138,8 @@ impl ReplicaSet {
         }
         if !ready.is_empty() {
             let candidates: Vec<_> = ready.iter().filter_map(|(replica, status)| candidate(replica, status)).collect();
-            // Nothing of a whole sequence is cached, so only load counts.
-            let prefix = if tokens.whole { &[] } else { &tokens.prompt[..] };
+            // Nothing of a whole sequence or of an image is cached, so only load counts.
+            let prefix = if tokens.whole || tokens.stages.is_some() { &[] } else { &tokens.prompt[..] };
             let choose = || lock(&self.balancer).choose(&candidates, &tokens.cache_salt, prefix);
             return Placement::On(ready[if all.len() > 1 { choose() } else { 0 }].0.clone());
         }

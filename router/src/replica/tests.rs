@@ -90,7 +90,7 @@ fn a_sequence_goes_where_it_can_finish_and_to_a_draining_replica_only_as_a_last_
 async fn a_flight_continues_on_like_arithmetic_if_it_can_and_is_counted_if_not() {
     let token = |id| {
         let token = Some(ScoredToken { id, ..ScoredToken::default() });
-        Event::Advanced(Update { prompt_scores: Vec::new(), token, row: Vec::new(), finish: None, cached_tokens: 0 })
+        Event::Advanced(Update { token, ..Update::default() })
     };
     let remote = |arithmetic: &str, answer: Vec<Event>| {
         let mut remote = Scripted { answers: Mutex::new([answer].into()), ..ready("a", 10, false) };
@@ -113,7 +113,7 @@ async fn a_flight_continues_on_like_arithmetic_if_it_can_and_is_counted_if_not()
 async fn a_flight_carries_its_progress_and_only_the_crashes_that_it_may_have_caused() {
     let token = |id, cached_tokens| {
         let token = Some(ScoredToken { id, ..ScoredToken::default() });
-        Event::Advanced(Update { prompt_scores: Vec::new(), token, row: Vec::new(), finish: None, cached_tokens })
+        Event::Advanced(Update { token, cached_tokens, ..Update::default() })
     };
     let lost = |implicated| Event::Lost { implicated };
     let answers = [vec![lost(true)], vec![lost(false)], vec![token(7, 2), lost(true)], vec![token(8, 4)]];

@@ -4,11 +4,16 @@ use shardfleet_proto::shard;
 use shardfleet_scheduler::Finish;
 
 /// What a step gave a sequence.
+#[derive(Default)]
 pub(crate) struct Update {
     pub prompt_scores: Vec<ScoredToken>,
     pub token: Option<ScoredToken>,
     /// The result of a sequence that samples nothing: an encoder's pooled state or logits.
     pub row: Vec<f32>,
+    /// How many of an image's stages are done.
+    pub stages: usize,
+    /// From its last stage: red, green and blue for each pixel, row after row.
+    pub pixels: Vec<u8>,
     pub finish: Option<Finish>,
     pub cached_tokens: usize,
 }
@@ -17,7 +22,7 @@ impl Update {
     /// The same, had there been no choice but `id`.
     pub fn forcing(&self, id: u32) -> Self {
         let token = Some(ScoredToken { id, ..ScoredToken::default() });
-        Self { prompt_scores: Vec::new(), token, row: Vec::new(), ..*self }
+        Self { token, finish: self.finish, cached_tokens: self.cached_tokens, ..Self::default() }
     }
 }
 
@@ -30,7 +35,7 @@ pub(crate) enum Event {
     Lost {
         implicated: bool,
     },
-    /// Its grammar cannot go on, for this reason.
+    /// Its grammar cannot go on, or its image has failed, for this reason.
     Stuck(String),
     /// It keeps crashing the shards.
     Poisonous,

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub(crate) use event::{Alternative, Event, ScoredToken, Update};
 pub(crate) use fingerprint::Fingerprint;
 pub use fingerprint::PromptIdentity;
-pub(crate) use payload::Payload;
+pub(crate) use payload::{Payload, Probe};
 pub(crate) use sampling::{Grammar, LogprobKind, SamplingOptions, SamplingParams};
 /// The shards of a replica describe themselves with this: their model, device and budgets.
 pub(crate) use shardfleet_proto::shard::Group;
@@ -44,6 +44,11 @@ pub(crate) struct Submission {
     pub id: RequestId,
     pub spec: SequenceSpec,
     pub resume: Resume,
+}
+
+/// The length that clients keep their text within. A pipeline's total also counts an image's tokens.
+pub(crate) fn max_model_len(group: &Group) -> u32 {
+    if group.makes_images { group.max_input_tokens } else { group.max_total_tokens }
 }
 
 /// Ids rise over the whole process, so a request keeps its place in the order when it changes replica.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use prost::Message;
-use shardfleet_proto::shard::{self, EncodeInput, Group, SamplingRules, grammar, payload::Task};
+use shardfleet_proto::shard::{self, EncodeInput, Group, ImageInput, SamplingRules, grammar, payload::Task};
 
 use super::sampling::{Grammar, LogprobKind, SamplingParams};
 
@@ -18,6 +18,14 @@ enum Kind {
     Plain(Arc<Task>),
 }
 
+/// The least work that shows that a group can serve.
+pub(crate) struct Probe {
+    pub payload: Payload,
+    /// Whether it samples a token.
+    pub sample: bool,
+    pub stages: u32,
+}
+
 impl Payload {
     pub fn generate(params: SamplingParams) -> Self {
         Self(Kind::Generate { seed: params.seed, rules: Arc::new(params.into()) })
@@ -28,11 +36,30 @@ impl Payload {
         Task::Encode(EncodeInput { second_segment }).into()
     }
 
-    /// The least work that shows that `group` can serve, and whether that samples a token.
-    pub fn probe(group: &Group) -> (Self, bool) {
-        match group.row_width {
-            0 => (Self::generate(SamplingParams::GREEDY), true),
-            _ => (Self::encode(None), false),
+    /// With its number of stages: one encodes the prompt, one is each denoising step, and one decodes.
+    pub fn image(input: ImageInput) -> (Self, u32) {
+        let stages = input.steps + 2;
+        (Task::Image(input).into(), stages)
+    }
+
+    pub fn probe(group: &Group) -> Probe {
+        if group.makes_images {
+            let tiny = ImageInput {
+                clip_tokens: vec![0],
+                text_length: 1,
+                columns: 1,
+                rows: 1,
+                steps: 1,
+                ..Default::default()
+            };
+            let (payload, stages) = Self::image(tiny);
+            return Probe { payload, sample: false, stages };
+        }
+        let sample = group.row_width == 0;
+        Probe {
+            payload: if sample { Self::generate(SamplingParams::GREEDY) } else { Self::encode(None) },
+            sample,
+            stages: 1,
         }
     }
 
@@ -67,7 +94,7 @@ impl Payload {
         match payload.task {
             Some(Task::Generate(rules)) => (Some(rules), None),
             Some(Task::Encode(input)) => (Some(SamplingRules::default()), input.second_segment),
-            None => (None, None),
+            Some(Task::Image(_)) | None => (None, None),
         }
     }
 }

@@ -145,7 +145,7 @@ impl Router {
         }
     }
 
-    /// What the model of that name is for: "generate", "embed", "classify" or "rerank".
+    /// What the model of that name is for: "generate", "embed", "classify", "rerank" or "image".
     pub fn task(&self, name: &str) -> Option<&'static str> {
         self.catalog.model(Some(name)).ok().map(|model| model.task.purpose().name())
     }

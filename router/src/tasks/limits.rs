@@ -11,7 +11,7 @@ pub struct RequestLimits {
     pub max_client_batch_size: usize,
     /// Inputs in one request to an encoder.
     pub max_encoder_inputs: usize,
-    /// Whether an encoder's inputs are cut to its limit where a request does not say.
+    /// Whether an encoder's inputs are cut to its limit where a request does not say, and an image's prompt always.
     pub auto_truncate: bool,
     /// Threads for the routes that tokenize and detokenize.
     pub validation_workers: usize,

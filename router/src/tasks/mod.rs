@@ -4,6 +4,7 @@
 
 pub(crate) mod encode;
 pub(crate) mod generate;
+pub(crate) mod image;
 mod limits;
 mod prompt;
 pub(crate) mod tokenize;
@@ -61,6 +62,11 @@ async fn refund_if_refused<T>(
 /// The shard count and the device, such as "1-cpu".
 fn hardware(group: &Group) -> String {
     format!("{}-{}", group.size, group.device)
+}
+
+/// Two revisions under one name may differ in their task.
+fn replaced() -> Error {
+    Error::Unavailable("the model of that name is being replaced by one of another kind".into())
 }
 
 fn queued_too_long(most: Duration) -> Error {

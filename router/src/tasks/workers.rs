@@ -1,4 +1,4 @@
-//! Threads for slow work on text, away from the async ones.
+//! Threads for slow work on text and images, away from the async ones.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 
 use crate::error::Error;
 
-/// Large texts queue apart, so that they never delay small ones.
+/// Large inputs queue apart, so that they never delay small ones.
 pub(crate) struct Workers {
     small: Arc<Semaphore>,
     large: Arc<Semaphore>,

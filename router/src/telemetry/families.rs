@@ -141,6 +141,7 @@ const OF_DRIVEN_REPLICAS: Table<ReplicaView> = &[
     ("shardfleet_prompt_tokens_total", "Prompt tokens, cached ones too", Counter(|r| r.work.prompt_tokens as f64)),
     ("shardfleet_cached_tokens_total", "Prompt tokens from the prefix cache", Counter(|r| r.work.cached_tokens as f64)),
     ("shardfleet_generated_tokens_total", "Tokens generated", Counter(|r| r.work.generated_tokens as f64)),
+    ("shardfleet_generated_images_total", "Images made", Counter(|r| r.work.generated_images as f64)),
     ("shardfleet_draft_tokens_total", "Tokens guessed by speculation", Counter(|r| r.work.drafted as f64)),
     ("shardfleet_draft_tokens_accepted_total", "Guesses that were right", Counter(|r| r.work.accepted as f64)),
     ("shardfleet_preemptions_total", "Sequences that gave up their KV", Counter(|r| r.work.preemptions as f64)),

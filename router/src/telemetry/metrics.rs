@@ -80,6 +80,7 @@ pub(super) struct Work {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub generated_tokens: u64,
+    pub generated_images: u64,
     pub drafted: u64,
     pub accepted: u64,
     pub preemptions: u64,

@@ -145,6 +145,11 @@ impl RequestRecord {
         }
     }
 
+    /// It will make images, and counts as cancelled in the same way.
+    pub fn draws(&self) {
+        self.note(|facts, _| facts.is_open = true);
+    }
+
     pub fn choice_ended(&self, by_length: bool) {
         self.note(|facts, _| facts.finishes[usize::from(by_length)] += 1);
     }

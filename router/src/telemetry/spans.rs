@@ -1,4 +1,5 @@
 //! The phases of one sequence, as spans of its request: queue, prefill and decode, and again after each failover.
+//! An image has encode and denoise in place of prefill.
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ enum Phase {
     Unplaced,
     Queue,
     Prefill,
+    Denoise,
     Decode,
     Failover,
 }
@@ -37,9 +39,18 @@ impl SequenceSpans {
         self.record.trace().attach()
     }
 
-    pub fn started(&mut self) {
+    pub fn started(&mut self, is_image: bool) {
         self.record.started();
-        self.enter(Phase::Prefill, "prefill");
+        self.enter(Phase::Prefill, if is_image { "encode" } else { "prefill" });
+    }
+
+    /// An image has finished a stage.
+    pub fn stages_left(&mut self, left: usize) {
+        match left {
+            1 => self.enter(Phase::Decode, "decode"),
+            2.. if self.phase != Phase::Denoise => self.enter(Phase::Denoise, "denoise"),
+            _ => {}
+        }
     }
 
     pub fn token(&mut self) {

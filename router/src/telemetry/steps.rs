@@ -70,6 +70,7 @@ impl StepRecorder {
                 work.first_token.add(now - clock.arrived);
                 work.prompt_tokens += clock.prompt_tokens as u64;
                 work.cached_tokens += progress.cached_tokens as u64;
+                work.generated_images += u64::from(progress.stages > 0);
             }),
         }
     }

@@ -16,6 +16,12 @@ pub trait Footprint {
     fn overhead_bytes(&self, rank: usize, limits: &Limits, matrices: &[MatrixShape], heads: &[HeadShape]) -> usize;
     /// What it takes to mix experts of these shapes, some of which may have their inputs reordered.
     fn mixing_bytes(&self, limits: &Limits, shapes: &[ExpertsShape], act_order: bool) -> usize;
+    /// What [`crate::ImageOperations::prepare_attention`] takes. Several calls take the most that any does.
+    fn full_attention_bytes(&self, rows: usize, head_dim: usize) -> usize;
+    /// As [`crate::ImageOperations::BAND_VALUES`].
+    fn band_values(&self) -> usize;
+    /// Whether its memory is the host's.
+    fn is_host(&self) -> bool;
 }
 
 /// The attention heads that one rank has of a layer.

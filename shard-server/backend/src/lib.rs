@@ -10,6 +10,7 @@ mod delta_net;
 mod footprint;
 pub mod fp4;
 pub mod fp8;
+mod images;
 mod quantize;
 mod quantize_fp8;
 mod quantized;
@@ -25,6 +26,7 @@ pub use batch::{Batch, Pick, Slot, Span, StateSave, StateUse};
 pub use collective::Collective;
 pub use delta_net::{DeltaHead, DeltaNetShape, HostDeltaNet, TAPS};
 pub use footprint::{Footprint, HeadShape, MatrixShape, Storage};
+pub use images::{Factors, FeatureMap, FullAttention, ImageOperations, MOMENT_PARTS, Placement, Window};
 pub use quantize::Rounded;
 pub use quantize_fp8::RoundedFp8;
 pub use quantized::{Codes, GROUP_SIZES, Grid, Layout, PADDING, Quantized, ROTATED_GROUP};
@@ -68,8 +70,10 @@ pub struct Limits {
     pub step_tokens: usize,
     /// The widest input of any matrix.
     pub widest_input: usize,
-    /// The width of the row that a step emits for each sequence, or 0 for a model that samples.
+    /// The width of the row that a step emits for each sequence, or 0 for a model that emits none.
     pub emitted_width: usize,
+    /// Whether the model makes images. A step then has one sequence, so no batch can change its bits.
+    pub images: bool,
     /// The part of the vocabulary that each rank holds, in rank order.
     pub vocab: Vec<Range<usize>>,
     /// The width of the sums that ranks exchange.
@@ -79,9 +83,9 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Whether steps end in sampling, instead of in emitted rows.
+    /// Whether steps end in sampling.
     pub fn samples(&self) -> bool {
-        self.emitted_width == 0
+        self.emitted_width == 0 && !self.images
     }
 
     pub fn ranks(&self) -> usize {
@@ -222,7 +226,10 @@ pub enum Activation {
     Gelu,
     /// By the approximation with `tanh`.
     GeluTanh,
+    /// `x * sigmoid(1.702 * x)`.
+    QuickGelu,
     Relu,
+    Silu,
     Tanh,
 }
 
@@ -232,6 +239,10 @@ pub enum Gate {
     /// `silu(g) * u`.
     Silu,
     GeluTanh,
+    /// The same times `factor`, for a product that would outgrow float16.
+    ScaledGeluTanh {
+        factor: f32,
+    },
     /// `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit` and `u` within `±limit`.
     Clamped {
         alpha: f32,

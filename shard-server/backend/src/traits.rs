@@ -4,17 +4,25 @@ use std::ops::Range;
 
 use crate::{
     Activation, AttentionShape, Batch, BlockTable, BufferKind, Gate, Graph, HostDeltaNet, HostLinear, HostMatrix,
-    Masks, Norm, Pooling, Result, Routing, SamplingRules, ScoredToken, Slot, Usage,
+    ImageOperations, Masks, Norm, Pooling, Result, Routing, SamplingRules, ScoredToken, Slot, Usage,
 };
 
 /// A device that can do every job, and one rank's share of a replica on it.
 pub trait Backend:
-    LoadWeights + Operations + PagedAttention + MixExperts + Recurrence + Sampling + Pooler + Stepping
+    LoadWeights + Operations + PagedAttention + MixExperts + Recurrence + ImageOperations + Sampling + Pooler + Stepping
 {
 }
 
-impl<B: LoadWeights + Operations + PagedAttention + MixExperts + Recurrence + Sampling + Pooler + Stepping> Backend
-    for B
+impl<B> Backend for B where
+    B: LoadWeights
+        + Operations
+        + PagedAttention
+        + MixExperts
+        + Recurrence
+        + ImageOperations
+        + Sampling
+        + Pooler
+        + Stepping
 {
 }
 

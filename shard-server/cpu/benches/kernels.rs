@@ -44,6 +44,7 @@ fn limits() -> Limits {
         step_tokens: 512,
         widest_input: MLP,
         emitted_width: 0,
+        images: false,
         hidden_size: MLP,
         sum_tree: None,
         vocab,

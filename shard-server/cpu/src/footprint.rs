@@ -4,13 +4,15 @@ use shardfleet_backend::{BufferKind, ExpertsShape, Footprint, HeadShape, Limits,
 
 use crate::{
     buffer::Buffer,
-    kernels::{attention::Attention, experts::Mixer, kv_pool::KvPool, scratch::Scratch},
+    kernels::{attention::Attention, experts::Mixer, full_attention::FullAttention, kv_pool::KvPool, scratch::Scratch},
     sampler::Sampler,
     shared_memory::BYTES_PER_RANK,
 };
 
 /// With this many rows the output layer is bound by arithmetic, so more would only cost memory.
 pub const MAX_PICKS: usize = 32;
+/// Few enough patches to stay in the last cache until their product reads them.
+pub const BAND_VALUES: usize = 1 << 20;
 /// Code, stacks, gRPC buffers, block tables, and whatever else is small.
 const PROCESS_BYTES: usize = 10 << 20;
 
@@ -62,5 +64,17 @@ impl Footprint for CpuFootprint {
             |&it: &ExpertsShape| Scratch::bytes(Mixer::pairs(it, limits.step_tokens), it.hidden.max(it.columns));
         let mixers: usize = shapes.iter().map(|&shape| Mixer::bytes(shape, limits.step_tokens)).sum();
         mixers + shapes.iter().map(inputs).max().unwrap_or(0)
+    }
+
+    fn full_attention_bytes(&self, rows: usize, head_dim: usize) -> usize {
+        FullAttention::bytes(self.threads, rows, head_dim)
+    }
+
+    fn band_values(&self) -> usize {
+        BAND_VALUES
+    }
+
+    fn is_host(&self) -> bool {
+        true
     }
 }

@@ -4,6 +4,7 @@
 
 mod buffer;
 mod footprint;
+mod images;
 mod kernels;
 mod layers;
 mod memory;
@@ -36,6 +37,7 @@ use crate::{
         attention::Attention,
         delta_net::DeltaNet,
         experts::{Experts, Mixer},
+        full_attention::FullAttention,
         kv_pool::KvPosition,
         linear::linear,
         matrix::Matrix,
@@ -69,6 +71,7 @@ pub struct Cpu {
     lookups: Vec<usize>,
     scratch: Scratch,
     attention: Attention,
+    full_attention: FullAttention,
     /// One for each shape of experts.
     mixers: Vec<Mixer>,
     /// On rank 0: a sampler for each thread, and in a group, room for every rank's logits.
@@ -91,6 +94,7 @@ impl Cpu {
             mixers: Vec::new(),
             lookups: Vec::with_capacity(limits.step_tokens),
             scratch: Scratch::default(),
+            full_attention: FullAttention::default(),
             attention: Attention::new(&mut arena, pool.threads(), limits.sequences, limits.sequence_tokens)?,
             samplers: samplers.map(|_| Mutex::new(Sampler::new(isa, limits.vocab_size()))).collect(),
             all_logits: arena.resident_zeros(gathered_logits(rank, &limits))?,
@@ -140,13 +144,13 @@ impl Cpu {
         Ok(())
     }
 
-    fn with_room_for_input(&mut self, matrix: Matrix) -> Result<Matrix> {
-        self.scratch.reserve(
-            (&mut self.arena, self.pool.threads()),
-            &matrix,
-            self.limits.step_tokens,
-            self.limits.widest_input,
-        )?;
+    fn with_room_for_input(&mut self, matrix: Matrix, usage: Usage) -> Result<Matrix> {
+        let Limits { step_tokens, widest_input, images, .. } = self.limits;
+        self.scratch.reserve((&mut self.arena, self.pool.threads()), &matrix, step_tokens, widest_input)?;
+        // An image has more pixels than tokens.
+        if let (Usage::Product { rows, .. }, true) = (usage, images) {
+            self.scratch.reserve((&mut self.arena, self.pool.threads()), &matrix, rows, matrix.inputs())?;
+        }
         Ok(matrix)
     }
 
@@ -177,14 +181,14 @@ impl Tensors for Cpu {
 impl LoadWeights for Cpu {
     const TAKES_ROTATED: bool = true;
 
-    fn matrix(&mut self, parts: &[HostLinear<'_>], activation: Activation, _: Usage) -> Result<Matrix> {
+    fn matrix(&mut self, parts: &[HostLinear<'_>], activation: Activation, usage: Usage) -> Result<Matrix> {
         let matrix = Matrix::stacked(self.isa, &mut self.arena, &mut self.pool, parts, activation)?;
-        self.with_room_for_input(matrix)
+        self.with_room_for_input(matrix, usage)
     }
 
-    fn gated_matrix(&mut self, gate_and_up: [&HostLinear<'_>; 2], gate: Gate, _: Usage) -> Result<Matrix> {
+    fn gated_matrix(&mut self, gate_and_up: [&HostLinear<'_>; 2], gate: Gate, usage: Usage) -> Result<Matrix> {
         let matrix = Matrix::gated(self.isa, &mut self.arena, &mut self.pool, gate_and_up, gate)?;
-        self.with_room_for_input(matrix)
+        self.with_room_for_input(matrix, usage)
     }
 
     fn vector(&mut self, values: &HostMatrix<'_>) -> Result<Region<f32>> {

@@ -13,6 +13,8 @@ pub enum Operation {
     Experts,
     Recur,
     RotateAndStore,
+    Patches,
+    Copy,
     Attend,
     Sample,
 }

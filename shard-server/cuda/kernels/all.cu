@@ -1,4 +1,4 @@
-// The module that every shard loads. attention.cu, delta_net.cu, experts.cu and quantized.cu are apart.
+// The module that every shard loads. attention.cu, delta_net.cu, experts.cu, images.cu and quantized.cu are apart.
 #include "activations.cu"
 #include "layers.cu"
 #include "probe.cu"

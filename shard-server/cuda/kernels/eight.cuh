@@ -63,7 +63,10 @@ DEVICE float times_sigmoid(float factor, float x) { return __fdividef(factor, 1 
 
 DEVICE float gate(float g, float up, const Gating& gating) {
     float x = g;
-    if (gating.kind == GATE_GELU_TANH) x = 1.5957691f * (g + 0.044715f * g * g * g);
+    if (gating.kind == GATE_GELU_TANH) {
+        x = 1.5957691f * (g + 0.044715f * g * g * g);
+        up *= gating.alpha;
+    }
     if (gating.kind == GATE_CLAMPED) {
         g = fminf(g, gating.limit);
         x = gating.alpha * g;
@@ -78,6 +81,8 @@ DEVICE float gate(float g, float up, const Gating& gating) {
 DEVICE float activate(float x, u32 activation) {
     if (activation == GELU) return 0.5f * x * (1 + erff(x * 0.70710678f));
     if (activation == GELU_TANH) return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+    if (activation == SILU) return times_sigmoid(x, x);
+    if (activation == QUICK_GELU) return times_sigmoid(x, 1.702f * x);
     if (activation == RELU) return fmaxf(x, 0.0f);
     return activation == TANH ? tanhf(x) : x;
 }

@@ -66,7 +66,7 @@ KERNEL(add_norm, NORM_THREADS, NormParams) {
     for_each_eight([&](u32 column, Eight& x) {
         const Eight weight = column == own ? own_weight : load_eight(p.weight + column);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) x.at[i] = (x.at[i] - mean) * scale * weight.at[i];
+        for (int i = 0; i < 8; ++i) x.at[i] = (x.at[i] - mean) * scale * (weight.at[i] + p.weight_offset);
         if (p.bias) x = x + load_eight(p.bias + column);
         store_eight(p.out + u64(blockIdx.x) * p.stride + column, x);
         if (p.in_place) store_eight(residual + column, x);

@@ -31,6 +31,8 @@ constexpr u32 GELU = 1;
 constexpr u32 GELU_TANH = 2;
 constexpr u32 RELU = 3;
 constexpr u32 TANH = 4;
+constexpr u32 SILU = 5;
+constexpr u32 QUICK_GELU = 6;
 constexpr u32 GATE_SILU = 0;
 constexpr u32 GATE_GELU_TANH = 1;
 constexpr u32 GATE_CLAMPED = 2;
@@ -42,6 +44,9 @@ constexpr u32 MAP_CAP = 3;
 constexpr u32 DELTA_DIM = 128;
 constexpr u32 DELTA_STRIP = 32;
 constexpr u32 DELTA_TAPS = 4;
+constexpr u32 MOMENT_THREADS = 512;
+// The size of the heads that `norm_and_rotate` takes.
+constexpr u32 ROTATED_HEAD = 128;
 constexpr u32 POOL_FIRST = 0;
 constexpr u32 POOL_LAST = 1;
 constexpr u32 POOL_MEAN = 2;
@@ -140,7 +145,7 @@ struct ScoredToken {
 
 struct Gating {
     u32 kind;
-    float alpha;
+    float alpha;  // With GATE_GELU_TANH, it multiplies the result.
     float limit;
 };
 
@@ -258,6 +263,7 @@ struct NormParams {
     u32 centred;
     u32 in_place;
     float epsilon;
+    float weight_offset;  // Is added to each weight.
 };
 
 struct ScaleParams {
@@ -514,6 +520,63 @@ struct MergeParams {
     u32 heads;
     u32 head_dim;
     float value_scale;
+};
+
+struct GatedSumParams {
+    float* sums;
+    const float* delta;
+    const float* gate;
+    u32 stride;
+};
+
+struct HeadNormParams {
+    half_t* qkv;  // [row, 3, heads, ROTATED_HEAD]
+    const float* query_norm;
+    const float* key_norm;
+    const float* turns;  // [row, pair, cosine and sine], or null.
+    u32 heads;
+    float epsilon;
+};
+
+struct FullAttentionParams {
+    const half_t* qkv;  // [row, 3, head, head_dim]
+    half_t* out;
+    const float* bias;  // [head, reach + key - query], or null.
+    u32 reach;
+    u32 rows;
+    u32 heads;
+    float scale;
+};
+
+struct MomentParams {
+    const float* map;  // [pixel, channel]
+    float* out;        // [part, sums and squares, channel]
+    u32 pixels;
+    u32 channels;
+};
+
+struct WindowParams {
+    const float* map;
+    const float* affine;  // [scale and shift, channel]
+    half_t* out;          // [pixel - first_pixel, y, x, channel]
+    u32 width;            // This and the height are those of the map, before any doubling.
+    u32 height;
+    u32 channels;
+    u32 size;
+    u32 doubled;
+    u32 silu;
+    u32 first_pixel;
+    u32 values;
+};
+
+struct PlaceParams {
+    const float* sums;
+    const float* bias;  // May be null.
+    float* map;
+    u32 values;
+    u32 channels;
+    float factor;
+    u32 accumulate;
 };
 
 struct SampleParams {

@@ -1,6 +1,6 @@
 //! Activations on the device. Rows are padded with zeros to a multiple of eight.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use half::{bf16, f16};
 use shardfleet_backend::{BufferKind, HostMatrix, Precision, Result};
@@ -68,9 +68,9 @@ impl Buffer {
         Target { floats: floats.cast(), halves: halves.cast(), stride: self.stride as u32 }
     }
 
-    /// Queues a copy of the first `count` rows.
-    pub(crate) fn copy_rows(&self, count: usize, target: Ptr<u8>) -> Result<()> {
-        self.bytes.copy_to(target, count * self.row_bytes())
+    /// Queues a copy of these rows.
+    pub(crate) fn copy_rows(&self, rows: Range<usize>, target: Ptr<u8>) -> Result<()> {
+        self.bytes.copy_to(target, rows.start * self.row_bytes()..rows.end * self.row_bytes())
     }
 
     /// Fills the first rows with `values`, which have no padding.

@@ -33,6 +33,8 @@ const SOURCES: &[(&str, &str)] = &sources![
     "eight.cuh",
     "experts.cu",
     "fp8.cuh",
+    "full_attention.cuh",
+    "images.cu",
     "layers.cu",
     "packed.cuh",
     "params.cuh",
@@ -57,6 +59,7 @@ pub enum Unit {
     /// For experts with these codes, or with none, in 16 bits.
     Experts(Option<PackedCodes>),
     DeltaNet,
+    Images,
 }
 
 /// Differs between builds whose kernels do.
@@ -79,6 +82,7 @@ pub fn cubin(Capability { major, minor }: Capability, precision: Precision, unit
             "attention.cu"
         }
         Unit::DeltaNet => "delta_net.cu",
+        Unit::Images => "images.cu",
         Unit::Experts(codes) => {
             options.extend([
                 "-DONLY_SOME".into(),

@@ -18,6 +18,9 @@ const RESERVE_BYTES: usize = 1 << 30;
 /// What a plan allows each rank of a group for NCCL, whose users report from 0.5 to 1.6 GB.
 pub const NCCL_BYTES: usize = 1536 << 20;
 
+/// Enough patches that each product fills a GPU, and outlasts its launch.
+pub const BAND_VALUES: usize = 32 << 20;
+
 pub fn nccl_bytes(limits: &Limits) -> usize {
     if limits.ranks() > 1 { NCCL_BYTES } else { 0 }
 }
@@ -38,7 +41,7 @@ pub fn gathered_logits(limits: &Limits) -> usize {
 
 /// `keep_outputs` moves the residual stream through the scratch.
 pub fn row_scratch_bytes(limits: &Limits) -> usize {
-    Buffer::size(limits.step_tokens, limits.widest_input, BufferKind::Sums)
+    if limits.images { 0 } else { Buffer::size(limits.step_tokens, limits.widest_input, BufferKind::Sums) }
 }
 
 /// It moves queries, keys and values through it too.
@@ -93,5 +96,17 @@ impl Footprint for CudaFootprint {
 
     fn mixing_bytes(&self, limits: &Limits, shapes: &[ExpertsShape], act_order: bool) -> usize {
         shapes.iter().map(|&shape| Mixer::bytes(shape, limits.step_tokens, act_order)).max().unwrap_or(0)
+    }
+
+    fn full_attention_bytes(&self, _: usize, _: usize) -> usize {
+        0
+    }
+
+    fn band_values(&self) -> usize {
+        BAND_VALUES
+    }
+
+    fn is_host(&self) -> bool {
+        false
     }
 }

@@ -15,6 +15,7 @@ mod experts;
 mod ffi;
 mod footprint;
 mod graphs;
+mod images;
 pub mod libraries;
 mod matrix;
 mod method;
@@ -37,6 +38,7 @@ pub use backend::Cuda;
 pub use delta_net::check_delta_heads;
 pub use ffi::nccl::invitation;
 pub use footprint::{CudaFootprint, NCCL_BYTES};
+pub use images::check_image_shapes;
 use shardfleet_backend::{Error, Precision, Result};
 
 use crate::devices::Gpu;

@@ -19,7 +19,8 @@ impl From<Gate> for Gating {
     fn from(gate: Gate) -> Self {
         match gate {
             Gate::Silu => Self { kind: GATE_SILU, ..Self::default() },
-            Gate::GeluTanh => Self { kind: GATE_GELU_TANH, ..Self::default() },
+            Gate::GeluTanh => Gate::ScaledGeluTanh { factor: 1.0 }.into(),
+            Gate::ScaledGeluTanh { factor } => Self { kind: GATE_GELU_TANH, alpha: factor, limit: 0.0 },
             Gate::Clamped { alpha, limit } => Self { kind: GATE_CLAMPED, alpha, limit },
         }
     }

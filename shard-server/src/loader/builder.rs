@@ -142,15 +142,7 @@ pub(super) fn part(loader: &Loader, config: &ModelConfig, role: Role, slice: &We
         }
         _ => (name.to_owned(), false),
     };
-    let module = Module {
-        name,
-        outputs: slice.shape[0],
-        inputs: slice.shape[1],
-        bias: slice.bias,
-        transposed,
-        stack: None,
-        parity: None,
-    };
+    let module = Module { transposed, ..Module::of(name, slice) };
     let mut part = loader.part(&module, slice.outputs.clone(), slice.inputs.clone())?;
     if matches!(role, Role::Embedding { .. } | Role::OutputLayer | Role::Gate(_)) {
         part.keep_inputs_whole();

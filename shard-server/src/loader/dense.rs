@@ -80,6 +80,18 @@ impl Dense {
         Self::copied(bytes, self.columns.len(), self.stored_as, self.load_as)
     }
 
+    /// A whole tensor, with each row read as a matrix of so many `columns` and transposed.
+    pub fn each_row_transposed(&self, columns: usize) -> Self {
+        let (from, size, height) = (self.view().bytes, self.stored_as.bytes(), self.stride / columns);
+        let mut bytes = Vec::with_capacity(from.len());
+        for row in from.chunks(self.stride * size) {
+            for place in (0..columns).flat_map(|column| (column..).step_by(columns).take(height)) {
+                bytes.extend_from_slice(&row[place * size..][..size]);
+            }
+        }
+        Self::copied(bytes, self.rows.len(), self.stored_as, self.load_as)
+    }
+
     fn by_column<const N: usize>(&self) -> Vec<u8> {
         /// Columns that are read together, so that each cache line is fetched once.
         const RUN: usize = 32;

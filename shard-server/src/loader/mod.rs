@@ -8,6 +8,7 @@ mod fp4;
 mod fp8;
 mod names;
 mod packed;
+mod pipeline;
 
 use std::{cell::RefCell, collections::HashSet, ops::Range, path::Path};
 
@@ -26,6 +27,7 @@ use fp4::Fp4;
 use fp8::Fp8;
 use names::Nesting;
 use packed::Packed;
+pub use pipeline::{HostTable, NoDevice, PipelineBuilder, PipelineLoader, Product, Then};
 
 const _: () = assert!(
     Rounded::group_size(8) == Quantize::Int8.group_size().unwrap()
@@ -62,6 +64,11 @@ pub struct Module {
 }
 
 impl Module {
+    /// An ordinary one, of the shape that `slice` is a part of.
+    fn of(name: String, &WeightSlice { shape: [outputs, inputs], bias, .. }: &WeightSlice) -> Self {
+        Self { name, outputs, inputs, bias, transposed: false, stack: None, parity: None }
+    }
+
     /// The shape of a tensor that has this shape for each matrix.
     fn shape(&self, of_one: &[usize]) -> Vec<usize> {
         self.stack.iter().map(|&(_, count)| count).chain(of_one.iter().copied()).collect()
@@ -94,15 +101,12 @@ enum Weight {
 
 impl Loader {
     pub fn open(dir: &Path, config: &ModelConfig, dtype: DType) -> Result<Self, Failure> {
-        let weights = Weights::open(dir)?;
-        Ok(Self {
-            nesting: Nesting::of(&weights),
-            weights,
-            load_as: precision(dtype),
-            quantization: config.quantization,
-            prefix: config.names.prefix,
-            wanted: RefCell::default(),
-        })
+        Ok(Self::new(Weights::open(dir)?, dtype, config.quantization, config.names.prefix))
+    }
+
+    fn new(weights: Weights, dtype: DType, quantization: Option<Quantization>, prefix: &'static str) -> Self {
+        let (nesting, load_as) = (Nesting::of(&weights), precision(dtype));
+        Self { nesting, weights, load_as, quantization, prefix, wanted: RefCell::default() }
     }
 
     pub fn has_weight(&self, module: &str) -> bool {

@@ -78,14 +78,18 @@ impl Loader {
     /// Refuses tensors that went unread where the family knows all that may, and otherwise logs them. Only rank 0 asks
     /// for every one that the config calls for.
     pub fn check_unread(&self, config: &ModelConfig) -> Result<(), Failure> {
+        self.check_unread_beyond(config.unused_tensors.as_deref(), config.tie_word_embeddings)
+    }
+
+    pub(super) fn check_unread_beyond(&self, unused: Option<&[String]>, is_tied: bool) -> Result<(), Failure> {
         const SHOWN: usize = 8;
         let wanted = self.wanted.borrow();
         let mut unread: Vec<&str> = self.weights.names().filter(|name| !wanted.contains(*name)).collect();
-        if let Some(unused) = &config.unused_tensors {
+        if let Some(unused) = unused {
             let is_known = |name: &str| {
                 unused.iter().any(|part| name.contains(part))
                     || HARMLESS.iter().any(|end| name.ends_with(end))
-                    || config.tie_word_embeddings && name.ends_with("lm_head.weight")
+                    || is_tied && name.ends_with("lm_head.weight")
                     // AutoGPTQ gives zeros to modules that had no bias.
                     || name.strip_suffix(".bias").is_some_and(|module| self.weights.contains(&format!("{module}.qweight")))
             };
@@ -94,7 +98,7 @@ impl Loader {
         unread.sort_unstable();
         let (count, shown) = (unread.len(), &unread[..unread.len().min(SHOWN)]);
         let more = if count > SHOWN { " and more" } else { "" };
-        match (unread.first(), &config.unused_tensors) {
+        match (unread.first(), unused) {
             (None, _) => {}
             (Some(_), None) => {
                 tracing::info!(count, "skipped tensors that config.json does not call for: {shown:?}{more}")

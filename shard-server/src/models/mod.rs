@@ -5,6 +5,7 @@
 
 mod decoder;
 mod encoder;
+pub mod flux;
 mod layers;
 
 pub use decoder::Decoder;

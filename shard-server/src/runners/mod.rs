@@ -4,6 +4,7 @@
 
 mod encode;
 mod generate;
+mod image;
 mod state;
 mod step;
 
@@ -11,8 +12,9 @@ use shardfleet_backend::{Backend, PagedAttention, SamplingRules};
 use shardfleet_checkpoint::Task;
 use shardfleet_grammar::Grammars;
 pub use state::RunnerState;
-pub use step::{Constraint, Halt, NewSequence, Output, Payload, SequenceResult, Step, StepCost, Work};
+pub use step::{Constraint, Halt, ImageInput, NewSequence, Output, Payload, SequenceResult, Step, StepCost, Work};
 
+pub use crate::models::flux::Grid;
 use crate::{Assignment, Failure, speculation::Speculation};
 
 /// A model on a device. Where the device queues work, a step may begin before the one before it is collected.
@@ -45,6 +47,7 @@ pub fn load<B: Backend + 'static>(
     Ok(match &assignment.config.task {
         Task::Generate(spec) => Box::new(generate::GenerateRunner::load(backend, assignment, spec, grammars)?),
         Task::Encode(spec) => Box::new(encode::EncodeRunner::load(backend, assignment, spec)?),
+        Task::Image(_) => Box::new(image::ImageRunner::load(backend, assignment)?),
     })
 }
 
@@ -53,6 +56,7 @@ pub fn load<B: Backend + 'static>(
 pub enum RunnerType {
     Generate,
     Encode,
+    Image,
 }
 
 impl RunnerType {
@@ -60,6 +64,7 @@ impl RunnerType {
         match assignment.config.task {
             Task::Generate(_) => Self::Generate,
             Task::Encode(_) => Self::Encode,
+            Task::Image(_) => Self::Image,
         }
     }
 
@@ -67,7 +72,7 @@ impl RunnerType {
     pub fn samples(self) -> bool {
         match self {
             Self::Generate => true,
-            Self::Encode => false,
+            Self::Encode | Self::Image => false,
         }
     }
 
@@ -76,6 +81,7 @@ impl RunnerType {
         let payload = match self {
             Self::Generate => Payload::Generate { rules: SamplingRules::default(), grammar: None },
             Self::Encode => Payload::Encode { second_segment: None },
+            Self::Image => Payload::Image(ImageInput::plain(tokens.len(), Grid { columns: 1, rows: 1 })),
         };
         NewSequence { prompt_length: tokens.len(), tokens, payload }
     }

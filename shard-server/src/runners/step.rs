@@ -5,7 +5,7 @@ use std::time::Duration;
 use shardfleet_backend::{SamplingRules, ScoredToken, StateSave, StateUse};
 use shardfleet_grammar::Grammar;
 
-use crate::SidePools;
+use crate::{SidePools, models::flux::Grid};
 
 /// One forward pass. A step without work only resets or releases.
 #[derive(Default)]
@@ -33,6 +33,8 @@ pub struct Work {
     pub sample: bool,
     pub score: bool,
     pub draft: Vec<u32>,
+    /// Of an image.
+    pub stage: usize,
 }
 
 impl Work {
@@ -59,6 +61,37 @@ pub struct NewSequence {
 pub enum Payload {
     Generate { rules: SamplingRules, grammar: Option<Constraint> },
     Encode { second_segment: Option<usize> },
+    Image(ImageInput),
+}
+
+#[derive(Clone)]
+pub struct ImageInput {
+    pub clip_tokens: Vec<u32>,
+    pub text_length: usize,
+    pub grid: Grid,
+    pub steps: usize,
+    pub guidance: f32,
+    pub seed: u64,
+    pub noise_index: usize,
+}
+
+impl ImageInput {
+    /// One step of an image of this size, to warm up or to profile with.
+    pub fn plain(text_length: usize, grid: Grid) -> Self {
+        Self { clip_tokens: vec![0], text_length, grid, steps: 1, guidance: 1.0, seed: 0, noise_index: 0 }
+    }
+
+    /// Each of its stages as a step of its own.
+    pub fn stages(self, deadline: Option<Duration>) -> impl Iterator<Item = Step> {
+        (0..self.steps + 2).map(move |stage| {
+            let open = (stage == 0).then(|| NewSequence {
+                tokens: vec![0],
+                prompt_length: 1,
+                payload: Payload::Image(self.clone()),
+            });
+            Step { reset: stage == 0, work: vec![Work { open, stage, ..Work::default() }], deadline, ..Step::default() }
+        })
+    }
 }
 
 /// A sequence's grammar, and the request whose choices share its allowance of work.
@@ -87,6 +120,8 @@ pub enum Output {
     },
     /// The pooled state of the sequence, or the logit of each label.
     Row(Vec<f32>),
+    /// From the last stage of an image its pixels, and from the others none. Or why it cannot go on.
+    Stage(Result<Vec<u8>, String>),
 }
 
 /// Why a sequence's new tokens are void.

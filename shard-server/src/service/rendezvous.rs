@@ -193,7 +193,7 @@ fn disagreement(group: &Group, request: &JoinRequest) -> Option<String> {
             ("--num-shard", group.size.to_string()),
             ("--device", group.device.clone()),
             ("--dtype", group.dtype.clone()),
-            ("--max-total-tokens", group.max_total_tokens.to_string()),
+            ("--max-total-tokens (or --max-image-size)", group.max_total_tokens.to_string()),
             (
                 "the fingerprint of the model's files, --quantize and the flags that override them",
                 identity.map_or_else(|| group.fingerprint.clone(), ToString::to_string),
@@ -203,6 +203,7 @@ fn disagreement(group: &Group, request: &JoinRequest) -> Option<String> {
             ("--max-batch-size", group.max_sequences.to_string()),
             ("--speculate", group.max_draft_tokens.to_string()),
             ("--sum-parts", group.sum_parts.to_string()),
+            ("--text-encoder-device", if group.text_encoders_on_host { "cpu" } else { &group.device }.to_owned()),
         ]
     };
     let differing = settings(group).into_iter().zip(settings(&theirs)).find(|(ours, theirs)| ours != theirs);

@@ -8,7 +8,7 @@ use shardfleet_proto::shard::{self as proto, LogprobKind, grammar::Kind, payload
 use tonic::Status;
 
 use crate::runners::{
-    Constraint, Halt, NewSequence, Output, Payload, RunnerType, SequenceResult, Step, StepCost, Work,
+    Constraint, Grid, Halt, ImageInput, NewSequence, Output, Payload, RunnerType, SequenceResult, Step, StepCost, Work,
 };
 
 /// Refuses a step with a sequence that `runner` cannot run.
@@ -25,6 +25,7 @@ pub fn step(step: proto::Step, runner: RunnerType) -> Result<Step, Status> {
             sample: work.sample,
             score: work.score,
             draft: work.draft,
+            stage: work.stage as usize,
         })
     });
     Ok(Step {
@@ -50,12 +51,25 @@ fn new_sequence(open: proto::Open, runner: RunnerType) -> Result<NewSequence, St
     let payload = match (runner, open.payload.map(|payload| payload.task)) {
         (RunnerType::Generate, Some(Some(Task::Generate(rules)))) => generate(Some(rules))?,
         (RunnerType::Encode, Some(Some(Task::Encode(input)))) => encode(input.second_segment),
+        (RunnerType::Image, Some(Some(Task::Image(input)))) => Payload::Image(image(input)),
         // Older routers send only the flat fields.
         (RunnerType::Generate, None) => generate(open.rules)?,
         (RunnerType::Encode, None) => encode(open.second_segment),
-        (_, Some(_)) => return Err(Status::invalid_argument("a sequence's payload is not of this model's task")),
+        _ => return Err(Status::invalid_argument("a sequence's payload is not of this model's task")),
     };
     Ok(NewSequence { tokens: open.tokens, prompt_length: open.prompt_length as usize, payload })
+}
+
+fn image(input: proto::ImageInput) -> ImageInput {
+    ImageInput {
+        clip_tokens: input.clip_tokens,
+        text_length: input.text_length as usize,
+        grid: Grid { columns: input.columns as usize, rows: input.rows as usize },
+        steps: input.steps as usize,
+        guidance: input.guidance,
+        seed: input.seed,
+        noise_index: input.noise_index as usize,
+    }
 }
 
 fn generate(rules: Option<proto::SamplingRules>) -> Result<Payload, Status> {
@@ -114,9 +128,12 @@ pub fn result(SequenceResult { sequence, output }: SequenceResult) -> proto::Seq
             error: if let Some(Halt::Failed(error)) = halt { error } else { String::new() },
             offer: draft,
             row: Vec::new(),
+            pixels: Vec::new(),
             host_micros: host_time.as_micros().try_into().unwrap_or(u32::MAX),
         },
         Output::Row(row) => proto::SequenceResult { sequence, row, ..proto::SequenceResult::default() },
+        Output::Stage(Ok(pixels)) => proto::SequenceResult { sequence, pixels, ..Default::default() },
+        Output::Stage(Err(error)) => proto::SequenceResult { sequence, error, ..Default::default() },
     }
 }
 

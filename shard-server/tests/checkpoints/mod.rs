@@ -58,6 +58,7 @@ pub fn runner(weights: &Weights, dtype: DType, edit: impl FnOnce(&mut ModelConfi
     let mut config = ModelConfig::load(dir.path()).unwrap();
     edit(&mut config);
     let assignment = Assignment {
+        text_encoders_on_host: false,
         dir: dir.path().into(),
         tokenizer_dir: dir.path().into(),
         config,

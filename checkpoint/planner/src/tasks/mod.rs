@@ -2,6 +2,7 @@
 
 mod encode;
 mod generate;
+mod image;
 
 use shardfleet_checkpoint::{ModelConfig, Task};
 
@@ -12,5 +13,6 @@ pub(crate) fn budgeting(config: &ModelConfig) -> &dyn Budgeting {
     match &config.task {
         Task::Generate(decoder) => decoder,
         Task::Encode(encoder) => encoder,
+        Task::Image(pipeline) => &**pipeline,
     }
 }

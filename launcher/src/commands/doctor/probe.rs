@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use shardfleet_checkpoint::{HubOptions, ModelConfig, Slice, Source, Weights, host};
+use shardfleet_checkpoint::{CLIP_TOKENIZER, HubOptions, ModelConfig, Slice, Source, T5_TOKENIZER, Weights, host};
 
 /// The processor's features that the kernels can use.
 #[derive(Clone, Copy, Default)]
@@ -93,8 +93,11 @@ pub fn port(address: SocketAddr) -> io::Result<()> {
 
 /// Reads a model's folder as a start would, short of the weights' values.
 pub fn folder(dir: &Path, shards: usize) -> anyhow::Result<()> {
-    Slice::of(&ModelConfig::load(dir)?, 0, shards)?;
+    let config = ModelConfig::load(dir)?;
+    Slice::of(&config, 0, shards)?;
     Weights::open(dir)?;
-    shardfleet_tokenizer::Tokenizer::load(dir)?;
+    for folder in if config.image().is_some() { &[CLIP_TOKENIZER, T5_TOKENIZER][..] } else { &[""] } {
+        shardfleet_tokenizer::Tokenizer::load(&dir.join(folder))?;
+    }
     Ok(())
 }

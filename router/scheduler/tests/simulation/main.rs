@@ -69,7 +69,8 @@ impl Simulation {
     /// Queues an open request from where its client has got to.
     fn send(&mut self, id: RequestId) {
         let Client { request, output, crashes, end: None, .. } = &self.clients[id.0 as usize] else { return };
-        let resume = Resume { output: output.tokens.clone(), scored: output.scores.len(), crashes: *crashes };
+        let resume =
+            Resume { output: output.tokens.clone(), scored: output.scores.len(), stages: 0, crashes: *crashes };
         if self.scheduler.submit(id, request.clone(), resume).is_err() {
             self.end(id, End::TooLong);
         }

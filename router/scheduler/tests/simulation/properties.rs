@@ -49,7 +49,17 @@ fn request() -> impl Strategy<Value = Request> {
         |(prompt, max_tokens, end_tokens, score_prompt, priority, salt)| {
             let cache_salt = "s".repeat(salt);
             let owner = max_tokens as u64 % 3;
-            Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole: false }
+            Request {
+                prompt,
+                max_tokens,
+                end_tokens,
+                score_prompt,
+                priority,
+                cache_salt,
+                owner,
+                whole: false,
+                stages: None,
+            }
         },
     )
 }

@@ -13,38 +13,14 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::{
-    api::{
-        AppState,
-        http::{body::UnreadBody, reply},
-        openai,
-    },
+    api::{AppState, http::body::UnreadBody, openai::DetailedFailure},
     catalog::{Catalog, Launch, Lifecycle, LifecycleError, Purpose},
     context::{Admin, RequestContext},
     error::Error,
+    sequence::max_model_len,
 };
 
-/// OpenAI's error, with Xinference's `detail` beside it.
-#[derive(Serialize, ToSchema)]
-#[schema(as = ModelFailure)]
-pub(in crate::api) struct Failure {
-    pub detail: String,
-    #[serde(flatten)]
-    pub openai: Box<openai::Failure>,
-}
-
-impl Failure {
-    fn new(status: StatusCode, code: &'static str, detail: String) -> Self {
-        Self { openai: Box::new(openai::Failure::new(status, code, detail.clone(), None)), detail }
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self { detail: error.to_string(), openai: Box::new(error.into()) }
-    }
-}
-
-impl From<LifecycleError> for Failure {
+impl From<LifecycleError> for DetailedFailure {
     fn from(error: LifecycleError) -> Self {
         let (status, code) = match error {
             LifecycleError::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_value"),
@@ -52,12 +28,6 @@ impl From<LifecycleError> for Failure {
             LifecycleError::Cancelled => (StatusCode::from_u16(499).expect("it is a status"), "cancelled"),
         };
         Self::new(status, code, error.to_string())
-    }
-}
-
-impl IntoResponse for Failure {
-    fn into_response(self) -> Response {
-        reply::error(self.openai.status, &self.detail, &self)
     }
 }
 
@@ -74,7 +44,7 @@ pub(super) struct Model {
     object: &'static str,
     created: u64,
     owned_by: &'static str,
-    /// "generate", "embed", "classify" or "rerank".
+    /// "generate", "embed", "classify", "rerank" or "image".
     task: &'static str,
     /// Null until the shards have told it.
     max_model_len: Option<u32>,
@@ -92,7 +62,7 @@ pub(super) struct Model {
 }
 
 fn describe(model: &crate::catalog::Model) -> Model {
-    let (replicas, longest) = (model.replicas.all(), model.group().ok().map(|group| group.max_total_tokens));
+    let (replicas, longest) = (model.replicas.all(), model.group().ok().map(|group| max_model_len(&group)));
     let devices = replicas.iter().flat_map(|replica| replica.report().devices);
     let purpose = model.task.purpose();
     let can_chat = purpose == Purpose::Generate && model.tokenizer.has_chat_template();
@@ -111,7 +81,10 @@ fn describe(model: &crate::catalog::Model) -> Model {
             other => other.name(),
         },
         model_name: model.title.clone().unwrap_or_else(|| model.key.name.clone()),
-        model_ability: [purpose.name()].into_iter().chain(can_chat.then_some("chat")).collect(),
+        model_ability: [if purpose == Purpose::Image { "text2image" } else { purpose.name() }]
+            .into_iter()
+            .chain(can_chat.then_some("chat"))
+            .collect(),
         model_format: "pytorch",
         revision: model.key.revision.clone(),
         context_length: longest,
@@ -150,10 +123,10 @@ fn id(id: Id) -> Result<String, Error> {
     params(("id" = String, Path, description = "The served name, whose slashes need no escaping")),
     responses(
         (status = 200, description = "The model", body = Model),
-        (status = "default", description = "Refused", body = Failure),
+        (status = "default", description = "Refused", body = DetailedFailure),
     ),
 )]
-pub(super) async fn one(State(catalog): State<Arc<Catalog>>, name: Id) -> Result<Response, Failure> {
+pub(super) async fn one(State(catalog): State<Arc<Catalog>>, name: Id) -> Result<Response, DetailedFailure> {
     let name = id(name)?;
     let launches = catalog.launches();
     let launch = |name: &str| launches.get(name).cloned();
@@ -179,8 +152,11 @@ pub(super) async fn one(State(catalog): State<Arc<Catalog>>, name: Id) -> Result
 }
 
 /// The means to launch and stop, for a caller with the admin key.
-pub(in crate::api) fn lifecycle(app: &AppState, context: &RequestContext) -> Result<Arc<dyn Lifecycle>, Failure> {
-    let refuse = |status, message: &str| Err(Failure::new(status, "permission_denied", message.to_owned()));
+pub(in crate::api) fn lifecycle(
+    app: &AppState,
+    context: &RequestContext,
+) -> Result<Arc<dyn Lifecycle>, DetailedFailure> {
+    let refuse = |status, message: &str| Err(DetailedFailure::new(status, "permission_denied", message.to_owned()));
     let needed = "this needs the admin key: send the header `Authorization: Bearer ADMIN_KEY`";
     match (context.caller.admin, app.lifecycle.get()) {
         (Admin::Off, _) => refuse(StatusCode::FORBIDDEN, "launching and stopping are off: start with --admin-key"),
@@ -203,7 +179,7 @@ pub(super) struct Launched {
     params(("wait_ready" = Option<bool>, Query, description = "False answers before the model has generated")),
     responses(
         (status = 200, description = "Its served name", body = Launched),
-        (status = "default", description = "Refused, or the failure report", body = Failure),
+        (status = "default", description = "Refused, or the failure report", body = DetailedFailure),
     ),
 )]
 pub(super) async fn launch(
@@ -211,7 +187,7 @@ pub(super) async fn launch(
     Extension(context): Extension<RequestContext>,
     RawQuery(query): RawQuery,
     body: UnreadBody,
-) -> Result<Json<Launched>, Failure> {
+) -> Result<Json<Launched>, DetailedFailure> {
     let body = body.read();
     let (lifecycle, request) = (lifecycle(&app, &context)?, body?.parse::<Map<String, Value>>()?);
     let query = query.unwrap_or_default().to_lowercase();
@@ -228,14 +204,14 @@ pub(super) async fn launch(
     params(("id" = String, Path, description = "The served name")),
     responses(
         (status = 200, description = "It has gone; the body is null"),
-        (status = "default", description = "Refused", body = Failure),
+        (status = "default", description = "Refused", body = DetailedFailure),
     ),
 )]
 pub(super) async fn stop(
     State(app): State<AppState>,
     Extension(context): Extension<RequestContext>,
     name: Id,
-) -> Result<Json<()>, Failure> {
+) -> Result<Json<()>, DetailedFailure> {
     Ok(Json(lifecycle(&app, &context)?.stop(&id(name)?).await?))
 }
 

@@ -8,15 +8,12 @@ use shardfleet_proto::v1::{
 use tonic::{Code, Request, Response, Status};
 
 use super::context::context_of;
-use crate::api::{
-    AppState,
-    admin::models::{Failure, lifecycle},
-};
+use crate::api::{AppState, admin::models::lifecycle, openai::DetailedFailure};
 
 pub(super) struct Service(pub AppState);
 
-impl From<Failure> for Status {
-    fn from(failure: Failure) -> Self {
+impl From<DetailedFailure> for Status {
+    fn from(failure: DetailedFailure) -> Self {
         let code = match failure.openai.status {
             StatusCode::BAD_REQUEST => Code::InvalidArgument,
             StatusCode::UNAUTHORIZED => Code::Unauthenticated,
@@ -49,12 +46,15 @@ impl Models for Service {
         let named = named.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.to_owned(), value));
         let request: Map<_, _> =
             settings.into_iter().map(|(key, value)| (key, Value::String(value))).chain(named).collect();
-        let model_uid = lifecycle.launch(request, !no_wait).await.map_err(Failure::from)?;
+        let model_uid = lifecycle.launch(request, !no_wait).await.map_err(DetailedFailure::from)?;
         Ok(Response::new(LaunchModelResponse { model_uid }))
     }
 
     async fn stop_model(&self, request: Request<StopModelRequest>) -> Result<Response<StopModelResponse>, Status> {
-        lifecycle(&self.0, &context_of(&request)?)?.stop(&request.get_ref().model_uid).await.map_err(Failure::from)?;
+        lifecycle(&self.0, &context_of(&request)?)?
+            .stop(&request.get_ref().model_uid)
+            .await
+            .map_err(DetailedFailure::from)?;
         Ok(Response::new(StopModelResponse {}))
     }
 }

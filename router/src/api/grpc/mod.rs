@@ -3,6 +3,7 @@
 mod context;
 mod deadline;
 mod encode;
+mod image;
 mod lifecycle;
 mod request;
 mod writer;
@@ -16,6 +17,7 @@ use shardfleet_proto::v1::{
     self, DetokenizeRequest, DetokenizeResponse, FleetRequest, FleetResponse, GenerateRequest, GenerateResponse,
     InfoRequest, InfoResponse, TokenizeRequest, TokenizeResponse,
     encoding_server::{self, EncodingServer},
+    image_generation_server::{self, ImageGenerationServer},
     models_server::ModelsServer,
     text_generation_server::{SERVICE_NAME, TextGeneration, TextGenerationServer},
     tokenize_request,
@@ -51,6 +53,7 @@ pub(super) fn routes(app: AppState) -> (axum::Router, HealthReporter) {
     let generation = Service { tasks: app.tasks.clone(), cluster: app.cluster.clone() };
     let routes = Routes::new(TextGenerationServer::new(generation).max_decoding_message_size(limit))
         .add_service(EncodingServer::new(encode::Service(app.tasks.clone())).max_decoding_message_size(limit))
+        .add_service(ImageGenerationServer::new(image::Service(app.tasks.clone())).max_decoding_message_size(limit))
         .add_service(ModelsServer::new(lifecycle::Service(app)).max_decoding_message_size(limit))
         .add_service(health.max_decoding_message_size(MAX_PROBE_BYTES))
         .add_service(
@@ -71,7 +74,7 @@ pub(crate) async fn keep_health_true(catalog: &Catalog, reporter: HealthReporter
     loop {
         let status = if catalog.health().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
         if reported.replace(status) != Some(status) {
-            for service in ["", SERVICE_NAME, encoding_server::SERVICE_NAME] {
+            for service in ["", SERVICE_NAME, encoding_server::SERVICE_NAME, image_generation_server::SERVICE_NAME] {
                 reporter.set_service_status(service, status).await;
             }
         }

@@ -12,7 +12,7 @@ use crate::{
     validate::{
         excerpt,
         json::{self, Lenient},
-        not_json,
+        not_json, parse_json,
     },
 };
 
@@ -59,6 +59,23 @@ pub(crate) struct Body(Value);
 impl Body {
     pub fn has(&self, key: &str) -> bool {
         !self.0[key].is_null()
+    }
+
+    /// Reads the fields of the object `key` as if they were the body's own. It may be JSON inside a string.
+    pub fn hoist(&mut self, key: &str) -> Result<(), Error> {
+        let inner = match self.0[key].take() {
+            Value::String(text) if text.trim().is_empty() => Value::Null,
+            Value::String(text) => parse_json(key, &text)?,
+            inner => inner,
+        };
+        match inner {
+            Value::Null => {}
+            Value::Object(fields) => {
+                fields.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(key, value)| self.0[key] = value);
+            }
+            _ => return Err(Error::invalid(key, "must be a JSON object")),
+        }
+        Ok(())
     }
 
     /// The fields that `T` knows. Several types may read one body, since serde's `flatten` would lose the path.

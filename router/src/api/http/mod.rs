@@ -2,6 +2,7 @@
 
 pub(super) mod body;
 pub(super) mod encode;
+pub(super) mod image;
 pub(super) mod reply;
 pub(super) mod skipped;
 pub(super) mod structured;

@@ -14,7 +14,10 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 use crate::{
     context::RequestContext,
     error::Error,
-    tasks::generate::{Chunk, Finish, Generation, GenerationInfo, Usage, rendered_bytes},
+    tasks::{
+        generate::{Chunk, Finish, Generation, GenerationInfo, Usage, rendered_bytes},
+        image::{Drawing, ImageEvent},
+    },
     telemetry::Reason,
 };
 
@@ -117,8 +120,32 @@ impl Events {
     }
 }
 
-struct Stream<F> {
-    generation: Generation,
+/// Work whose results can be streamed.
+pub(crate) trait Source: Send + 'static {
+    type Item;
+
+    /// Safe to cancel.
+    fn next(&mut self) -> impl Future<Output = Option<Result<Self::Item, Error>>> + Send;
+}
+
+impl Source for Generation {
+    type Item = Chunk;
+
+    fn next(&mut self) -> impl Future<Output = Option<Result<Chunk, Error>>> + Send {
+        Generation::next(self)
+    }
+}
+
+impl Source for Drawing {
+    type Item = ImageEvent;
+
+    fn next(&mut self) -> impl Future<Output = Option<Result<ImageEvent, Error>>> + Send {
+        Drawing::next(self)
+    }
+}
+
+struct Stream<S, F> {
+    source: S,
     write: F,
     ticks: Interval,
     quiet: bool,
@@ -126,14 +153,14 @@ struct Stream<F> {
     opening: Events,
 }
 
-impl<F: FnMut(Result<Chunk, Error>, &mut Events)> Stream<F> {
+impl<S: Source, F: FnMut(Result<S::Item, Error>, &mut Events)> Stream<S, F> {
     async fn next(&mut self) -> Option<Vec<u8>> {
         let mut events = std::mem::take(&mut self.opening);
         events.0.reserve(256);
         while events.0.is_empty() {
             tokio::select! {
                 biased;
-                chunk = self.generation.next() => (self.write)(chunk?, &mut events),
+                chunk = self.source.next() => (self.write)(chunk?, &mut events),
                 _ = self.ticks.tick() => if std::mem::replace(&mut self.quiet, true) {
                     return Some(b": keep-alive\n\n".to_vec());
                 },
@@ -144,16 +171,16 @@ impl<F: FnMut(Result<Chunk, Error>, &mut Events)> Stream<F> {
     }
 }
 
-/// Streams the events that `write` makes of each chunk. The body owns the generation, so it is read only as fast as
+/// Streams the events that `write` makes of each chunk. The body owns the source, so it is read only as fast as
 /// the client reads, and cancelled when the client leaves.
-pub(crate) fn stream<F>(generation: Generation, early: HeaderMap, opening: Events, write: F) -> Response
+pub(crate) fn stream<S: Source, F>(source: S, early: HeaderMap, opening: Events, write: F) -> Response
 where
-    F: FnMut(Result<Chunk, Error>, &mut Events) + Send + 'static,
+    F: FnMut(Result<S::Item, Error>, &mut Events) + Send + 'static,
 {
     let mut ticks = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // Boxed, since `unfold` moves its state in and out for each event.
-    let stream = Box::new(Stream { generation, write, ticks, quiet: true, opening });
+    let stream = Box::new(Stream { source, write, ticks, quiet: true, opening });
     let body = futures_util::stream::unfold(stream, |mut stream| async {
         Some((Ok::<_, Infallible>(stream.next().await?), stream))
     });

@@ -6,6 +6,7 @@ pub(super) mod completions;
 mod embeddings;
 mod envelope;
 mod fields;
+mod images;
 pub(super) mod responses;
 
 use axum::{
@@ -20,14 +21,15 @@ use super::{Api, http::reply, tgi};
 use crate::error::Error;
 
 #[derive(OpenApi)]
-#[openapi(paths(chat::chat, completions::completions, embeddings::embeddings))]
+#[openapi(paths(chat::chat, completions::completions, embeddings::embeddings, images::generations))]
 struct Paths;
 
 pub(super) fn api() -> Api {
     let routes = axum::Router::new()
         .route("/v1/chat/completions", post(chat::chat))
         .route("/v1/completions", post(completions::completions))
-        .route("/v1/embeddings", post(embeddings::embeddings));
+        .route("/v1/embeddings", post(embeddings::embeddings))
+        .route("/v1/images/generations", post(images::generations));
     Api { routes, document: Paths::openapi }
 }
 
@@ -83,6 +85,33 @@ impl From<Error> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         reply::error(self.status, &self.error.message, &self)
+    }
+}
+
+/// OpenAI's error, with Xinference's `detail` beside it.
+#[derive(Serialize, ToSchema)]
+#[schema(as = ModelFailure)]
+pub(super) struct DetailedFailure {
+    pub detail: String,
+    #[serde(flatten)]
+    pub openai: Box<Failure>,
+}
+
+impl DetailedFailure {
+    pub fn new(status: StatusCode, code: &'static str, detail: String) -> Self {
+        Self { openai: Box::new(Failure::new(status, code, detail.clone(), None)), detail }
+    }
+}
+
+impl From<Error> for DetailedFailure {
+    fn from(error: Error) -> Self {
+        Self { detail: error.to_string(), openai: Box::new(error.into()) }
+    }
+}
+
+impl IntoResponse for DetailedFailure {
+    fn into_response(self) -> Response {
+        reply::error(self.openai.status, &self.detail, &self)
     }
 }
 

@@ -7,7 +7,11 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Failure;
-use crate::{api::VERSION, catalog::Purpose, tasks::Tasks};
+use crate::{
+    api::VERSION,
+    catalog::Purpose,
+    tasks::{Tasks, image::MAX_IMAGES},
+};
 
 #[derive(Serialize, ToSchema)]
 pub(in crate::api) struct Info {
@@ -50,6 +54,7 @@ pub(super) async fn info(State(tasks): State<Arc<Tasks>>) -> Result<Json<Info>, 
             Purpose::Embed => "feature-extraction",
             Purpose::Classify => "text-classification",
             Purpose::Rerank => "text-ranking",
+            Purpose::Image => "text-to-image",
         },
         model_dtype: group.dtype.clone(),
         model_device_type: group.device.clone(),
@@ -65,6 +70,7 @@ pub(super) async fn info(State(tasks): State<Arc<Tasks>>) -> Result<Json<Info>, 
         max_client_batch_size: match model.task.purpose() {
             Purpose::Generate => limits.max_client_batch_size,
             Purpose::Embed | Purpose::Classify | Purpose::Rerank => limits.max_encoder_inputs,
+            Purpose::Image => MAX_IMAGES,
         },
         validation_workers: limits.validation_workers,
         router: "shardfleet",

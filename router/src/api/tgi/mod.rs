@@ -3,6 +3,7 @@
 
 mod info;
 mod parameters;
+mod text_to_image;
 mod writer;
 
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use axum::{
     Extension, Json,
     extract::State,
-    http::StatusCode,
+    http::{HeaderMap, StatusCode},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
@@ -81,7 +82,8 @@ async fn generate_stream(
 
 /// Continues text, streamed if `stream` is true.
 ///
-/// Here `return_full_text` is true by default.
+/// Here `return_full_text` is true by default. With `Accept: image/png`, or where the model makes images, the answer is
+/// an image of `inputs`, and `parameters` has the fields of `/v1/images/generations`.
 #[utoipa::path(post, path = "/", tag = "tgi", request_body = Request, responses(
     (status = 200, description = "A list of one reply, or server-sent events",
         content((Vec<Whole> = "application/json"), (Event = "text/event-stream"))),
@@ -90,8 +92,19 @@ async fn generate_stream(
 async fn root(
     State(tasks): State<Arc<Tasks>>,
     Extension(context): Extension<RequestContext>,
+    headers: HeaderMap,
     body: UnreadBody,
 ) -> Result<Response, Failure> {
+    if text_to_image::is_asked_for(&tasks, &headers) {
+        let answer = text_to_image::serve(&tasks, &context, &headers, body.read()?).await;
+        return answer.map_err(|error| match Failure::from(error) {
+            // That task's servers know no 422.
+            it @ Failure { status: StatusCode::UNPROCESSABLE_ENTITY, .. } => {
+                Failure { status: StatusCode::BAD_REQUEST, ..it }
+            }
+            failure => failure,
+        });
+    }
     serve(&tasks, &context, body.read()?, Route::Root).await
 }
 

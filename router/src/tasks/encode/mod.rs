@@ -9,7 +9,7 @@ pub(crate) use inputs::{Input, Inputs, Truncation};
 use run::run;
 pub(crate) use run::{EncodeInfo, EncodeOutput};
 
-use super::Tasks;
+use super::{Tasks, replaced};
 use crate::{
     catalog::{Purpose, Task},
     context::RequestContext,
@@ -97,11 +97,6 @@ pub(crate) async fn rerank(
     let mut items = best_first(items.iter().map(|row| row[0]).enumerate());
     items.iter_mut().filter(|_| !raw).for_each(|item| item.score = sigmoid(item.score));
     Ok(EncodeOutput { items, info })
-}
-
-/// Two revisions under one name may differ in their task.
-fn replaced() -> Error {
-    Error::Unavailable("the model of that name is being replaced by one of another kind".into())
 }
 
 /// Equals keep their order.

@@ -234,6 +234,7 @@ impl GenerateParams {
             cache_salt: format!("{cache_owner:016x}{}", self.cache_salt),
             owner,
             whole: false,
+            stages: None,
         })
     }
 }

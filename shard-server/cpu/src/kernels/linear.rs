@@ -345,7 +345,7 @@ impl Product<'_> {
 /// # Safety
 /// For each row a pair must be readable at `inputs`, `CHUNK` values after that of the row before.
 #[inline(always)]
-unsafe fn add_products<S: Simd, const ROWS: usize>(
+pub(super) unsafe fn add_products<S: Simd, const ROWS: usize>(
     simd: S,
     sums: &mut [[S::Ints; 2]; ROWS],
     inputs: *const i16,

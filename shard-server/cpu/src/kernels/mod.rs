@@ -9,13 +9,16 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
+pub mod convolution;
 pub mod delta_net;
 pub mod experts;
 mod fp4;
 mod fp8;
+pub mod full_attention;
 pub mod kv_pool;
 pub mod linear;
 pub mod matrix;
+pub mod modulation;
 mod nibbles;
 pub mod norm;
 mod output;

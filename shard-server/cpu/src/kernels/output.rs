@@ -75,6 +75,9 @@ fn gated<S: Simd>(simd: S, gate: Gate, g: S::Floats, u: S::Floats) -> S::Floats 
     match gate {
         Gate::Silu => simd.mul(times_sigmoid(simd, g, g), u),
         Gate::GeluTanh => simd.mul(activate(simd, Activation::GeluTanh, g), u),
+        Gate::ScaledGeluTanh { factor } => {
+            simd.mul(activate(simd, Activation::GeluTanh, g), simd.mul(u, simd.splat(factor)))
+        }
         Gate::Clamped { alpha, limit } => {
             let (g, u) = (simd.min(simd.splat(limit), g), simd.max(simd.splat(-limit), simd.min(simd.splat(limit), u)));
             simd.mul(times_sigmoid(simd, g, simd.mul(g, simd.splat(alpha))), simd.add(u, simd.splat(1.0)))
@@ -86,6 +89,8 @@ fn gated<S: Simd>(simd: S, gate: Gate, g: S::Floats, u: S::Floats) -> S::Floats 
 pub fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats {
     match activation {
         Activation::Identity => x,
+        Activation::Silu => times_sigmoid(simd, x, x),
+        Activation::QuickGelu => times_sigmoid(simd, x, simd.mul(x, simd.splat(1.702))),
         Activation::Relu => simd.max(simd.splat(0.0), x),
         Activation::Tanh => simd.sub(times_sigmoid(simd, simd.splat(2.0), simd.add(x, x)), simd.splat(1.0)),
         Activation::GeluTanh => {

@@ -128,7 +128,7 @@ impl FixedInput {
 
 /// Rounds `floats` to integers, and returns the scale that restores them.
 #[inline(always)]
-fn round_chunk<S: Simd>(simd: S, floats: &[f32], integers: &mut [i16]) -> f32 {
+pub fn round_chunk<S: Simd>(simd: S, floats: &[f32], integers: &mut [i16]) -> f32 {
     // Below this the squares underflow, and the length could come out too short.
     const SHORTEST: f32 = 1e-15;
     let length = sum_of_squares(simd, floats).sqrt() + SHORTEST;

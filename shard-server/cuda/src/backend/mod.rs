@@ -1,5 +1,6 @@
 //! One GPU as a back end: what it holds, and how it starts and joins its group.
 
+mod images;
 mod layers;
 mod operations;
 mod stepping;
@@ -27,6 +28,7 @@ use crate::{
     },
     footprint::{gathered_logits, max_picks, nccl_bytes, row_scratch_bytes},
     graphs::Graphs,
+    images::Images,
     libraries::{self, Kind},
     matrix::{Epilogue, Matrix},
     params::{
@@ -96,6 +98,8 @@ pub struct Cuda {
     mixer: Mixer,
     /// Once a recurrent layer has loaded.
     scanner: Option<Scanner>,
+    /// For a model that makes images.
+    images: Option<Images>,
     /// On rank 0.
     sampler: Option<Sampler>,
     /// In a group, every rank's logits.
@@ -130,7 +134,7 @@ impl Cuda {
             capability: gpu.capability,
             precision,
             step_tokens: limits.step_tokens,
-            batch_invariant: options.batch_invariant,
+            batch_invariant: options.batch_invariant && !limits.images,
             only_our_order: limits.sum_tree.is_some(),
         };
         let mut products = Products::new(&context, &module, settings)?;
@@ -145,6 +149,7 @@ impl Cuda {
             attention: Vec::new(),
             mixer: Mixer::new(&context, (gpu.capability, precision), limits.step_tokens)?,
             scanner: None,
+            images: limits.images.then(|| Images::new(&context, gpu.capability, precision)).transpose()?,
             sampler: sampler.transpose()?,
             all_logits: Array::unset(&context, gathered_logits(&limits))?,
             chosen: Array::unset(&context, max_picks)?,
@@ -185,7 +190,9 @@ impl Cuda {
         let (capability, kernels, nvrtc) = (self.gpu.capability, compiler::source_digest(), version(Kind::Nvrtc));
         // Where cuBLAS has been shown to give the bits of our own kernel, its version makes no difference.
         let library = match self.products.library_orders() {
-            _ if !self.options.batch_invariant => format!(", cuBLAS {} in any order", version(Kind::Cublas)),
+            _ if !self.options.batch_invariant || self.limits.images => {
+                format!(", cuBLAS {} in any order", version(Kind::Cublas))
+            }
             orders if orders.is_empty() => String::new(),
             orders => format!(", cuBLAS {} in the orders {orders:x?}", version(Kind::Cublas)),
         };

@@ -102,6 +102,7 @@ impl Operations for Cuda {
             centred: norm.centred.into(),
             in_place: norm.in_place.into(),
             epsilon: norm.epsilon,
+            weight_offset: 0.0,
         };
         self.kernels.add_norm.launch([rows, 1], params)
     }
@@ -164,7 +165,7 @@ impl Operations for Cuda {
             // Blocks run in any order, so moving rows in place could overwrite one that is yet to move.
             let bytes = kept * buffer.row_bytes();
             self.gather_rows(self.step.kept_rows.ptr(), kept, buffer, self.products.scratch.range(0, bytes))?;
-            self.products.scratch.copy_to(buffer.bytes(kept), bytes)?;
+            self.products.scratch.copy_to(buffer.bytes(kept), 0..bytes)?;
         }
         (self.step.rows, self.step.has_dropped_rows) = (kept, true);
         Ok(())

@@ -3,6 +3,7 @@
 use std::{
     ffi::c_void,
     marker::PhantomData,
+    ops::Range,
     ptr::null_mut,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -136,12 +137,12 @@ impl<T> Array<T> {
         self.start.add(first)
     }
 
-    /// Queues a copy of the first `count` elements to elsewhere on the device.
-    pub fn copy_to(&self, target: Ptr<T>, count: usize) -> Result<()> {
-        if count == 0 {
+    /// Queues a copy of these elements to elsewhere on the device.
+    pub fn copy_to(&self, target: Ptr<T>, elements: Range<usize>) -> Result<()> {
+        if elements.is_empty() {
             return Ok(());
         }
-        let (source, bytes) = (self.range(0, count), count * size_of::<T>());
+        let (source, bytes) = (self.range(elements.start, elements.len()), elements.len() * size_of::<T>());
         // SAFETY: no host memory is involved.
         check(unsafe { sys::cuMemcpyDtoDAsync_v2(target.0, source.0, bytes, self.context.stream) }, "copy on the GPU")
     }

@@ -470,6 +470,8 @@ fn code(activation: Activation) -> u32 {
         Activation::Identity => params::IDENTITY,
         Activation::Gelu => params::GELU,
         Activation::GeluTanh => params::GELU_TANH,
+        Activation::QuickGelu => params::QUICK_GELU,
+        Activation::Silu => params::SILU,
         Activation::Relu => params::RELU,
         Activation::Tanh => params::TANH,
     }

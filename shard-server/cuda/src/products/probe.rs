@@ -133,7 +133,7 @@ impl<'a> Probe<'a> {
         let mut filled = PERIOD;
         while filled < most_rows {
             let count = filled.min(most_rows - filled);
-            input.copy_rows(count, input.rows(filled, count))?;
+            input.copy_rows(0..count, input.rows(filled, count))?;
             filled += count;
         }
         let (out, expected) =
@@ -144,7 +144,7 @@ impl<'a> Probe<'a> {
     /// Makes what `method` gives for `rows` the result to match. False if it cannot run.
     pub fn expect(&self, method: &Method, rows: usize) -> Result<bool> {
         let ran = self.products.multiply_by(method, rows, &self.input, &self.matrix, &self.out)?;
-        self.out.copy_rows(PERIOD, self.expected.bytes(PERIOD))?;
+        self.out.copy_rows(0..PERIOD, self.expected.bytes(PERIOD))?;
         Ok(ran)
     }
 

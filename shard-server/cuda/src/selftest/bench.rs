@@ -32,6 +32,7 @@ pub fn limits(
         step_tokens,
         widest_input,
         emitted_width: 0,
+        images: false,
         vocab: std::iter::once(0..vocab).collect(),
         hidden_size: widest_input,
         sum_tree: None,

@@ -8,6 +8,7 @@ use shardfleet_backend::{
 use super::{
     Check, Outcome, Setup,
     bench::{self, Device, PATIENCE, Weight, attention_shape, compare, groups, numbers, rounding, span, tokens},
+    images::{attend_all, convolution, modulation},
     layers::{delta_net, experts},
     products::{activations, against_floats},
     sampling,
@@ -20,10 +21,13 @@ type Rows = Result<Vec<Vec<f32>>>;
 /// Runs `$operation` on both devices, and allows so many roundings to 16 bits between them.
 macro_rules! against_cpu {
     ($roundings:expr, $operation:ident $(, $argument:expr)*) => {
+        against_cpu!(limits() => $roundings, $operation $(, $argument)*)
+    };
+    ($limits:expr => $roundings:expr, $operation:ident $(, $argument:expr)*) => {
         |setup| {
-            let mut gpu = bench::gpu(setup, false, 0, &limits())?;
+            let mut gpu = bench::gpu(setup, false, 0, &$limits)?;
             let found = $operation(&mut gpu $(, $argument)*)?;
-            let expected = $operation(&mut bench::cpu(&limits())? $(, $argument)*)?;
+            let expected = $operation(&mut bench::cpu(&$limits)? $(, $argument)*)?;
             compare(&found, &expected, $roundings * rounding(gpu.precision))
         }
     };
@@ -82,6 +86,11 @@ pub const CHECKS: &[Check] = &[
         name: "attention, both ways, head size 32",
         run: against_cpu!(8.0, attend, AttentionShape { causal: false, ..heads(32, &[1, 1]) }),
     },
+    Check { name: "images: modulation and RoPE", run: against_cpu!(for_images() => 1.1, modulation) },
+    Check { name: "images: attention with a bias", run: against_cpu!(for_images() => 8.0, attend_all, 64, 2, 77) },
+    Check { name: "images: attention, head size 128", run: against_cpu!(for_images() => 8.0, attend_all, 128, 2, 141) },
+    Check { name: "images: attention, head size 512", run: against_cpu!(for_images() => 8.0, attend_all, 512, 1, 70) },
+    Check { name: "images: convolution", run: against_cpu!(for_images() => 1.1, convolution) },
     Check { name: "pooling", run: pooling },
     Check { name: "attention, 64-bit offsets", run: far_blocks },
     Check { name: "sampling", run: sampling::check },
@@ -93,6 +102,10 @@ const ROWS: usize = 5;
 const VOCAB: usize = 43;
 /// A position whose angles are beyond the fast path of the GPU's sine.
 const FAR: usize = 110_000;
+
+fn for_images() -> Limits {
+    Limits { images: true, ..bench::limits(1, 1, 1, WIDE, VOCAB) }
+}
 
 fn limits() -> Limits {
     bench::limits(4, FAR + ROWS, 400, WIDE, VOCAB)

@@ -4,6 +4,7 @@
 //! so whoever runs the checks should go on in a new process after one fails.
 
 mod bench;
+mod images;
 mod invariance;
 mod kernels;
 mod layer_timings;

@@ -35,6 +35,7 @@ fn limits(ranks: usize) -> Limits {
         step_tokens: 272,
         widest_input: 2 * KV_HEADS * HEAD_DIM,
         emitted_width: 0,
+        images: false,
         vocab,
         hidden_size: HIDDEN,
         sum_tree: None,

@@ -105,7 +105,7 @@ pub fn against_floats(setup: Setup, kind: Kind) -> Outcome {
 /// Each activation, after a product.
 pub fn activations(device: &mut impl Device) -> Result<Vec<Vec<f32>>> {
     let (weight, mut found) = (Weight::new(0, 37, 24, 0.25), Vec::new());
-    for activation in [Activation::Gelu, Activation::Relu, Activation::Tanh] {
+    for activation in [Activation::Gelu, Activation::QuickGelu, Activation::Relu, Activation::Silu, Activation::Tanh] {
         let matrix = LoadWeights::matrix(device, &[weight.whole().into()], activation, Usage::Table)?;
         let (input, mut out) =
             (device.filled(1, 3, 24, BufferKind::Operands)?, device.buffer(3, 37, BufferKind::Sums)?);

@@ -110,7 +110,7 @@ impl Products {
         }
         let (mut input, out) = (gpu.buffer(rows, inputs, BufferKind::Operands)?, gpu.buffer(rows, outputs, output)?);
         gpu.write(&mut input, &uneven_numbers(0, 8 * inputs))?;
-        (8..rows).step_by(8).try_for_each(|first| input.copy_rows(8, input.rows(first, 8)))?;
+        (8..rows).step_by(8).try_for_each(|first| input.copy_rows(0..8, input.rows(first, 8)))?;
         Ok(Self { gpu, copies, input, out })
     }
 
@@ -195,7 +195,7 @@ fn time_attention(
         gpu.buffer(length, heads.output_width(), BufferKind::Operands)?,
     );
     gpu.write(&mut qkv, &uneven_numbers(0, 16 * heads.qkv_width()))?;
-    (16..length).step_by(16).try_for_each(|first| qkv.copy_rows(16, qkv.rows(first, 16)))?;
+    (16..length).step_by(16).try_for_each(|first| qkv.copy_rows(0..16, qkv.rows(first, 16)))?;
     for slot in 0..sequences {
         gpu.open(Slot(slot), &vec![0; length], length, SamplingRules::default());
         gpu.add_blocks(

@@ -63,6 +63,7 @@ fn plain_gate(gate: Gate, g: f64, u: f64) -> f64 {
         Gate::GeluTanh => {
             0.5 * g * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (g + 0.044715 * g.powi(3))).tanh()) * u
         }
+        Gate::ScaledGeluTanh { factor } => f64::from(factor) * plain_gate(Gate::GeluTanh, g, u),
         Gate::Clamped { alpha, limit } => {
             let (g, u) = (g.min(limit.into()), u.clamp((-limit).into(), limit.into()));
             g * sigmoid(f64::from(alpha) * g) * (u + 1.0)
@@ -87,7 +88,12 @@ fn a_mixture_in_fp4_matches_the_twin_over_several_passes_and_a_row_alone_reads_o
     let (choice_bias, scales) = (vec![0.0; EXPERTS], vec![1.0; EXPERTS]);
     let routing =
         Routing { chosen: 2, sigmoid: false, choice_bias, groups: 1, kept_groups: 1, renormalize: true, scales };
-    for (gate, rows) in [(Gate::Silu, 1100), (Gate::GeluTanh, 9), (Gate::Clamped { alpha: 1.702, limit: 0.5 }, 30)] {
+    for (gate, rows) in [
+        (Gate::Silu, 1100),
+        (Gate::GeluTanh, 9),
+        (Gate::ScaledGeluTanh { factor: 0.5 }, 5),
+        (Gate::Clamped { alpha: 1.702, limit: 0.5 }, 30),
+    ] {
         let (input, logits) = (random(&mut rng, rows, HIDDEN), random(&mut rng, rows, EXPERTS));
         let twin = |(input, logits): (&Vec<f32>, &Vec<f32>)| {
             let (mut choices, mut sum) = ([Choice::default(); 2], vec![0.0; HIDDEN]);

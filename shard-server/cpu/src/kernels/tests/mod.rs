@@ -3,6 +3,7 @@
 mod attention;
 mod delta_net;
 mod experts;
+mod images;
 mod products;
 
 use std::{

@@ -88,6 +88,8 @@ fn plain_activation(activation: Activation, x: f64) -> f64 {
         Activation::GeluTanh => {
             0.5 * x * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
         }
+        Activation::QuickGelu => x / (1.0 + (-1.702 * x).exp()),
+        Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Relu => x.max(0.0),
         Activation::Tanh => x.tanh(),
     }
@@ -107,7 +109,7 @@ fn biases_come_before_activations_and_gates() {
     };
     for isa in Isa::available() {
         use Activation::*;
-        for activation in [Identity, Gelu, GeluTanh, Relu, Tanh] {
+        for activation in [Identity, Gelu, GeluTanh, QuickGelu, Relu, Silu, Tanh] {
             let matrix = Matrix::stacked(isa, &mut arena, &mut pool, &[plain.clone(), biased.clone()], activation);
             for (row, out) in product(1, &input, &matrix.unwrap()).iter().enumerate() {
                 let expected: Vec<_> = (0..38).map(|output| plain_activation(activation, sum(row, output))).collect();

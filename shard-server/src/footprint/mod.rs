@@ -3,6 +3,9 @@
 //! The graph says which tensors there are, and a back end's [`Footprint`] what each takes. So a new layer or task is
 //! planned as soon as it can be built.
 
+mod pipeline;
+
+pub use pipeline::PipelineFootprint;
 use shardfleet_backend::{
     BLOCK_SIZE, BlockTable, BufferKind, ExpertsShape, Footprint, HeadShape, HostDeltaNet, KvScales, MatrixShape, Norm,
     Routing, Storage, Tensors,
@@ -18,7 +21,7 @@ use crate::{
     models::{Decoder, Encoder},
 };
 
-/// All that one rank allocates, under any budgets.
+/// All that one rank of a decoder or an encoder allocates, under any budgets.
 pub struct RankFootprint {
     rank: usize,
     widths: Widths,
@@ -44,21 +47,11 @@ struct Counter {
 
 impl RankFootprint {
     pub fn new(config: &ModelConfig, dtype: DType, rank: usize, slice: &Slice) -> Self {
-        let quantization = config.quantization;
-        let mut counter = Counter {
-            dtype,
-            quantization,
-            weights_bytes: 0,
-            parameters: 0,
-            idle_parameters: 0,
-            state_bytes: 0,
-            experts: Vec::new(),
-            matrices: Vec::new(),
-            buffers: Vec::new(),
-        };
+        let mut counter = Counter::new(dtype, config.quantization);
         let groups = match &config.task {
             Task::Generate(spec) => Decoder::build(&mut counter, config, spec, slice).map(|it| it.stack.kv_groups),
             Task::Encode(spec) => Encoder::build(&mut counter, config, spec, slice).map(|it| it.stack.kv_groups),
+            Task::Image(_) => unreachable!("a pipeline has a footprint of its own"),
         };
         let pools = groups
             .expect("counting cannot fail")
@@ -121,6 +114,29 @@ fn is_act_order(quantization: Option<Quantization>) -> bool {
 }
 
 impl Counter {
+    fn new(dtype: DType, quantization: Option<Quantization>) -> Self {
+        let (experts, matrices, buffers) = Default::default();
+        Self {
+            dtype,
+            quantization,
+            weights_bytes: 0,
+            parameters: 0,
+            idle_parameters: 0,
+            state_bytes: 0,
+            experts,
+            matrices,
+            buffers,
+        }
+    }
+
+    /// Counts a matrix that is not an expert's.
+    fn count_matrix(&mut self, parts: &[WeightSlice], gated: bool, quantization: Option<Quantization>) {
+        let shape = self.count(1, parts, gated, quantization);
+        if !self.matrices.contains(&shape) {
+            self.matrices.push(shape);
+        }
+    }
+
     /// Counts so many matrices of these parts, and gives their shape.
     fn count(
         &mut self,
@@ -170,10 +186,7 @@ impl Builder<Self> for Counter {
             Role::Embedding { .. } | Role::OutputLayer => self.quantization.and_then(Quantization::of_vocabulary),
             Role::Gate(_) | Role::EncoderTable(_) | Role::Other => None,
         };
-        let shape = self.count(1, parts, then.is_some_and(Activation::is_gated), quantization);
-        if !self.matrices.contains(&shape) {
-            self.matrices.push(shape);
-        }
+        self.count_matrix(parts, then.is_some_and(Activation::is_gated), quantization);
         Ok(())
     }
 
