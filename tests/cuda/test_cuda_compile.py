@@ -13,6 +13,7 @@ TARGETS = [(75, "f16"), *((sm, half) for sm in (80, 89, 90, 100) for half in ("b
 LAYERS = {
     "delta_net.cu": {"delta_convolve", "delta_scan", "delta_gate"},
     "experts.cu": {"choose_experts", *(f"grouped_{name}_64x64" for name in ("dense", "int4", "int8", "fp8", "fp4"))},
+    "images.cu": {"gather_patches", "biased_full_attention_64", "lean_full_attention_128", "lean_full_attention_512"},
 }
 
 SPILLING_KERNEL = """
@@ -91,7 +92,7 @@ def test_each_format_of_weights_compiles_without_spills(target):
 
 @pytest.mark.parametrize("target", [(75, "f16"), (90, "bf16"), (100, "bf16")], ids="sm_{0[0]}-{0[1]}".format)
 @pytest.mark.parametrize("source", LAYERS)
-def test_experts_and_delta_nets_compile_without_spills(source, target):
+def test_experts_delta_nets_and_images_compile_without_spills(source, target):
     found = compile_kernels((KERNELS / source).read_text(), *target)
     assert found.keys() >= LAYERS[source]
     assert {name: spilt for name, spilt in found.items() if spilt} == {}

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from emulation import STANDIN
+from gpu_check.experts import QWEN3_30B, cut_to_fit
+from gpu_check.session import Skipped
 from reference import families, load
 from support.plans import plan
 from support.process import BINARY, environment
@@ -43,6 +45,7 @@ def test_every_stage_on_two_gpus(host, tmp_path):
     timed_experts = report.partition("## experts")[2].partition("experts: passed")[0]
     for row in ("limit of memory bandwidth, bf16", "bf16", "FP8 weights", "int4", "vLLM, bf16"):
         assert re.search(rf"^\| {row} \| \d+ \| \d+ \|", timed_experts, re.M)
+    assert re.search(r"^\| FP8( \| [\d.]+){5} \|$", report.partition("## images")[2], re.M)
     assert "Two ranks, two GPUs" in report
     assert re.search("64-bit offsets +ok", report)
     assert "  skipped  " not in report
@@ -75,12 +78,8 @@ def test_the_families_stage(host, tmp_path):
     assert f"Of {sum(len(load(file)['checkpoints']) for file in families.RECORDS) - 1} checkpoints" in report
 
 
-def test_the_timed_mixture_has_the_shape_of_qwen3_30b_a3b_and_is_cut_to_fit(tmp_path, monkeypatch):
+def test_the_timed_mixture_has_the_shape_of_qwen3_30b_a3b_and_is_cut_to_fit(tmp_path):
     """A small run never writes this model, so the planner reads its config instead."""
-    monkeypatch.syspath_prepend(RUN.parent)
-    from gpu_check.experts import QWEN3_30B, cut_to_fit
-    from gpu_check.session import Skipped
-
     result = plan(families.write_config(tmp_path, QWEN3_30B.config()), "--gpu-count", 1, "--gpu-memory", "80GiB")
     assert QWEN3_30B.weight_bytes() == 2 * result["parameters"] == 2 * 30_532_122_624
     assert QWEN3_30B.bytes_a_token() == 2 * (result["active_parameters"] - 151936 * 2048)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from gpu_check.flux import SMALL
 from support import wait_until
-from support.client import ENDLESS
+from support.client import ENDLESS, read_reply
 
 NAME = "<img src=x onerror=alert(1)>"
 KEY, ADMIN = "user-key", "admin-key"
@@ -201,6 +202,36 @@ def test_an_encoder_shows_its_task_and_has_no_cache_or_chat(page):
     assert ["KV cache" in text for text in page.texts(".model")] == [True, False]
     assert page.texts("#chat-model option") == [NAME]
     page.run("await page.unrouteAll({ behavior: 'ignoreErrors' })")
+
+
+def test_it_draws_an_image_with_a_progress_bar(page, process, tmp_path):
+    client, admin = process.ready(), {"Authorization": f"Bearer {ADMIN}"}
+    assert page.evaluate("document.getElementById('images').hidden")
+    client.post("/v1/models", {"model_name": "flux", "model_path": str(SMALL.write(tmp_path))}, admin).json()
+    page.wait_for("#image-model option", "flux")
+
+    def draw(size, steps):
+        for field, value in {"size": size, "steps": steps, "seed": 3, "prompt": NAME}.items():
+            page.fill(f"#image-{field}", value)
+        page.press("Enter")
+
+    draw("50x50", 2)
+    wait_until(lambda: "multiples of 16" in page.texts("#image-note")[0], "the refusal")
+    draw("512x512", 200)
+    wait_until(lambda: 0 < page.evaluate("document.getElementById('image-progress').value") < 1, "progress")
+    page.press("Escape")
+    page.wait_for("#image-note", "Stopped")
+    draw("48x32", 2)
+    wait_until(lambda: page.texts("#image-note")[0].startswith("48x32 · seed 3 · "), "the image")
+    body = {"prompt": NAME, "size": "48x32", "seed": 3, "num_inference_steps": 2}
+    [image] = client.post("/v1/images/generations", body, AUTHORIZED).json()["data"]
+    shown = (
+        "const it = document.querySelector('#canvas img'); it.decode().then(() => [it.src, it.alt, it.naturalWidth])"
+    )
+    assert page.evaluate(shown) == [image["url"], NAME, 48]
+    connection = client.connect()
+    connection.request("DELETE", "/v1/models/flux", headers=admin)
+    assert read_reply(connection).status == 200
 
 
 def test_it_works_under_a_prefix_that_a_proxy_strips(page):

@@ -20,6 +20,7 @@ from .inference import greedy, load_model, scored
 from .models import GPT2, GRANITE_MOE, SMOL_135M, SMOL_360M, Model
 from .random_llama import CHECKPOINTS, RandomLlama
 from .record_encoders import each_encoder
+from .record_images import each_image
 from .record_layouts import each_layout, each_packed_layout
 
 PROSE_TOKENS = 1500
@@ -201,6 +202,7 @@ FILES: dict[str, Callable[[Path], dict[str, Any]]] = {
     "hybrids": lambda scratch: each_layout(hybrids.FAMILIES, hybrids.RECORDED, scratch, hybrids.fused),
     "nvfp4": lambda scratch: each_packed_layout(nvfp4.FORMATS, scratch),
     "encoders": each_encoder,
+    "images": each_image,
     "pickles": converted_pickles,
     "lm-eval": lambda _: evaluated(SMOL_135M),
     "llama-cpp": lambda _: llama_cpp_errors(SMOL_135M),

@@ -41,6 +41,7 @@ GPT2 = Model(
 GRANITE_MOE = Model(
     "granite-moe-1b", "ibm-granite/granite-3.1-1b-a400m-instruct", "0da7a48b0276d500ce5922fd2b33944091fc6c09"
 )
+FLAN_T5 = Model("flan-t5-small", "google/flan-t5-small", "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab")
 
 
 def linked_copy(source: Path, folder: Path) -> Path:

@@ -24,7 +24,7 @@ $(NAMES): | $(OUT)/libstandin.so
 
 $(OUT)/kernels-%.so: $(wildcard $(KERNELS)/*) twin.h fibers.h Makefile | $(OUT)/libstandin.so
 	$(CXX) $(CXXFLAGS) $(TWIN) -DHALF_IS_BF16=$(if $(filter bf16,$*),1,0) \
-		$(addprefix $(KERNELS)/,all.cu attention.cu delta_net.cu experts.cu quantized.cu) \
+		$(addprefix $(KERNELS)/,all.cu attention.cu delta_net.cu experts.cu images.cu quantized.cu) \
 		-shared $(LINK) -o $@
 
 # Kernels of a test's own, anywhere: NAME.cu gives NAME.so.

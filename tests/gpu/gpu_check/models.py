@@ -1,20 +1,16 @@
-"""Llama checkpoints with random bfloat16 weights, written at the speed of the disk."""
+"""Llama checkpoints with random bfloat16 weights."""
 
 from __future__ import annotations
 
-import functools
 import json
 import math
-import random
 import string
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# Tensors are cut from a pool of this many values. It is prime, so that no two rows are alike.
-POOL_VALUES = 262_139
+from .weights import write_weights
 
 
 @dataclass(frozen=True)
@@ -96,35 +92,11 @@ class Shape:
         if (folder / "config.json").exists():
             return folder
         folder.mkdir(exist_ok=True)
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        end = 0
-        for name, size in self.tensors().items():
-            start, end = end, end + 2 * math.prod(size)
-            header[name] = {"dtype": "BF16", "shape": size, "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        draw = random.Random(self.name)
-        with (folder / "model.safetensors").open("wb") as file:
-            file.write(struct.pack("<Q", len(text)) + text)
-            for name, size in self.tensors().items():
-                check_deadline()
-                values = pool(*self.bounds(name, size))
-                left, first = 2 * math.prod(size), 2 * draw.randrange(POOL_VALUES)
-                while left:
-                    left -= file.write(values[first : first + left])
-                    first = 0
+        write_weights(folder / "model.safetensors", self.tensors(), self.bounds, self.name, check_deadline)
         (folder / "tokenizer.json").write_text(json.dumps(self.tokenizer()))
         (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
         (folder / "config.json").write_text(json.dumps(self.config()))
         return folder
-
-
-@functools.cache
-def pool(low: float, high: float) -> bytes:
-    draw = random.Random(high)
-    floats = struct.pack(f"<{POOL_VALUES}f", *(draw.uniform(low, high) for _ in range(POOL_VALUES)))
-    upper_halves = memoryview(floats).cast("H")[1::2]
-    return upper_halves.tobytes()
 
 
 LLAMA_8B = Shape("8B", 4096, 14336, heads=32, kv_heads=8, head_dim=128, vocab=128256, layers=32)

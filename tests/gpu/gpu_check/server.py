@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -18,7 +19,13 @@ SMALL_BUDGETS = ("--max-batch-prefill-tokens=64", "--max-batch-size=8", "--max-b
 
 class Server:
     def __init__(
-        self, session: Session, model: Path, *flags: object, device: str = "cuda", own_budgets: bool = False
+        self,
+        session: Session,
+        model: Path,
+        *flags: object,
+        device: str = "cuda",
+        own_budgets: bool = False,
+        variables: dict[str, str] | None = None,
     ) -> None:
         self.session = session
         self.log = Path(tempfile.mkdtemp(dir=session.scratch)) / "log"
@@ -26,7 +33,7 @@ class Server:
         words = [str(word) for word in (*line, *flags, *(SMALL_BUDGETS if session.small and not own_budgets else ()))]
         self.started = time.monotonic()
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(words, stdout=log, stderr=log)
+            self.process = subprocess.Popen(words, stdout=log, stderr=log, env={**os.environ, **(variables or {})})
 
     def __enter__(self) -> Server:
         try:
