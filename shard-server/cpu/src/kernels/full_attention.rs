@@ -23,9 +23,10 @@ use crate::{
 /// Queries that take turns at a chunk of keys while it is in the cache. Every tile and every vector divides it.
 const BLOCK: usize = 96;
 /// What the largest weight of a chunk becomes, and what the sizes of a column of its values may add up to before
-/// rounding adds at most `CHUNK / 2`. No sum exceeds the product of the two, which fits an `i32`.
+/// rounding adds at most `CHUNK / 2`. No sum exceeds the product of the two, which fits an `i32`. `CHUNK` divides the
+/// second, so a column of equal values is exact.
 const LARGEST_WEIGHT: f32 = 16_383.0;
-const VALUES_TOTAL: f32 = 131_000.0;
+const VALUES_TOTAL: f32 = 130_944.0;
 const _: () = assert!(LARGEST_WEIGHT as i64 * (VALUES_TOTAL as i64 + CHUNK as i64 / 2) <= i32::MAX as i64);
 
 /// Integers, and the scales that restore them.
