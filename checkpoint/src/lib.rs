@@ -3,6 +3,7 @@
 //!
 //! This crate knows nothing of devices or serving.
 
+mod adapter;
 mod config;
 mod dtype;
 mod error;
@@ -21,12 +22,14 @@ mod source;
 mod weights;
 mod wrapper;
 
+pub use adapter::{Adapter, AdapterModule, AdapterWeights, StoredMatrix};
 pub use config::{
-    Activation, AttentionSpec, ClipSpec, DecoderSpec, DeltaNetProjections, DeltaNetSpec, DenseMlpSpec, Embedding,
-    EncoderNames, EncoderSpec, ExpertLayout, ExpertNames, ExpertsSpec, Fp4Format, Fp8Format, Head, ImageSpec,
-    LayerInputSpec, LayerInputsSpec, LayerSpec, Method, MixerSpec, MlpSpec, ModelConfig, ModelNames, NormKind,
-    NormSpec, Packing, ParallelMlpSpec, Pooling, Projections, Quantization, Quantize, ResidualSpec, Rope, RopeScaling,
-    RoutingSpec, SharedExpertSpec, Shift, T5Spec, Task, TextEncoderShape, TransformerSpec, VaeSpec, ZeroPoints,
+    Activation, AdapterSlots, AttentionSpec, ClipSpec, DecoderSpec, DeltaNetProjections, DeltaNetSpec, DenseMlpSpec,
+    Embedding, EncoderNames, EncoderSpec, ExpertLayout, ExpertNames, ExpertsSpec, Fp4Format, Fp8Format, Head,
+    ImageSpec, LayerInputSpec, LayerInputsSpec, LayerSpec, Method, MixerSpec, MlpSpec, ModelConfig, ModelNames,
+    NormKind, NormSpec, Packing, ParallelMlpSpec, Pooling, Projections, Quantization, Quantize, ResidualSpec, Rope,
+    RopeScaling, RoutingSpec, SharedExpertSpec, Shift, T5Spec, Task, TextEncoderShape, TransformerSpec, VaeSpec,
+    ZeroPoints,
 };
 pub use dtype::DType;
 pub use error::Error;

@@ -49,7 +49,8 @@ impl ModelConfig {
         // transformers would apply it, so serving the weights beside it would be another model.
         let path = dir.join("adapter_config.json");
         if path.exists() {
-            let reason = "LoRA adapters are not supported: merge it into the model, or move it away to serve the base";
+            let reason =
+                "this is a LoRA adapter: move its files to a folder of their own, and give that to --lora-modules";
             return Err(Error::Unsupported { path, reason: reason.into() });
         }
 
@@ -76,7 +77,7 @@ impl ModelConfig {
 
 fn missing_config(dir: &Path) -> &'static str {
     if dir.join("adapter_config.json").exists() {
-        "there is no such file, and LoRA adapters are not supported: merge the adapter into its base model"
+        "there is no such file, since this is a LoRA adapter: serve its base model, with --lora-modules NAME=FOLDER"
     } else if dir.read_dir().into_iter().flatten().flatten().any(|it| it.path().extension() == Some("gguf".as_ref())) {
         "there is no such file, and GGUF is not supported: serve the safetensors model, with --quantize if need be"
     } else {

@@ -10,7 +10,7 @@
 //! | `tasks` | Validates, tokenizes, runs, and assembles the reply |
 //! | `admission` | The limit on open requests, and quotas |
 //! | `cluster` | Redis, leases, and forwarding to other routers |
-//! | `catalog` | Served names, models and revisions |
+//! | `catalog` | Served names, models, revisions and adapters |
 //! | `chat`, `structured_output` | Messages, tools, the formats of calls and thoughts; grammars |
 //! | `replica` | Load balancing and failover |
 //! | `engine` | One replica's steps, around the scheduler crate |
@@ -44,13 +44,14 @@ mod validate;
 pub use admission::KeyLimits;
 pub use api::{ResponseStoreLimits, batch::BatchLine};
 pub use catalog::{
-    GenerationDefaults, Launch, Lifecycle, LifecycleError, ModelHandle, ModelSpec, Pipeline, ReplicaHandle, Task,
+    AdapterOpener, GenerationDefaults, Launch, Lifecycle, LifecycleError, ModelHandle, ModelSpec, Pipeline,
+    ReplicaHandle, Task,
 };
 pub use cluster::{ClusterOptions, Registration, Resolver, ShardRecord, Store};
 pub use engine::ReplicaSpec;
 pub use guard::{GuardOptions, Guards};
 pub use replica::{ModelKey, Routing};
-pub use sequence::PromptIdentity;
+pub use sequence::{Adapter, PromptIdentity};
 pub use server::{BatchAnswer, BatchRunner, Router, RouterOptions};
 pub use tasks::RequestLimits;
 pub use telemetry::{Buckets, Kind, Labels, Sink, count_lost_log_lines};

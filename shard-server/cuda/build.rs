@@ -19,11 +19,12 @@ fn translate(line: &str) -> String {
         ["constexpr", "u32", name, "=", value] => format!("pub const {name}: u32 = {value};"),
         ["struct", name, "{"] => {
             // The rows of tables are copied as bytes, and `Pod` refuses any padding in them.
-            let plain = if name.ends_with("Params") || ["Weights", "Target", "Completion", "Pairs"].contains(&name) {
-                ""
-            } else {
-                ", Debug, Default, PartialEq, Pod, Zeroable"
-            };
+            let plain =
+                if name.ends_with("Params") || ["Weights", "Target", "Completion", "Pairs", "Slots"].contains(&name) {
+                    ""
+                } else {
+                    ", Debug, Default, PartialEq, Pod, Zeroable"
+                };
             format!("#[repr(C)] #[derive(Clone, Copy{plain})] pub struct {name} {{")
         }
         ["}"] => "}".to_owned(),

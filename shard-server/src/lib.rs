@@ -3,8 +3,10 @@
 //! One thread owns the device and runs steps in order. The async side only moves messages and watches deadlines.
 //! Whatever goes wrong ends the shard with a [`Failure`]: the replica is the unit of recovery.
 //!
-//! The folders are layers, and each uses only those after it: `service`, `runners`, `speculation`, `models`, `loader`.
+//! The folders are layers, and each uses only those after it: `service`, `runners`, `speculation`, `footprint`,
+//! `models`, `loader`.
 
+mod adapters;
 mod assignment;
 mod check;
 mod device;
@@ -20,10 +22,11 @@ mod warm_up;
 
 use std::{sync::Arc, time::Duration};
 
+pub use adapters::{AdapterReader, RankAdapter};
 pub use assignment::{Assignment, Budgets, SidePools};
 pub use check::check_weights;
 pub use footprint::{PipelineFootprint, RankFootprint};
-use shardfleet_checkpoint::{Manifest, Overrides};
+use shardfleet_checkpoint::{HubOptions, Manifest, Overrides};
 pub use shardfleet_cpu::Isa;
 use shardfleet_grammar::Grammars;
 use shardfleet_proto::transport::{Address, ClusterToken, Listener};
@@ -48,6 +51,8 @@ pub struct ShardOptions {
     pub manifest: Manifest,
     /// Part of its identity, though routers apply those that the assignment does not show.
     pub overrides: Overrides,
+    /// Where adapters come from.
+    pub hub: HubOptions,
     pub device: Device,
     /// Rank 0's address; every other rank needs it.
     pub master: Option<Address>,
@@ -72,7 +77,7 @@ pub async fn run(
     let (session, jobs) = Session::new(runner, grammars);
     let (lost_sender, mut lost) = mpsc::channel(1);
     let (rendezvous, joins) = Rendezvous::new(&options, lost_sender);
-    let server = listener.serve(service::routes(&options, session.clone(), joins));
+    let server = listener.serve(service::routes(&options, session.clone(), joins)?);
 
     let (ended, device) = oneshot::channel();
     let device_session = Arc::clone(&session);

@@ -48,10 +48,14 @@ impl WarmUp<'_> {
         let most = budgets.max_batch_prefill_tokens + sequences;
         let sizes = std::iter::successors(Some(most), |&rows| (rows > 1).then(|| rows.div_ceil(8)));
         let decoding = batch_sizes.iter().rev().flat_map(|&size| [vec![1; size], vec![1; size]]);
-        for lengths in sizes.map(step_of).chain(decoding) {
+        // Steps with adapters have graphs of their own.
+        let adapted = decoding.clone().filter(|_| self.assignment.config.adapter_slots.is_some()).map(|it| (it, true));
+        for (lengths, has_adapter) in sizes.map(step_of).chain(decoding).map(|it| (it, false)).chain(adapted) {
+            let mut step = self.step(&lengths, blocks, false);
+            step.work[0].adapter = has_adapter.then(Default::default);
             // A library may also block in a call, where only the watchdog can end the wait.
             self.session.begin_step(Some(self.patience));
-            runner.run(&self.step(&lengths, blocks, false))?;
+            runner.run(&step)?;
             self.session.end_step(0);
         }
         Ok(())

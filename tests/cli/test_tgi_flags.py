@@ -28,7 +28,6 @@ def test_flags_without_meaning_here_each_say_why(services, tiny):
     "setting",
     [
         "--quantize=exl2",
-        "--lora-adapters=a",
         "--kv-cache-dtype=fp8_e5m2",
         "--rope-scaling=dynamic",
         "--watermark-gamma=0.5",

@@ -96,7 +96,7 @@ def test_the_prefix_cache_is_off_if_the_last_word_says_so(services, tiny):
 
 
 def test_one_run_names_every_mistake_with_what_to_give_instead(tiny):
-    line = "--max-model-length 5 --tensor-paralel-size=2 -pp 2 --enable-lora --max-num-seqs many -pq --port --hf-token"
+    line = "--max-model-length 5 --tensor-paralel-size=2 -pp 2 --headless --max-num-seqs many -pq --port --hf-token"
     message = mistakes("serve", tiny, *line.split(), "hunter2", "--api-keys", "hunter2", "--enable-prefix-cache")
     for expected in [
         "--max-model-length .* --max-model-len$",
@@ -104,7 +104,7 @@ def test_one_run_names_every_mistake_with_what_to_give_instead(tiny):
         "--enable-prefix-cache .* --enable-prefix-caching$",
         "--api-keys .* --api-key$",
         "--pipeline-parallel-size cannot be honoured.* --num-shard",
-        "--enable-lora cannot be honoured.* merge",
+        "--headless cannot be honoured.* across hosts",
         "--hf-token cannot be honoured.* HF_TOKEN",
         "'many' for '--max-batch-size",
         "-pq is not a flag",
@@ -155,7 +155,7 @@ def test_a_yaml_file_gives_flags_and_the_command_line_wins(services, tiny, tmp_p
 @pytest.mark.parametrize(
     ("content", "named"),
     [
-        (b"max-model-length: 5\nthreads: [1, 2]\nenable-lora: true", "max-model-len\n.*not a list\n.*LoRA"),
+        (b"max-model-length: 5\nthreads: [1, 2]\nheadless: true", "max-model-len\n.*not a list\n.*across hosts"),
         (b"port: 1\nport: 2", "not YAML.*port"),
         (b"api-key: hunter2\n\tport: 1", "not YAML.*tab at line"),
         (b"--port 1", "a colon"),

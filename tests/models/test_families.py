@@ -82,8 +82,8 @@ def test_what_is_not_implemented_is_refused_with_what_is(services, tmp_path, nam
     assert not process.find("started a shard")
 
 
-def test_a_lora_adapter_is_refused_by_name(tmp_path):
+def test_an_adapter_in_a_model_s_place_is_told_its_flag(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "LoRA adapters are not supported" in run("plan", tmp_path).stderr
+    assert "serve its base model, with --lora-modules" in run("plan", tmp_path).stderr
     families.write("llama-3", tmp_path)
-    assert "LoRA adapters are not supported" in run("plan", tmp_path).stderr
+    assert "give that to --lora-modules" in run("plan", tmp_path).stderr

@@ -19,6 +19,7 @@ from . import DATA, experts, families, hybrids, mixed_attention, nvfp4, packers,
 from .inference import greedy, load_model, scored
 from .models import GPT2, GRANITE_MOE, SMOL_135M, SMOL_360M, Model
 from .random_llama import CHECKPOINTS, RandomLlama
+from .record_adapters import each_adapter
 from .record_encoders import each_encoder
 from .record_images import each_image
 from .record_layouts import each_layout, each_packed_layout
@@ -211,8 +212,9 @@ FILES: dict[str, Callable[[Path], dict[str, Any]]] = {
     GPT2.name: lambda _: published(GPT2),
     # Its template's own system message has the day's date.
     GRANITE_MOE.name: lambda _: published(GRANITE_MOE, system="You are a helpful AI assistant."),
-    # Last, since GPTQModel changes torch's and transformers' settings when it is imported.
+    # Last, since GPTQModel changes torch's and transformers' settings when it is imported. PEFT imports it.
     "formats": each_format,
+    "adapters": lambda scratch: each_adapter(scratch, save_random),
 }
 
 

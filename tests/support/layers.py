@@ -23,7 +23,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 LAYERS = {
     "router": "server api console guard tasks admission cluster catalog chat structured_output replica engine sequence "
     "context memory telemetry validate error",
-    "shard-server": "service runners speculation models loader",
+    "shard-server": "service runners speculation footprint models loader",
     "launcher": "commands hosting supervisor machine telemetry flags signals",
 }
 MAX_LOOSE_FILES = 8

@@ -52,6 +52,11 @@ impl Ranks {
         &self.0[0].1
     }
 
+    /// Of all their slots for adapters.
+    pub fn adapter_bytes(&self) -> u64 {
+        self.0.iter().map(|(_, footprint)| footprint.adapter_bytes()).sum()
+    }
+
     pub fn plan(&self, device: &dyn Footprint, budgets: &Budgets, pools: SidePools) -> Vec<ShardPlan> {
         let plan = |(rank, (slice, footprint)): (usize, &(ShardSlice, RankFootprint))| {
             let kv_bytes_per_token = footprint.kv_bytes_per_token(device);

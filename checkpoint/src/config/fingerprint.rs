@@ -33,6 +33,7 @@ impl ModelConfig {
             quantization,
             fp8_kv_cache,
             sum_parts: _,
+            adapter_slots: _,
             unservable,
         } = self;
         let Some(LayerSpec {

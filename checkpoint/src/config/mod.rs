@@ -56,8 +56,17 @@ pub struct ModelConfig {
     pub fp8_kv_cache: bool,
     /// Into how many parts `--sum-parts` cuts the sums that ranks share.
     pub sum_parts: Option<usize>,
+    /// The room that is set aside for LoRA adapters.
+    pub adapter_slots: Option<AdapterSlots>,
     /// Why the model can be planned but not served. Only [`Self::load_for_planning`] sets it.
     pub unservable: Option<String>,
+}
+
+/// How many LoRA adapters a device holds at once, and the highest rank of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AdapterSlots {
+    pub count: usize,
+    pub rank: usize,
 }
 
 /// What a model is for, with the parts around its layers that only such a model has.

@@ -89,6 +89,7 @@ pub(crate) fn read(dir: &Path) -> Result<ModelConfig, Error> {
         quantization: None,
         fp8_kv_cache: false,
         sum_parts: None,
+        adapter_slots: None,
         unservable: None,
     })
 }

@@ -290,6 +290,7 @@ impl<'a> Reader<'a> {
             quantization: shape.quantization,
             fp8_kv_cache: false,
             sum_parts: None,
+            adapter_slots: None,
             unservable: (!obstacles.is_empty()).then(|| obstacles.join(". Also, ")),
         })
     }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use crate::{
+    adapter,
     config::{fp4::MODELOPT_FILE, quantization::SIDE_FILES},
     families,
     pipeline::{self, CLIP_TOKENIZER, MODEL_INDEX, T5_TOKENIZER},
@@ -22,6 +23,8 @@ pub enum Files {
     /// For a model whose tokenizer is kept elsewhere.
     MetadataWithoutTokenizer,
     AllWithoutTokenizer,
+    /// The config and the weights of a LoRA adapter.
+    Adapter,
 }
 
 /// The names of the wanted files, apart from the weights.
@@ -54,7 +57,11 @@ impl Files {
 
     /// Every repository of this kind has one of these.
     pub(super) fn landmarks(self) -> &'static [&'static str] {
-        if self == Self::Tokenizer { &["tokenizer_config.json"] } else { &["config.json", MODEL_INDEX] }
+        match self {
+            Self::Tokenizer => &["tokenizer_config.json"],
+            Self::Adapter => &[adapter::CONFIG_FILE],
+            _ => &["config.json", MODEL_INDEX],
+        }
     }
 
     pub(super) fn has_weights(self) -> bool {
@@ -67,6 +74,10 @@ impl Files {
 
     /// As far as the files that are already in `dir` tell.
     pub(super) fn names(self, dir: &Path) -> Names {
+        if self == Self::Adapter {
+            let required = [adapter::CONFIG_FILE, adapter::WEIGHT_FILES.single].map(|name| owned(&[name]));
+            return Names { required: required.into(), optional: Vec::new() };
+        }
         if self != Self::Tokenizer && pipeline::is_in(dir) {
             return self.of_pipeline();
         }

@@ -250,7 +250,11 @@ impl Job<'_> {
                     return Ok(());
                 }
             }
-            let hint = if names[0] == "config.json" { ". LoRA adapters and GGUF files are not supported" } else { "" };
+            let hint = if names[0] == "config.json" {
+                ". GGUF files are not supported, and a LoRA adapter goes in --lora-modules"
+            } else {
+                ""
+            };
             let names = names.join(" or ");
             Err(Failure::Lasting(format!(
                 "it has no {names} at the commit {commit}, and cannot be served without{hint}"

@@ -37,6 +37,7 @@ pub(super) fn arithmetic(config: &ModelConfig, dtype: DType, longest: usize) -> 
         fp8_kv_cache,
         // Like the shard count, it changes only the rounding.
         sum_parts: _,
+        adapter_slots: _,
         unservable: _,
     } = config;
     let mut lines = Lines::default();

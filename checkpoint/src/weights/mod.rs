@@ -59,6 +59,12 @@ impl Weights {
         weights.add_folder(dir.join(component.folder()), WeightFiles::of(component), "").map(|()| weights)
     }
 
+    /// Those of a folder whose `files` have other names than a model's.
+    pub(crate) fn of_files(dir: &Path, files: WeightFiles) -> Result<Self, Error> {
+        let mut weights = Self::default();
+        weights.add_folder(dir.to_owned(), files, "").map(|()| weights)
+    }
+
     fn add_folder(&mut self, dir: PathBuf, files: WeightFiles, prefix: &str) -> Result<(), Error> {
         if dir.join(files.single).exists() {
             self.listings.push(dir.join(files.single));
@@ -167,6 +173,16 @@ impl Weights {
             reason: format!("the tensor {name} is {}, which is not supported; BF16, F16 and F32 are", entry.dtype),
         })?;
         Tensor::map(file, entry, dtype).map_err(Error::io(path))
+    }
+
+    /// Copies one tensor. Unlike a mapping, that is safe from whoever writes the file later.
+    pub(crate) fn copy(&self, name: &str, shape: &[usize]) -> Result<(DType, Vec<u8>), Error> {
+        let (path, file, entry) = self.find(name, shape)?;
+        let dtype =
+            entry.dtype().ok_or_else(|| self.fault(name, format!("is {}, not BF16, F16 or F32", entry.dtype)))?;
+        let mut bytes = vec![0; entry.len() as usize];
+        file.read_exact_at(&mut bytes, entry.data_offsets[0]).map_err(Error::io(path))?;
+        Ok((dtype, bytes))
     }
 
     /// Maps one tensor of packed integers or of indices.

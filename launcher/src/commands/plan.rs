@@ -93,7 +93,8 @@ pub async fn run(args: PlanArgs) -> Result<()> {
     let (replicas, replica) = (args.serve.launch.replicas, &args.serve.launch.replica);
     let described = args.described()?;
     let checkpoint = args.serve.launch.model.open(Files::Config).await?;
-    let config = replica.apply(checkpoint.config()?)?;
+    let mut config = replica.apply(checkpoint.config()?)?;
+    machine::adapters::open_named(&replica.lora, &mut config, &args.serve.launch.model.hub()).await?;
     args.serve.launch.model.task.check(config.task.name())?;
     check_files(&args.serve.launch.model, &checkpoint, &config)?;
     let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;

@@ -9,8 +9,12 @@ use shardfleet_proto::transport::Address;
 use shardfleet_router::ModelSpec;
 
 use crate::{
-    flags::{FrontendArgs, ModelArgs, NameArgs},
+    flags::{
+        FrontendArgs, ModelArgs, NameArgs,
+        lora::{AdapterList, MAX_RANK},
+    },
     hosting::{Frontend, ModelFiles},
+    machine::adapters,
     signals::Signals,
 };
 
@@ -27,6 +31,8 @@ pub struct RouterArgs {
     #[command(flatten)]
     name: NameArgs,
     #[command(flatten)]
+    adapters: AdapterList,
+    #[command(flatten)]
     frontend: FrontendArgs,
 }
 
@@ -36,6 +42,9 @@ pub async fn run(args: RouterArgs) -> Result<()> {
     let source = (!args.shards.is_empty()).then(|| args.model.source()).transpose()?;
     if source.is_none() && (args.model.source().is_ok() || !args.name.served_model_name.is_empty()) {
         tracing::info!("a model id and --served-model-name are not needed: the router serves whatever shards register");
+    }
+    if source.is_none() && !args.adapters.sources()?.is_empty() {
+        tracing::info!("adapters are not needed here: the router serves those that the shards name");
     }
     let own = args.model.overrides()?;
     if source.is_none() && own != own.of_requests() {
@@ -48,10 +57,13 @@ pub async fn run(args: RouterArgs) -> Result<()> {
     let (router, models) = (frontend.router.clone(), frontend.models.clone());
     let pin = async {
         let Some(source) = source else { return Ok(()) };
-        let files = ModelFiles::hash_without_weights(args.model.open(Files::Metadata).await?).await?;
+        let mut files = ModelFiles::hash_without_weights(args.model.open(Files::Metadata).await?).await?;
         args.model.task.check(files.config.task.name())?;
+        let (hub, is_text) = (args.model.hub(), files.config.task.name() == "generate");
+        ensure!(is_text || args.adapters.sources()?.is_empty(), "only a model that generates text takes LoRA adapters");
+        files.adapters = adapters::open_all(&args.adapters, &files.config, MAX_RANK, &hub).await?;
         let key = files.key(args.name.or(source.model_id.clone()), args.name.aliases(), &source)?;
-        let spec = models.describe(key, &files).await?;
+        let spec = models.describe(key, &files, &hub).await?;
         let model = router.add_model(ModelSpec { aliases: args.name.aliases(), ..spec });
         model.add_replica(models.replica(args.shards.clone(), epoch), Vec::new());
         tracing::info!(epoch, "waiting for the shards");

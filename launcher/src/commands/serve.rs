@@ -88,6 +88,10 @@ impl ServeArgs {
             !defaults.contains_key("served_model_name"),
             "--served-model-name needs --model-id: it names one model"
         );
+        ensure!(
+            has_own || launch.replica.lora.adapters.sources()?.is_empty(),
+            "--lora-modules and --lora-adapters need --model-id: an adapter belongs to one model"
+        );
         let listed = config.map(|path| read_config(&path, &defaults)).transpose()?.unwrap_or_default();
         Ok((Models { launch, has_own, listed, defaults }, frontend))
     }

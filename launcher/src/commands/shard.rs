@@ -92,7 +92,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         Machine::OneRank(gpu) => Device::Cuda(spec.replica.gpu.backend_options(gpu.ordinal, pool_given)),
         _ => Device::Cpu { isa, threads: plan.threads },
     };
-    let ModelFiles { checkpoint, config, manifest } = files;
+    let ModelFiles { checkpoint, config, manifest, .. } = files;
     let options = ShardOptions {
         manifest,
         overrides: checkpoint.overrides,
@@ -106,6 +106,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
             budgets: plan.budgets,
             text_encoders_on_host: plan.has_text_encoders_on_host(),
         },
+        hub: spec.model.hub(),
         device,
         master: spec.master_addr.clone(),
         cluster_token,
@@ -145,10 +146,11 @@ async fn open(spec: &ShardSpec, machine: Machine) -> Result<(ModelFiles, Machine
     if let Some(manifest) = &spec.manifest {
         verify(manifest).await?;
     }
-    let PreparedModel { checkpoint, config, machine, plan, .. } = prepare(&spec.model, &spec.replica, machine).await?;
+    let PreparedModel { checkpoint, config, adapters, machine, plan, .. } =
+        prepare(&spec.model, &spec.replica, machine).await?;
     let files = match spec.manifest.clone() {
-        Some(manifest) => ModelFiles { checkpoint, config, manifest },
-        None => ModelFiles::hash(checkpoint, config).await?,
+        Some(manifest) => ModelFiles { checkpoint, config, manifest, adapters },
+        None => ModelFiles::hash(checkpoint, config, adapters).await?,
     };
     Ok((files, machine, plan))
 }

@@ -12,6 +12,7 @@ mod image;
 mod launch;
 mod limits;
 pub mod line;
+pub mod lora;
 mod model;
 mod overrides;
 pub mod parse;

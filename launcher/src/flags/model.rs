@@ -39,8 +39,8 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    /// The files of `checkpoint`, named so that no hub is needed to find them.
-    pub fn pinned_to(checkpoint: &Checkpoint) -> Result<Self> {
+    /// The files of `checkpoint`, named so that no hub is needed to find them. The cache stays, for adapters.
+    pub fn pinned_to(&self, checkpoint: &Checkpoint) -> Result<Self> {
         let text = |dir: &Path| {
             // While the folder is away, a relative path could pass for a hub id.
             let dir = std::path::absolute(dir)?;
@@ -50,7 +50,8 @@ impl ModelArgs {
         if let Some(tokenizer) = &mut overrides.tokenizer {
             *tokenizer = Source { model_id: text(&checkpoint.tokenizer_dir)?, revision: None };
         }
-        Ok(Self { model_id: Some(text(&checkpoint.dir)?), overrides: Some(overrides), ..Self::default() })
+        let (model_id, huggingface_hub_cache) = (Some(text(&checkpoint.dir)?), self.huggingface_hub_cache.clone());
+        Ok(Self { model_id, huggingface_hub_cache, overrides: Some(overrides), ..Self::default() })
     }
 
     pub fn overrides(&self) -> Result<Overrides> {

@@ -14,6 +14,7 @@ use super::{
     as_text,
     gpu::GpuArgs,
     image::ImageArgs,
+    lora::LoraArgs,
     parse::{timeout, tokens, tokens_or_auto},
     quantize::QuantizeArg,
 };
@@ -97,6 +98,9 @@ pub struct ReplicaArgs {
     #[command(flatten)]
     #[serde(default)]
     image: ImageArgs,
+    #[command(flatten)]
+    #[serde(default)]
+    pub lora: LoraArgs,
 }
 
 impl ReplicaArgs {
@@ -109,6 +113,7 @@ impl ReplicaArgs {
         let mut config = self.quantize.apply(config)?;
         (config.fp8_kv_cache, config.sum_parts) = (is_fp8 && generates, self.sum_parts.map(usize::from));
         self.image.apply(&mut config)?;
+        self.lora.apply(&mut config)?;
         if self.sum_parts.is_some() {
             Slice::of(&config, 0, self.plan_options().num_shard.unwrap_or(1))?;
         }
@@ -145,6 +150,11 @@ impl ReplicaArgs {
             image: self.image.pinned_to(plan),
             ..self.clone()
         }
+    }
+
+    /// These settings with the room for adapters that `config` has.
+    pub fn with_slots_of(&self, config: &ModelConfig) -> Self {
+        Self { lora: LoraArgs::of_slots(config.adapter_slots), ..self.clone() }
     }
 
     pub fn plan_options(&self) -> PlanOptions {

@@ -203,7 +203,7 @@ mod tests {
             ("[[models]]\nmodel_id = 'a'\nreplicas = [1]", "`replicas` must be"),
             ("[[models]]\nmodel_id = 'a'\nshare_gpus = 7", "true or false"),
             ("[[models]]\nmodel_id = 'a'\nnum_shard = 1\ntensor_parallel_size = 1", "twice"),
-            ("[[models]]\nmodel_id = 'a'\nenable_lora = true", "cannot be honoured"),
+            ("[[models]]\nmodel_id = 'a'\nenable_sleep_mode = true", "cannot be honoured"),
         ] {
             let error = format!("{:#}", parse_config(text, &Settings::new()).err().expect(text));
             assert!(error.contains(expected), "{error}");

@@ -78,7 +78,7 @@ impl ShardSpec {
         rank: usize,
         addresses: &[Address],
         (checkpoint, manifest): (&Checkpoint, &Manifest),
-        replica: &ReplicaArgs,
+        (model, replica): (&ModelArgs, &ReplicaArgs),
         plan: &Plan,
     ) -> Result<Self> {
         Ok(Self {
@@ -90,7 +90,7 @@ impl ShardSpec {
             pool_is_derived: replica.plan_options().max_batch_total_tokens.is_none(),
             // A service manager may signal every process at once. The launcher alone decides when a drain is over.
             grace: GraceArgs { graceful_termination_timeout: Duration::from_secs(1_000_000) },
-            model: ModelArgs::pinned_to(checkpoint)?,
+            model: model.pinned_to(checkpoint)?,
             name: NameArgs::default(),
             replica: replica.pinned_to(plan),
         })

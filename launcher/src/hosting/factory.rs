@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use shardfleet_checkpoint::{CLIP_TOKENIZER, Checkpoint, Embedding, Head, Manifest, ModelConfig, Overrides};
+use shardfleet_checkpoint::{
+    CLIP_TOKENIZER, Checkpoint, Embedding, Head, HubOptions, Manifest, ModelConfig, Overrides,
+};
 use shardfleet_proto::transport::{Address, ClusterToken};
 use shardfleet_router::{
     GenerationDefaults, ModelKey, ModelSpec, Pipeline, PromptIdentity, ReplicaSpec, Resolver, Task,
@@ -11,7 +13,10 @@ use shardfleet_router::{
 use shardfleet_tokenizer::{AsyncTokenizer, Digests, Tokenizer};
 
 use super::identity::{ModelFiles, verify};
-use crate::flags::{FrontendArgs, ModelArgs};
+use crate::{
+    flags::{FrontendArgs, ModelArgs},
+    machine::adapters::opener,
+};
 
 /// The router's flags that every model and replica is made with.
 #[derive(Clone)]
@@ -38,8 +43,8 @@ impl ModelFactory {
         Self { tokenizer_url: None, ..self.clone() }
     }
 
-    pub async fn describe(&self, key: ModelKey, files: &ModelFiles) -> Result<ModelSpec> {
-        let ModelFiles { checkpoint, config, manifest } = files;
+    pub async fn describe(&self, key: ModelKey, files: &ModelFiles, hub: &HubOptions) -> Result<ModelSpec> {
+        let ModelFiles { checkpoint, config, manifest, adapters } = files;
         let defaults = generation_defaults(checkpoint)?;
         // The task first, since it may read files that loading the tokenizer then verifies.
         let (task, tokenizer) = (task(checkpoint, config).await?, load_tokenizer(checkpoint, manifest).await?);
@@ -63,6 +68,8 @@ impl ModelFactory {
             tokenizer,
             async_tokenizer,
             request_limit: None,
+            adapters: adapters.clone(),
+            open_adapter: opener(config, hub),
         })
     }
 
@@ -77,7 +84,7 @@ impl ModelFactory {
             let (factory, args) = (self.clone(), args.clone());
             let describe = async move {
                 let (files, aliases) = ModelFiles::of_key(&key, &args.overrides()?, &args.hub()).await?;
-                Ok(ModelSpec { aliases, ..factory.describe(key, &files).await? })
+                Ok(ModelSpec { aliases, ..factory.describe(key, &files, &args.hub()).await? })
             };
             Box::pin(async { describe.await.map_err(|error: anyhow::Error| format!("{error:#}")) })
         })

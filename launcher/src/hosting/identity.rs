@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use shardfleet_checkpoint::{Checkpoint, Files, HubOptions, Manifest, ModelConfig, Overrides, Source, open};
-use shardfleet_router::ModelKey;
+use shardfleet_router::{Adapter, ModelKey};
 use tokio::task::spawn_blocking;
 
 /// A checkpoint as one process has read it.
@@ -13,6 +13,8 @@ pub struct ModelFiles {
     pub checkpoint: Checkpoint,
     pub config: ModelConfig,
     pub manifest: Manifest,
+    /// Those that it starts with.
+    pub adapters: Vec<Adapter>,
 }
 
 /// The `settings` of a [`ModelKey`]. A model on the hub with no such flags has none, as in releases that lack them.
@@ -22,6 +24,8 @@ pub struct ModelFiles {
 struct KeySettings {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     aliases: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    adapters: Vec<Adapter>,
     #[serde(skip_serializing_if = "Overrides::is_empty")]
     overrides: Overrides,
     /// Present where a router reads a folder, whose path says nothing of its content.
@@ -31,10 +35,10 @@ struct KeySettings {
 
 impl ModelFiles {
     /// For whoever runs the model.
-    pub async fn hash(checkpoint: Checkpoint, config: ModelConfig) -> Result<Self> {
+    pub async fn hash(checkpoint: Checkpoint, config: ModelConfig, adapters: Vec<Adapter>) -> Result<Self> {
         let read = move || {
             let manifest = Manifest::read(&checkpoint, Manifest::usual_cache())?;
-            Ok(Self { checkpoint, config, manifest })
+            Ok(Self { checkpoint, config, manifest, adapters })
         };
         spawn_blocking(read).await?
     }
@@ -43,7 +47,7 @@ impl ModelFiles {
     pub async fn hash_without_weights(checkpoint: Checkpoint) -> Result<Self> {
         let read = move || {
             let manifest = Manifest::read_without_weights(&checkpoint, Manifest::usual_cache())?;
-            Ok(Self { config: checkpoint.config()?, checkpoint, manifest })
+            Ok(Self { config: checkpoint.config()?, checkpoint, manifest, adapters: Vec::new() })
         };
         spawn_blocking(read).await?
     }
@@ -52,7 +56,7 @@ impl ModelFiles {
     /// only where the others gave none.
     pub async fn of_key(key: &ModelKey, own: &Overrides, hub: &HubOptions) -> Result<(Self, Vec<String>)> {
         let settings = KeySettings::deserialize(&*key.settings);
-        let KeySettings { aliases, mut overrides, tokenizer_digest } =
+        let KeySettings { aliases, adapters, mut overrides, tokenizer_digest } =
             settings.context("its shards have a setting that this release does not know: update the routers first")?;
         let (given, own) = (overrides.of_requests(), own.of_requests());
         if given.is_empty() {
@@ -71,7 +75,7 @@ impl ModelFiles {
             "{} has other files on this host than its shards loaded: copy theirs here, or restart them on these",
             files.checkpoint.tokenizer_dir.display()
         );
-        Ok((files, aliases))
+        Ok((Self { adapters, ..files }, aliases))
     }
 
     pub fn tokenizer_digest(&self) -> String {
@@ -87,7 +91,12 @@ impl ModelFiles {
         };
         let reads_folder = commit.is_none() || overrides.tokenizer.as_ref().is_some_and(|it| it.revision.is_none());
         let tokenizer_digest = reads_folder.then(|| self.tokenizer_digest());
-        let settings = serde_json::to_value(KeySettings { aliases, overrides: overrides.clone(), tokenizer_digest })?;
+        let adapters = self.adapters.clone();
+        for Adapter { name: own, .. } in &adapters {
+            ensure!(*own != name && !aliases.contains(own), "an adapter and its model are both named {own:?}");
+        }
+        let settings =
+            serde_json::to_value(KeySettings { aliases, adapters, overrides: overrides.clone(), tokenizer_digest })?;
         let revision = commit.clone().or_else(|| self.manifest.revision());
         Ok(ModelKey { name, model_id, revision, settings: Arc::new(serde_json::from_value(settings)?) })
     }

@@ -56,11 +56,11 @@ impl ModelInstance {
         }
         let prepared = stop.run_until_cancelled(prepare(&args.model, &args.replica, machine));
         let Some(model) = prepared.await.transpose()? else { return Ok(None) };
-        let PreparedModel { checkpoint, config, task, machine, .. } = &model;
+        let PreparedModel { checkpoint, config, adapters, task, machine, .. } = &model;
         for key in checkpoint.idle_overrides() {
             tracing::warn!("overriding {key:?} in config.json changes nothing: it has that value, or is not used");
         }
-        let files = stop.run_until_cancelled(ModelFiles::hash(checkpoint.clone(), config.clone()));
+        let files = stop.run_until_cancelled(ModelFiles::hash(checkpoint.clone(), config.clone(), adapters.clone()));
         let Some(files) = files.await.transpose()? else { return Ok(None) };
         let key = files.key(name.to_owned(), args.name.aliases(), &source)?;
         let dtype = config.weight_dtype(&checkpoint.dir, args.replica.dtype)?;
@@ -69,6 +69,7 @@ impl ModelInstance {
         placements.iter().for_each(|place| place.machine.announce(place.plan.num_shard, kernels.name()));
         tracing::info!("{}", placements[0].plan);
         warn_of_crowding(machine, &placements);
+        let (pinned, hub) = (args.replica.with_slots_of(config), args.model.hub());
         let start = |(replica, ReplicaPlacement { plan, ranks, .. }): (usize, ReplicaPlacement)| {
             let group = GroupSpec {
                 model: name.to_owned(),
@@ -78,14 +79,14 @@ impl ModelInstance {
                 step_timeout: host.models.step_timeout,
             };
             Supervisor::start(group, |rank, addresses| {
-                ShardSpec::supervised(rank, addresses, (checkpoint, &files.manifest), &args.replica, &plan)
+                ShardSpec::supervised(rank, addresses, (checkpoint, &files.manifest), (&args.model, &pinned), &plan)
             })
         };
         let groups = placements.into_iter().enumerate().map(start).collect::<Result<Vec<_>>>()?;
 
         // The tokenizer loads while the shards do.
         let factory = if title.is_some() { host.models.in_process() } else { host.models.clone() };
-        let spec = match stop.run_until_cancelled(factory.describe(key, &files)).await {
+        let spec = match stop.run_until_cancelled(factory.describe(key, &files, &hub)).await {
             Some(Ok(spec)) => spec,
             failed_or_stopped => {
                 for group in groups {

@@ -91,6 +91,14 @@ impl ModelManager {
                 ensure!(!own.contains(name), "two models are named {name:?}: set `served_model_name`");
             }
             own.extend(names);
+            for adapter in args.replica.lora.adapters.sources()? {
+                ensure!(
+                    !own.contains(&adapter.name),
+                    "the adapter {:?} has the name of a model or of another adapter",
+                    adapter.name
+                );
+                own.push(adapter.name);
+            }
             starts.push((name, args));
         }
         let mut queue: Vec<_> = starts.into_iter().map(|(name, args)| (name, None, Ok(args), Origin::Start)).collect();

@@ -27,7 +27,7 @@ const UNNEEDED: [(&str, &str); 8] = [
 /// Any will do, since the checkpoint says which it is.
 const MODEL_TYPES: [&str; 5] = ["LLM", "embedding", "rerank", "classify", "image"];
 
-const NO_LORA: &str = "LoRA adapters are not supported; merge the adapter into the model";
+const NO_LORA: &str = "a model that generates text takes adapters as `lora_modules`, a list of \"NAME=PATH\"";
 const NO_GGUF: &str = "GGUF is not supported; give `quantize` to round the original weights while they load";
 const THIS_HOST: &str = "a launch runs on the host that it was sent to";
 /// A key, as JSON the value that asks for what happens anyway, and why no other will do.

@@ -1,5 +1,6 @@
 //! What a replica runs on here, the CPU or some GPUs, and why.
 
+pub mod adapters;
 pub mod allocator;
 pub mod cpu;
 pub mod descriptors;

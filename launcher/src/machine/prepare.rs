@@ -3,13 +3,15 @@
 use anyhow::Result;
 use shardfleet_checkpoint::{Checkpoint, Files, ModelConfig, Source, open};
 use shardfleet_planner::Plan;
+use shardfleet_router::Adapter;
 
-use super::{Machine, PlanInput, task::TaskKind};
+use super::{Machine, PlanInput, adapters, task::TaskKind};
 use crate::flags::{ModelArgs, ReplicaArgs};
 
 pub struct PreparedModel {
     pub checkpoint: Checkpoint,
     pub config: ModelConfig,
+    pub adapters: Vec<Adapter>,
     pub task: TaskKind,
     pub machine: Machine,
     pub plan: Plan,
@@ -23,7 +25,8 @@ pub async fn fetch_task(model: &ModelArgs) -> Option<TaskKind> {
 /// Plans before it fetches the weights, so that a model that cannot run costs no download.
 pub async fn prepare(model: &ModelArgs, args: &ReplicaArgs, machine: Machine) -> Result<PreparedModel> {
     let metadata = model.open(Files::Metadata).await?;
-    let config = args.apply(metadata.config()?)?;
+    let mut config = args.apply(metadata.config()?)?;
+    let adapters = adapters::open_named(&args.lora, &mut config, &model.hub()).await?;
     let task = TaskKind::of(&config);
     model.task.check(config.task.name())?;
     args.check()?;
@@ -37,5 +40,5 @@ pub async fn prepare(model: &ModelArgs, args: &ReplicaArgs, machine: Machine) ->
     let source = Source { revision: metadata.commit, ..model.source()? };
     let checkpoint = open(&source, &metadata.overrides, Files::All, &model.hub()).await?;
     // The tensors' own precision, unknown until now, outranks the config's.
-    Ok(PreparedModel { plan: planned(&checkpoint)?, checkpoint, config, task, machine })
+    Ok(PreparedModel { plan: planned(&checkpoint)?, checkpoint, config, adapters, task, machine })
 }

@@ -1,5 +1,6 @@
 //! The served models by name, and the launches that will become models.
 
+mod adapters;
 mod defaults;
 mod lifecycle;
 mod model;
@@ -15,10 +16,11 @@ use std::{
     time::Duration,
 };
 
+use adapters::AdapterChanges;
 pub use defaults::GenerationDefaults;
 pub use lifecycle::{Launch, Lifecycle, LifecycleError, ModelHandle, ReplicaHandle};
 pub(crate) use model::Model;
-pub use model::ModelSpec;
+pub use model::{AdapterOpener, ModelSpec};
 pub(crate) use task::Purpose;
 pub use task::{Pipeline, Task};
 use tokio::sync::watch;
@@ -27,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     error::Error,
     replica::{Replica, ReplicaSet, Routing},
+    sequence::Adapter,
     sync::lock,
     telemetry::{MetricsRegistry, RequestRecord},
 };
@@ -46,6 +49,7 @@ pub(crate) struct Catalog {
     models: Mutex<Vec<Arc<Model>>>,
     /// Models that a supervisor has not got serving, by name.
     launches: Mutex<BTreeMap<String, Launch>>,
+    adapter_changes: Mutex<AdapterChanges>,
     fleet_names: Mutex<FleetNames>,
     replicas_added: AtomicU64,
     draining: AtomicBool,
@@ -84,6 +88,7 @@ impl Catalog {
             routing,
             models: Mutex::default(),
             launches: Mutex::default(),
+            adapter_changes: Mutex::default(),
             fleet_names: Mutex::default(),
             replicas_added: AtomicU64::new(0),
             draining: AtomicBool::new(false),
@@ -169,9 +174,15 @@ impl Catalog {
 
     /// The model of that name. No name, an empty one and the placeholders of TGI's clients all mean the first that
     /// generates, or else the first. Of several revisions it is the least busy that can serve, and the newest
-    /// of equals.
+    /// of equals. An adapter's name means its base model.
     pub fn model(&self, name: Option<&str>) -> Result<Arc<Model>, Error> {
+        self.resolve(name).map(|(model, _)| model)
+    }
+
+    /// As [`Self::model`], with the adapter if the name is one's. A model's name outranks an adapter's.
+    pub fn resolve(&self, name: Option<&str>) -> Result<(Arc<Model>, Option<Arc<Adapter>>), Error> {
         let (models, mut name) = (self.models(), name.unwrap_or_default());
+        let rank = |model: &Model| model.best().map_or((u8::MAX, 0), |best| (best.state.distance(), best.open));
         if models.iter().all(|model| model.key.name != name) {
             if let Some(launch) = lock(&self.launches).get(name) {
                 return Err(Error::Unavailable(launch.excuse()));
@@ -181,20 +192,21 @@ impl Catalog {
             } else if matches!(name, "" | "tgi" | "dummy") {
                 let generating = models.iter().find(|model| model.task.purpose() == Purpose::Generate);
                 name = &generating.or(models.first()).ok_or_else(no_models)?.key.name;
+            } else if let Some((model, adapter)) = self.adapted(name).into_iter().rev().min_by_key(|it| rank(&it.0)) {
+                return Ok((model, Some(adapter)));
             } else if lock(&self.fleet_names).may_have(name) {
                 return Err(Error::Unavailable(format!(
                     "this router has not found the model {name:?} yet: see /v1/fleet"
                 )));
             }
         }
-        let rank = |model: &&Arc<Model>| model.best().map_or((u8::MAX, 0), |best| (best.state.distance(), best.open));
         models
             .iter()
             .rev()
             .filter(|model| model.key.name == name)
-            .min_by_key(rank)
-            .cloned()
-            .ok_or_else(|| Error::UnknownModel { asked: name.to_owned(), served: self.names() })
+            .min_by_key(|model| rank(model))
+            .map(|model| (model.clone(), None))
+            .ok_or_else(|| Error::UnknownModel { asked: name.to_owned(), served: self.served_names() })
     }
 
     /// As [`Self::model`], for a request that then counts under that model's name.
@@ -204,14 +216,25 @@ impl Catalog {
 
     /// The model of that name, if it can serve `purpose`. With no name it is the first that can.
     pub fn find_for(&self, name: Option<&str>, purpose: Purpose, record: &RequestRecord) -> Result<Arc<Model>, Error> {
-        let model = self.find(name, record)?;
-        let is_named = model.names().any(|own| name == Some(own));
+        self.find_with_adapter(name, purpose, record).map(|(model, _)| model)
+    }
+
+    /// The same, with the adapter if the name is one's. Only a model that generates text has any.
+    pub fn find_with_adapter(
+        &self,
+        name: Option<&str>,
+        purpose: Purpose,
+        record: &RequestRecord,
+    ) -> Result<(Arc<Model>, Option<Arc<Adapter>>), Error> {
+        let (model, adapter) = self.resolve(name)?;
+        record.set_model(&model.metrics);
+        let is_named = adapter.is_some() || model.names().any(|own| name == Some(own));
         if model.task.purpose() == purpose || (is_named && model.task.serves(purpose)) {
-            return Ok(model);
+            return Ok((model, adapter));
         }
         let able = self.models().into_iter().filter(|other| other.task.serves(purpose));
         let hint = match able.min_by_key(|other| other.task.purpose() != purpose) {
-            Some(other) if !is_named => return self.find(Some(&other.key.name), record),
+            Some(other) if !is_named => return Ok((self.find(Some(&other.key.name), record)?, None)),
             Some(other) => format!("{:?} can", other.key.name),
             // What that one can do is not known yet.
             None if !is_named && lock(&self.launches).values().any(|launch| *launch == Launch::Downloading) => {
@@ -224,7 +247,15 @@ impl Catalog {
         Err(Error::invalid("model", format!("is {name:?}, which cannot {verb}: it {ability}. {hint}")))
     }
 
-    /// Each served name once, the default first.
+    /// The models' names, and then the adapters'.
+    pub fn served_names(&self) -> Vec<String> {
+        let mut names = self.names();
+        let adapters: Vec<_> = self.adapter_names().into_iter().filter(|name| !names.contains(name)).collect();
+        names.extend(adapters);
+        names
+    }
+
+    /// Each name of a model once, the default first.
     pub fn names(&self) -> Vec<String> {
         let mut names = Vec::new();
         for model in self.models() {

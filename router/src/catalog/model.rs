@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use shardfleet_tokenizer::{AsyncTokenizer, Input, Tokenizer};
 
 use super::{defaults::GenerationDefaults, task::Task};
@@ -17,13 +18,17 @@ use crate::{
     engine::State,
     error::Error,
     replica::{ModelKey, ReplicaSet, ReplicaStatus},
-    sequence::{Group, PromptIdentity},
+    sequence::{Adapter, Group, PromptIdentity},
     sync::lock,
     telemetry::ModelMetrics,
 };
 
 /// How often a tokenizer service is tried, and how long it may take.
 const TOKENIZER_CHECK: Duration = Duration::from_secs(2);
+
+/// Finds an adapter by its name and its folder or hub id, and checks it against a model and a highest rank.
+pub type AdapterOpener =
+    Box<dyn Fn(String, String, usize) -> BoxFuture<'static, Result<Adapter, String>> + Send + Sync>;
 
 /// A model to serve.
 pub struct ModelSpec {
@@ -42,6 +47,9 @@ pub struct ModelSpec {
     pub defaults: GenerationDefaults,
     /// The most open requests of this model alone.
     pub request_limit: Option<usize>,
+    /// The LoRA adapters that it starts with, and the means to load more.
+    pub adapters: Vec<Adapter>,
+    pub open_adapter: Option<AdapterOpener>,
 }
 
 pub(crate) struct Model {
@@ -55,6 +63,8 @@ pub(crate) struct Model {
     pub end_tokens: Vec<u32>,
     pub defaults: GenerationDefaults,
     pub request_limit: Option<usize>,
+    pub(super) adapters: Vec<Arc<Adapter>>,
+    pub(super) open_adapter: Option<AdapterOpener>,
     pub chat_format: Arc<ChatFormat>,
     /// When it was added, in seconds since 1970.
     pub created: u64,
@@ -81,6 +91,8 @@ impl Model {
             end_tokens,
             defaults,
             request_limit,
+            adapters,
+            open_adapter,
         } = spec;
         let chat_format = Arc::new(ChatFormat::learn(&tokenizer, &defaults.template_variables));
         if matches!(task, Task::Generate) {
@@ -101,6 +113,8 @@ impl Model {
             end_tokens,
             defaults,
             request_limit,
+            adapters: adapters.into_iter().map(Arc::new).collect(),
+            open_adapter,
             created: unix_seconds(),
             replicas: Arc::new(replicas),
             open: AtomicUsize::new(0),

@@ -110,7 +110,8 @@ impl Peer {
         let mut last_states = None;
         loop {
             let report = timeout(patience, reports.message()).await.map_err(silent)?.map_err(refused)?;
-            let Report { replicas, draining } = report.ok_or("it has shut down")?;
+            let Report { replicas, draining, adapter_changes } = report.ok_or("it has shut down")?;
+            catalog.merge_adapter_changes(adapter_changes);
             let state = |each: &ReplicaReport| (each.id.clone(), each.state.clone(), each.restarts, each.draining);
             let states = Some(replicas.iter().map(state).collect::<Vec<_>>());
             let replicas = replicas.into_iter().map(|report| (report.id.clone(), Arc::new(report))).collect();

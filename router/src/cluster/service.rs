@@ -60,11 +60,12 @@ impl Peer for Service {
         }
         let (mut changes, interval) = (self.catalog.changes.subscribe(), self.report_interval);
         changes.mark_changed();
-        let reports = unfold((self.catalog.clone(), changes), move |(catalog, mut changes)| async move {
+        let reports = unfold((self.catalog.clone(), changes, 0), move |(catalog, mut changes, mut told)| async move {
             _ = tokio::time::timeout(interval, changes.changed()).await;
             let replicas = driven(&catalog).values().map(|replica| replica.report()).collect();
-            let report = Report { replicas, draining: catalog.is_draining() };
-            (!catalog.closing.is_cancelled()).then_some((Ok(report), (catalog, changes)))
+            let adapter_changes = catalog.adapter_changes(&mut told);
+            let report = Report { replicas, draining: catalog.is_draining(), adapter_changes };
+            (!catalog.closing.is_cancelled()).then_some((Ok(report), (catalog, changes, told)))
         });
         Ok(Response::new(reports.boxed()))
     }

@@ -1,5 +1,7 @@
 //! Submissions and events as they pass between routers.
 
+use std::sync::Arc;
+
 use shardfleet_proto::shard::{Advance, EncodeInput, ForwardEvent, ForwardRequest, forward_event::Kind, payload::Task};
 use shardfleet_scheduler::{Finish, Request, Resume, Stages};
 
@@ -7,7 +9,7 @@ use crate::sequence::{Event, Fingerprint, Payload, Scheduling, SequenceSpec, Sub
 
 pub(super) fn encode_submission(replica: &str, submission: Submission) -> ForwardRequest {
     let Submission { id: _, spec: SequenceSpec { scheduling, payload }, resume } = submission;
-    let Scheduling { fingerprint, request } = scheduling;
+    let Scheduling { fingerprint, request, adapter } = scheduling;
     let Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole, stages } = request;
     let Resume { output, scored, stages: stages_done, crashes } = resume;
     // The other router may be of a release that reads only these.
@@ -32,6 +34,7 @@ pub(super) fn encode_submission(replica: &str, submission: Submission) -> Forwar
         stage_tokens: stages.map_or(0, |it| it.tokens as u32),
         stages_done: stages_done as u32,
         second_segment,
+        adapter: adapter.as_deref().map(Into::into),
         payload: Some(payload.to_wire()),
     }
 }
@@ -51,10 +54,11 @@ pub(super) fn decode_submission(request: ForwardRequest) -> Option<Submission> {
         None if whole => Task::Encode(EncodeInput { second_segment: request.second_segment }),
         None => Task::Generate(request.rules?),
     };
+    let adapter = request.adapter.map(|adapter| Arc::new(adapter.into()));
     let priority = request.priority.try_into().ok()?;
     let stages = (count > 0).then_some(Stages { count, tokens });
     let request = Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole, stages };
-    let spec = SequenceSpec { scheduling: Scheduling { fingerprint, request }, payload: task.into() };
+    let spec = SequenceSpec { scheduling: Scheduling { fingerprint, request, adapter }, payload: task.into() };
     Some(Submission { id: next_request_id(), spec, resume: Resume { output, scored, stages: done, crashes } })
 }
 
@@ -75,6 +79,7 @@ pub(super) fn encode_event(event: Event) -> ForwardEvent {
         Event::Lost { implicated } => Kind::Lost(implicated),
         Event::Stuck(problem) => Kind::Stuck(problem),
         Event::Poisonous => Kind::Poisonous(true),
+        Event::LacksAdapter => Kind::LacksAdapter(true),
     };
     ForwardEvent { kind: Some(kind) }
 }
@@ -96,6 +101,7 @@ pub(super) fn decode_event(event: ForwardEvent) -> Option<Event> {
         Kind::Lost(implicated) => Event::Lost { implicated },
         Kind::Stuck(problem) => Event::Stuck(problem),
         Kind::Poisonous(_) => Event::Poisonous,
+        Kind::LacksAdapter(_) => Event::LacksAdapter,
     })
 }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use shardfleet_proto::{
     shard::{
-        Attach, Attached, Group, Open, PROTOCOL_VERSION, RouterMessage, SequenceResult, Step, Work, router_message,
-        shard_client::ShardClient, shard_message,
+        Attach, Attached, Group, Open, PROTOCOL_VERSION, RouterMessage, SequenceResult, Step, Work,
+        adapters_client::AdaptersClient, router_message, shard_client::ShardClient, shard_message,
     },
     transport::{Address, Connection, MAX_MESSAGE_BYTES},
 };
@@ -65,6 +65,7 @@ async fn claim(address: &Address, connection: Connection, spec: &ReplicaSpec) ->
     let (outbox, messages) = mpsc::unbounded_channel();
     let attach = Attach { protocol_version: PROTOCOL_VERSION, epoch: spec.epoch, group_size: spec.shards.len() as u32 };
     _ = outbox.send(RouterMessage { kind: Some(router_message::Kind::Attach(attach)) });
+    let adapters = AdaptersClient::new(connection.clone());
     let mut client = ShardClient::new(connection)
         .max_decoding_message_size(MAX_MESSAGE_BYTES)
         .max_encoding_message_size(MAX_MESSAGE_BYTES);
@@ -73,7 +74,10 @@ async fn claim(address: &Address, connection: Connection, spec: &ReplicaSpec) ->
         Some(shard_message::Kind::Attached(attached)) => {
             let (cost, device) = (attached.cost.unwrap_or_default(), attached.device.clone());
             let reads_payload = attached.reads_payload;
-            Ok((Rank { address: address.clone(), client, outbox, inbox, cost, device, reads_payload }, attached))
+            Ok((
+                Rank { address: address.clone(), client, adapters, outbox, inbox, cost, device, reads_payload },
+                attached,
+            ))
         }
         _ => Err(Loss::Broken(format!("{address} did not accept the router's claim"))),
     }

@@ -13,8 +13,8 @@ use std::{
 use futures_util::StreamExt;
 use shardfleet_proto::{
     shard::{
-        Group, RouterMessage, ShardMessage, Step, StepCost, StepResult, router_message, shard_client::ShardClient,
-        shard_message,
+        Group, RouterMessage, ShardMessage, Step, StepCost, StepResult, adapters_client::AdaptersClient,
+        router_message, shard_client::ShardClient, shard_message,
     },
     transport::{Address, Connection, root_cause},
 };
@@ -63,6 +63,7 @@ impl Loss {
 pub(super) struct Rank {
     pub address: Address,
     pub client: ShardClient<Connection>,
+    pub adapters: AdaptersClient<Connection>,
     pub outbox: mpsc::UnboundedSender<RouterMessage>,
     pub inbox: Streaming<ShardMessage>,
     pub cost: StepCost,
@@ -124,6 +125,10 @@ impl Link {
     /// A client of the rank that samples.
     pub fn leader(&self) -> ShardClient<Connection> {
         self.ranks[0].client.clone()
+    }
+
+    pub fn adapter_clients(&self) -> Vec<AdaptersClient<Connection>> {
+        self.ranks.iter().map(|rank| rank.adapters.clone()).collect()
     }
 
     /// Gives `step` its id and deadline, and sends it to every rank.

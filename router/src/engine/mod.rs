@@ -6,6 +6,7 @@
 //! The task never waits for a client. Its channels are unbounded in type but not in fact: a request sends one
 //! submission and one cancellation, and receives at most one update for each of its tokens.
 
+mod adapters;
 mod attach;
 mod link;
 mod memory;
@@ -93,6 +94,8 @@ struct Shared {
     last_failure: Mutex<Option<(String, u64)>>,
     changes: watch::Sender<()>,
     memory: Mutex<Vec<DeviceMemory>>,
+    /// The digests of the adapters in its slots.
+    adapters: Mutex<Vec<String>>,
     metrics: Arc<ReplicaMetrics>,
 }
 
@@ -145,8 +148,8 @@ impl Engine {
         let status =
             Status { state: State::Starting, group: None, shards: Vec::new(), devices: Vec::new(), leader: None };
         let (status, epoch) = (watch::Sender::new(status), spec.epoch);
-        let (stats, last_failure, memory) = Default::default();
-        let shared = Arc::new(Shared { status, stats, last_failure, changes, memory, metrics });
+        let (stats, last_failure, memory, adapters) = Default::default();
+        let shared = Arc::new(Shared { status, stats, last_failure, changes, memory, adapters, metrics });
         let (commands, inbox) = mpsc::unbounded_channel();
         let task = pump::Pump::new(spec, prompts, leased, inbox, shared.clone());
         tokio::spawn(task.run().instrument(tracing::info_span!("engine", model, replica)));
@@ -171,6 +174,10 @@ impl Engine {
         lock(&self.shared.memory).clone()
     }
 
+    pub fn holds_adapter(&self, digest: &str) -> bool {
+        lock(&self.shared.adapters).iter().any(|held| held == digest)
+    }
+
     /// The part of a replica's report that only its engine knows.
     pub fn report(&self) -> ReplicaReport {
         let Stats { load, steps, restarts, tokens_drafted, drafts_accepted, busy, wanted, .. } = self.stats();
@@ -183,6 +190,7 @@ impl Engine {
         ReplicaReport {
             shards,
             memory: self.memory(),
+            adapters: lock(&self.shared.adapters).clone(),
             traffic: Some(self.shared.metrics.traffic()),
             devices,
             epoch: self.epoch,
@@ -262,8 +270,8 @@ mod tests {
         let status =
             Status { state: State::Starting, group: None, shards: Vec::new(), devices: Vec::new(), leader: None };
         let (status, metrics) = (watch::Sender::new(status), ReplicaMetrics::new(Arc::default()));
-        let (stats, last_failure, changes, memory) = Default::default();
-        let shared = Arc::new(Shared { status, stats, last_failure, changes, memory, metrics });
+        let (stats, last_failure, changes, memory, adapters) = Default::default();
+        let shared = Arc::new(Shared { status, stats, last_failure, changes, memory, adapters, metrics });
         let engine = Arc::new(Engine { commands: mpsc::unbounded_channel().0, shared, epoch: 0 });
 
         let (done, finished) = std::sync::mpsc::channel();

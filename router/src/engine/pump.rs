@@ -18,6 +18,7 @@ use tracing::{debug, error, info, warn};
 
 use super::{
     Command, ReplicaSpec, Shared,
+    adapters::Stager,
     attach::attach,
     link::{Link, Loss},
     memory,
@@ -98,10 +99,12 @@ impl Pump {
     async fn pump(&mut self, mut link: Link, in_flight: &mut VecDeque<Step>) -> Result<Loss, Stopped> {
         // Since when there has been work that no result has been counted against.
         let mut wanted_since = None;
+        let mut stager = Stager::new(link.adapter_clients(), self.spec.epoch);
         loop {
             while let Ok(command) = self.inbox.try_recv() {
                 self.obey(Some(command))?;
             }
+            self.sequences().swap_adapters(&mut stager);
             while let Some((step, message)) = self.sequences().plan() {
                 link.send(message);
                 in_flight.push_back(step);
@@ -133,6 +136,7 @@ impl Pump {
                         Err(cause) => return Ok(Loss::Broken(cause)),
                     }
                 }
+                (slot, outcome) = stager.next() => self.sequences().staged(slot, outcome),
                 command = self.inbox.recv() => self.obey(command)?,
             }
         }
@@ -256,6 +260,11 @@ impl Pump {
 
     fn publish_load(&self) {
         self.shared.stats().load = self.sequences.as_ref().map(Sequences::load).unwrap_or_default();
+        let (mut published, held) =
+            (lock(&self.shared.adapters), || self.sequences.iter().flat_map(Sequences::adapter_digests));
+        if !held().eq(published.iter()) {
+            *published = held().map(String::from).collect();
+        }
     }
 
     fn sequences(&mut self) -> &mut Sequences {

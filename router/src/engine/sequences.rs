@@ -1,9 +1,9 @@
 //! The open sequences of a replica: the scheduler, and beside it each one's payload and client.
 //!
-//! A sequence is in both or in neither.
+//! A sequence is in both or in neither. One that has an adapter first waits for that to have a slot.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, HashSet, VecDeque},
     sync::Arc,
     time::Instant,
 };
@@ -12,7 +12,11 @@ use shardfleet_proto::shard::{self, Group, StepResult};
 use shardfleet_scheduler::{Load, RequestId, Sampled, Scheduler, Step};
 use tracing::{debug, warn};
 
-use super::{Events, wire};
+use super::{
+    Events,
+    adapters::{Lease, SlotTable, StageError, Stager},
+    wire,
+};
 use crate::{
     sequence::{Event, Payload, Scheduling, SequenceSpec, Submission, Update},
     telemetry::{ReplicaMetrics, SequenceClock, StepFacts, StepRecorder},
@@ -20,6 +24,7 @@ use crate::{
 
 struct Sequence {
     payload: Payload,
+    adapter: Option<Lease>,
     started: bool,
     events: Events,
     clock: SequenceClock,
@@ -30,30 +35,73 @@ pub(super) struct Sequences {
     scheduler: Scheduler,
     open: HashMap<RequestId, Sequence>,
     recorder: StepRecorder,
+    adapters: SlotTable<Arrival>,
+    /// For each step in flight, the slots that it opens sequences in. They must hold even if those are cancelled.
+    opening: VecDeque<Vec<Lease>>,
+}
+
+/// A sequence that the scheduler has not been given.
+struct Arrival {
+    submission: Submission,
+    events: Events,
+    clock: SequenceClock,
 }
 
 impl Sequences {
     pub fn new(group: Arc<Group>, metrics: Arc<ReplicaMetrics>) -> Self {
         let recorder = StepRecorder::new(metrics);
-        Self { scheduler: Scheduler::new(wire::limits(&group)), group, open: HashMap::new(), recorder }
+        let (scheduler, adapters) =
+            (Scheduler::new(wire::limits(&group)), SlotTable::new(group.adapter_slots as usize));
+        Self { scheduler, group, open: HashMap::new(), recorder, adapters, opening: VecDeque::new() }
     }
 
     pub fn load(&self) -> Load {
-        self.scheduler.load()
+        let load = self.scheduler.load();
+        Load { queued: load.queued + self.adapters.waiting(), ..load }
+    }
+
+    pub fn adapter_digests(&self) -> impl Iterator<Item = &str> {
+        self.adapters.digests()
     }
 
     /// A request that this group cannot continue exactly is dropped, which its client sees as a loss.
     pub fn submit(&mut self, submission: Submission, events: Events) {
+        let scheduling @ Scheduling { request, adapter, .. } = &submission.spec.scheduling;
+        let (prompt_tokens, max_tokens) = (request.prompt.len(), request.max_tokens);
+        debug!(request = submission.id.0, prompt_tokens, max_tokens, "queued a request");
+        if scheduling.can_run_on(&self.group) {
+            let (adapter, arrival) =
+                (adapter.clone(), Arrival { submission, events, clock: SequenceClock::new(prompt_tokens) });
+            match adapter {
+                Some(adapter) => self.adapters.push(adapter, arrival),
+                None => self.schedule(arrival, None),
+            }
+        }
+    }
+
+    fn schedule(&mut self, Arrival { submission, events, clock }: Arrival, adapter: Option<Lease>) {
         let Submission { id, spec: SequenceSpec { scheduling, payload }, resume } = submission;
-        let Scheduling { fingerprint, request: tokens } = scheduling;
-        debug!(request = id.0, prompt_tokens = tokens.prompt.len(), max_tokens = tokens.max_tokens, "queued a request");
-        let clock = SequenceClock::new(tokens.prompt.len());
-        if fingerprint.matches(&self.group) && self.scheduler.submit(id, tokens, resume).is_ok() {
-            self.open.insert(id, Sequence { payload, started: false, events, clock });
+        if self.scheduler.submit(id, scheduling.request, resume).is_ok() {
+            self.open.insert(id, Sequence { payload, adapter, started: false, events, clock });
+        }
+    }
+
+    /// Schedules those whose adapters have slots, and has `stager` fill slots for the others.
+    pub fn swap_adapters(&mut self, stager: &mut Stager) {
+        for (arrival, lease) in self.adapters.admit(|slot, adapter| stager.start(slot, adapter)) {
+            self.schedule(arrival, Some(lease));
+        }
+    }
+
+    pub fn staged(&mut self, slot: usize, outcome: Result<(), StageError>) {
+        for Arrival { events, .. } in self.adapters.staged(slot, outcome.is_ok()) {
+            let is_lasting = matches!(outcome, Err(StageError::Unreadable));
+            _ = events.send(if is_lasting { Event::LacksAdapter } else { Event::Lost { implicated: false } });
         }
     }
 
     pub fn cancel(&mut self, id: RequestId) {
+        self.adapters.retain(|arrival| arrival.submission.id != id);
         if self.open.remove(&id).is_some() {
             debug!(request = id.0, "cancelled a request");
             self.scheduler.cancel(id);
@@ -62,20 +110,24 @@ impl Sequences {
 
     /// The next step, and the message that asks the shards for it.
     pub fn plan(&mut self) -> Option<(Step, shard::Step)> {
-        let mut step = self.scheduler.plan()?;
+        let (mut step, mut leases) = (self.scheduler.plan()?, Vec::new());
         let message = wire::encode_step(&mut step, |id| {
             let sequence = self.open.get_mut(&id).expect("the request is open");
             if !std::mem::replace(&mut sequence.started, true) {
                 self.recorder.left_queue(&sequence.clock);
                 _ = sequence.events.send(Event::Started);
             }
-            sequence.payload.to_wire()
+            leases.extend(sequence.adapter.clone());
+            let adapter = sequence.adapter.as_deref().cloned();
+            shard::Open { payload: Some(sequence.payload.to_wire()), adapter, ..shard::Open::default() }
         });
+        self.opening.push_back(leases);
         Some((step, message))
     }
 
     /// Hands a step's result to the clients and returns how many tokens, rows or images they got, or says why it is not believable.
     pub fn commit(&mut self, step: Step, result: StepResult, facts: &StepFacts) -> Result<u64, String> {
+        self.opening.pop_front();
         self.scheduler.record_time(&step, f64::from(result.busy_micros) / 1e6);
         let mut results = wire::align_results(&step, result, &self.group)?;
         for (work, result) in step.work.iter().zip(&results) {
@@ -120,6 +172,8 @@ impl Sequences {
 
     /// The group is lost. Every request goes back to its client; those in `implicated` had work in flight.
     pub fn hand_back(&mut self, implicated: &HashSet<RequestId>) {
+        self.adapters = SlotTable::new(0);
+        self.opening.clear();
         for id in self.scheduler.crash() {
             warn!(request = id.0, "failing a request that crashed the shards twice while running alone");
             self.end(id, Event::Poisonous);
@@ -132,6 +186,7 @@ impl Sequences {
     /// Adopts the group that came back. No request is open.
     pub fn move_to(&mut self, group: Arc<Group>) {
         self.scheduler.resize(wire::limits(&group));
+        self.adapters = SlotTable::new(group.adapter_slots as usize);
         self.group = group;
     }
 

@@ -18,15 +18,15 @@ pub(super) fn limits(group: &Group) -> Limits {
     }
 }
 
-/// Moves the tokens of new sequences out of `step`. The link sets the id and the deadline.
-pub(super) fn encode_step(step: &mut Step, mut payload: impl FnMut(RequestId) -> shard::Payload) -> shard::Step {
+/// Moves the tokens of new sequences out of `step`. `rest` gives what the scheduler does not know of one, and the link
+/// sets the id and the deadline.
+pub(super) fn encode_step(step: &mut Step, mut rest: impl FnMut(RequestId) -> shard::Open) -> shard::Step {
     let work = step.work.iter_mut().map(|work| shard::Work {
         sequence: work.sequence.0,
         open: work.open.take().map(|open| shard::Open {
             tokens: open.tokens,
             prompt_length: open.prompt_length as u32,
-            payload: Some(payload(work.request)),
-            ..shard::Open::default()
+            ..rest(work.request)
         }),
         new_blocks: work.new_blocks.iter().map(|block| block.0).collect(),
         new_window_blocks: work.new_window_blocks.iter().map(|block| block.0).collect(),

@@ -17,6 +17,8 @@ const SPAN: usize = 16;
 const MOST_ENTRIES: usize = 1 << 16;
 /// One more open sequence on a replica is worth computing this many prompt tokens elsewhere.
 const TOKENS_PER_SEQUENCE: i64 = 32;
+/// Swapping an adapter in is worth this many more open sequences on a replica that has it.
+const SEQUENCES_PER_SWAP: i64 = 8;
 /// A prefix that this many prompts have branched from is shared, as a system prompt is, and not one conversation's.
 const BRANCHES_TO_SHARE: u8 = 2;
 /// A shared prefix is computed once more and serves many. A conversation that moves is computed for itself alone.
@@ -39,6 +41,8 @@ pub(crate) struct Candidate<'a> {
     pub life: u64,
     /// Sequences queued or running.
     pub open: usize,
+    /// Whether it would have to swap the sequence's adapter in.
+    pub lacks_adapter: bool,
     /// Sequences that can run at once.
     pub max_sequences: usize,
     pub pool_tokens: usize,
@@ -122,7 +126,8 @@ impl Index {
         let weight = if is_shared { i64::from(!is_crowded) } else { CONVERSATION_WEIGHT };
         let lacks_room = candidate.used_tokens + prompt_tokens - known * SPAN > candidate.pool_tokens;
         let queue = candidate.open.saturating_sub(candidate.max_sequences) as i64;
-        let load = (candidate.open as i64 + queue * CONVERSATION_WEIGHT) * TOKENS_PER_SEQUENCE;
+        let swap = i64::from(candidate.lacks_adapter) * SEQUENCES_PER_SWAP;
+        let load = (candidate.open as i64 + swap + queue * CONVERSATION_WEIGHT) * TOKENS_PER_SEQUENCE;
         (candidate.open >= candidate.max_sequences || lacks_room, load - weight * (known * SPAN) as i64)
     }
 
@@ -149,7 +154,15 @@ mod tests {
     use super::*;
 
     fn replicas(open: [usize; 3]) -> Vec<Candidate<'static>> {
-        let replica = |(id, open)| Candidate { id, life: 1, open, max_sequences: 8, pool_tokens: 4096, used_tokens: 0 };
+        let replica = |(id, open)| Candidate {
+            id,
+            life: 1,
+            open,
+            lacks_adapter: false,
+            max_sequences: 8,
+            pool_tokens: 4096,
+            used_tokens: 0,
+        };
         ["a", "b", "c"].into_iter().zip(open).map(replica).collect()
     }
 
@@ -192,6 +205,15 @@ mod tests {
             let mut balancer = LoadBalancer::default();
             assert_eq!(balancer.choose(&replicas([0; 3]), "", &prompt), 0);
             assert_eq!(balancer.choose(&candidates, salt, &prompt), expected);
+        }
+    }
+
+    #[test]
+    fn a_replica_that_has_the_adapter_wins_until_it_is_full() {
+        for (open, expected) in [([0, 7, 0], 1), ([0, 8, 1], 0)] {
+            let mut candidates = replicas(open);
+            (candidates[0].lacks_adapter, candidates[2].lacks_adapter) = (true, true);
+            assert_eq!(LoadBalancer::default().choose(&candidates, "", &text(1, 40)), expected);
         }
     }
 

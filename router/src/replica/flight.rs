@@ -224,6 +224,9 @@ impl Flight {
             }
             Event::Stuck(problem) if self.spec.scheduling.request.stages.is_some() => Some(Err(Error::Failed(problem))),
             Event::Stuck(problem) => Some(Err(Error::invalid(self.grammar_field, problem))),
+            Event::LacksAdapter => Some(Err(Error::Failed(
+                "the shards cannot read the adapter, whose files may have moved or changed: see the server's log, and load it again with `load_inplace`".into(),
+            ))),
             Event::Poisonous => Some(Err(Error::Failed(
                 "this request crashed the model's shards twice while running alone: see the server's log".into(),
             ))),

@@ -122,6 +122,16 @@ impl Replica {
         if let Driver::Engine(engine) = self.driver() { Some(engine) } else { None }
     }
 
+    pub fn holds_adapter(&self, digest: &str) -> bool {
+        match self.driver() {
+            Driver::Nobody => false,
+            Driver::Engine(engine) => engine.holds_adapter(digest),
+            Driver::Remote(peer) => {
+                peer.report(&self.id).is_some_and(|it| it.adapters.iter().any(|held| held == digest))
+            }
+        }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.open.load(Relaxed) == 0
     }

@@ -119,7 +119,7 @@ impl ReplicaSet {
         }
         let (all, tokens) = (self.statuses(), &scheduling.request);
         let suits = |group: &Group| {
-            scheduling.fingerprint.matches(group)
+            scheduling.can_run_on(group)
                 && tokens.stages.map_or(tokens.prompt.len() + tokens.max_tokens, |it| it.tokens)
                     <= group.max_total_tokens as usize
         };
@@ -137,7 +137,8 @@ impl ReplicaSet {
             ready.retain(|(_, status)| is_alike(status));
         }
         if !ready.is_empty() {
-            let candidates: Vec<_> = ready.iter().filter_map(|(replica, status)| candidate(replica, status)).collect();
+            let candidates: Vec<_> =
+                ready.iter().filter_map(|(replica, status)| candidate(replica, status, scheduling)).collect();
             // Nothing of a whole sequence or of an image is cached, so only load counts.
             let prefix = if tokens.whole || tokens.stages.is_some() { &[] } else { &tokens.prompt[..] };
             let choose = || lock(&self.balancer).choose(&candidates, &tokens.cache_salt, prefix);
@@ -166,7 +167,7 @@ impl ReplicaSet {
         Placement::Nowhere(Error::Unavailable(match all.iter().min_by_key(|(_, status)| status.state.distance()) {
             Some((_, ReplicaStatus { state: State::Ready, group: Some(group), .. })) => {
                 if scheduling.fingerprint.matches(group) {
-                    "the shards restarted with token limits that this request exceeds: see /info".into()
+                    "the shards restarted with limits that this request exceeds: see /info".into()
                 } else {
                     "the shards restarted with another model or precision: send the request again".into()
                 }
@@ -177,12 +178,13 @@ impl ReplicaSet {
     }
 }
 
-fn candidate<'a>(replica: &'a Replica, status: &ReplicaStatus) -> Option<Candidate<'a>> {
+fn candidate<'a>(replica: &'a Replica, status: &ReplicaStatus, scheduling: &Scheduling) -> Option<Candidate<'a>> {
     let group = status.group.as_ref()?;
     Some(Candidate {
         id: &replica.id,
         life: group.id,
         open: status.open,
+        lacks_adapter: scheduling.adapter.as_ref().is_some_and(|adapter| !replica.holds_adapter(&adapter.digest)),
         max_sequences: group.max_sequences as usize,
         pool_tokens: group.num_blocks as usize * group.block_size as usize,
         used_tokens: status.blocks_used * group.block_size as usize,

@@ -39,6 +39,8 @@ pub(crate) enum Event {
     Stuck(String),
     /// It keeps crashing the shards.
     Poisonous,
+    /// The shards cannot read its adapter. The log of the router that drives them says why.
+    LacksAdapter,
 }
 
 impl Event {

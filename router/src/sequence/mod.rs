@@ -3,13 +3,18 @@
 //! A task makes a [`SequenceSpec`]. The replica, cluster and engine layers read its `scheduling` and carry its `payload`
 //! to the shards unopened, so they need no change for a new task or a new sampling rule.
 
+mod adapter;
 mod event;
 mod fingerprint;
 mod payload;
 mod sampling;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
+pub use adapter::Adapter;
 pub(crate) use event::{Alternative, Event, ScoredToken, Update};
 pub(crate) use fingerprint::Fingerprint;
 pub use fingerprint::PromptIdentity;
@@ -31,11 +36,30 @@ pub(crate) struct SequenceSpec {
 pub(crate) struct Scheduling {
     pub fingerprint: Fingerprint,
     pub request: Request,
+    /// It takes a slot on the replica, which other sequences with the same adapter share.
+    pub adapter: Option<Arc<Adapter>>,
+}
+
+impl Scheduling {
+    /// Whether `group` computes what it asks for, its length aside.
+    pub fn can_run_on(&self, group: &Group) -> bool {
+        self.fingerprint.matches(group) && self.adapter.as_ref().is_none_or(|it| it.rank <= group.max_adapter_rank)
+    }
 }
 
 impl SequenceSpec {
     pub fn new(group: &Group, request: Request, payload: Payload) -> Self {
-        Self { scheduling: Scheduling { fingerprint: Fingerprint::of(group), request }, payload }
+        Self { scheduling: Scheduling { fingerprint: Fingerprint::of(group), request, adapter: None }, payload }
+    }
+
+    /// The same with an adapter, whose keys and values are of no use to any other.
+    pub fn with_adapter(mut self, adapter: Option<&Arc<Adapter>>) -> Self {
+        if let Some(adapter) = adapter {
+            // Every other salt starts with a hex digit.
+            self.scheduling.request.cache_salt.insert_str(0, &format!("+{}", adapter.digest));
+            self.scheduling.adapter = Some(adapter.clone());
+        }
+        self
     }
 }
 

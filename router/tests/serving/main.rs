@@ -105,6 +105,8 @@ impl Server {
             title: None,
             task: Default::default(),
             request_limit: None,
+            adapters: Vec::new(),
+            open_adapter: None,
         };
         let model = router.add_model(spec);
         model.add_replica(replica, Vec::new());

@@ -76,6 +76,8 @@ impl Shards {
             identity: None,
             arithmetic: String::new(),
             sum_parts: 0,
+            adapter_slots: 0,
+            max_adapter_rank: 0,
             id: rand::random::<u32>().into(),
             size,
             fingerprint: "fake".into(),

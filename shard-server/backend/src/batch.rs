@@ -51,6 +51,8 @@ pub struct Batch {
     pub spans: Vec<Span>,
     /// One for each span, if the model has recurrent layers.
     pub states: Vec<StateUse>,
+    /// For each span, the slot of its adapter. Empty if no span has one.
+    pub adapters: Vec<Option<usize>>,
     pub picks: Vec<Pick>,
     /// How long to wait for the other ranks in any one collective.
     pub patience: Duration,
@@ -62,6 +64,7 @@ impl Batch {
         Self {
             spans: Vec::with_capacity(limits.sequences),
             states: Vec::with_capacity(limits.sequences),
+            adapters: Vec::with_capacity(limits.sequences),
             picks: Vec::with_capacity(limits.step_tokens),
             patience: Duration::MAX,
         }

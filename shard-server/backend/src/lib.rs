@@ -4,6 +4,7 @@
 //! the first step. No operation takes or returns anything that varies from step to step. Tokens, positions and block
 //! tables live on the device, so a back end may record a list of operations once and replay it.
 
+mod adapters;
 mod batch;
 mod collective;
 mod delta_net;
@@ -17,11 +18,13 @@ mod quantized;
 mod routing;
 mod sampling;
 mod sum_tree;
+mod tensors;
 mod traits;
 mod weights;
 
 use std::{f32::consts::LOG2_E, ops::Range};
 
+pub use adapters::{AdapterLayout, Adapters, LowRank, LowRankShape, MAX_MODULES, RANK_STEP, STRIP};
 pub use batch::{Batch, Pick, Slot, Span, StateSave, StateUse};
 pub use collective::Collective;
 pub use delta_net::{DeltaHead, DeltaNetShape, HostDeltaNet, TAPS};
@@ -35,8 +38,9 @@ pub use sampling::{
     Logprobs, MAX_ALTERNATIVES, Masks, SamplingRules, ScoredToken, gumbel, random_bits, random_key, random_key_from,
 };
 pub use sum_tree::{MAX_SUM_DEPTH, MAX_SUM_PARTS, SumTree, Term};
+pub use tensors::Tensors;
 pub use traits::{
-    Backend, LoadWeights, MixExperts, Operations, PagedAttention, Pooler, Recurrence, Sampling, Stepping, Tensors,
+    Backend, LoadWeights, MixExperts, Operations, PagedAttention, Pooler, Recurrence, Sampling, Stepping,
 };
 pub use weights::{HostLinear, HostMatrix, HostWeight, Precision};
 

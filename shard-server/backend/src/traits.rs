@@ -3,13 +3,23 @@
 use std::ops::Range;
 
 use crate::{
-    Activation, AttentionShape, Batch, BlockTable, BufferKind, Gate, Graph, HostDeltaNet, HostLinear, HostMatrix,
-    ImageOperations, Masks, Norm, Pooling, Result, Routing, SamplingRules, ScoredToken, Slot, Usage,
+    Activation, Adapters, AttentionShape, Batch, BlockTable, BufferKind, Gate, Graph, HostDeltaNet, HostLinear,
+    HostMatrix, ImageOperations, Masks, Norm, Pooling, Result, Routing, SamplingRules, ScoredToken, Slot, Tensors,
+    Usage,
 };
 
 /// A device that can do every job, and one rank's share of a replica on it.
 pub trait Backend:
-    LoadWeights + Operations + PagedAttention + MixExperts + Recurrence + ImageOperations + Sampling + Pooler + Stepping
+    LoadWeights
+    + Operations
+    + PagedAttention
+    + MixExperts
+    + Recurrence
+    + ImageOperations
+    + Adapters
+    + Sampling
+    + Pooler
+    + Stepping
 {
 }
 
@@ -20,24 +30,11 @@ impl<B> Backend for B where
         + MixExperts
         + Recurrence
         + ImageOperations
+        + Adapters
         + Sampling
         + Pooler
         + Stepping
 {
-}
-
-/// What a device holds in its memory.
-pub trait Tensors {
-    /// A weight `[outputs, inputs]`, in whatever packing and precision suits the device.
-    type Matrix;
-    /// A weight `[width]`.
-    type Vector;
-    /// Activations `[rows, width]`. An operation's output has as many rows as its input.
-    type Buffer;
-    /// A layer's experts, and the rule that chooses among them.
-    type Experts;
-    /// A recurrent layer's small weights, and its states.
-    type DeltaNet;
 }
 
 /// Takes weights from the host.

@@ -24,9 +24,9 @@ pub use kernels::{
 };
 pub use profile::{Entry, Operation};
 use shardfleet_backend::{
-    Activation, BLOCK_SIZE, Batch, BufferKind, Collective, Gate, Graph, HostLinear, HostMatrix, Limits, LoadWeights,
-    Masks, Norm, Operations, Pooler, Pooling, Result, Sampling, SamplingRules, ScoredToken, Slot, Stepping, Tensors,
-    Usage,
+    Activation, AdapterLayout, Adapters, BLOCK_SIZE, Batch, BufferKind, Collective, Gate, Graph, HostLinear,
+    HostMatrix, Limits, LoadWeights, LowRank, Masks, Norm, Operations, Pooler, Pooling, Result, Sampling,
+    SamplingRules, ScoredToken, Slot, Stepping, Tensors, Usage,
 };
 pub use shared_memory::{BYTES_PER_RANK as SHARED_MEMORY_BYTES, Segment, SharedMemory};
 
@@ -34,12 +34,13 @@ use crate::{
     buffer::{Buffer, padded},
     footprint::{MAX_PICKS, gathered_logits, sampler_count},
     kernels::{
+        adapters::AdapterSlots,
         attention::Attention,
         delta_net::DeltaNet,
         experts::{Experts, Mixer},
         full_attention::FullAttention,
         kv_pool::KvPosition,
-        linear::linear,
+        linear::{adapted_linear, linear},
         matrix::Matrix,
         norm::add_norm,
         peak::Work,
@@ -70,6 +71,7 @@ pub struct Cpu {
     /// For each row of the batch, the row of a table that is being looked up.
     lookups: Vec<usize>,
     scratch: Scratch,
+    adapters: AdapterSlots,
     attention: Attention,
     full_attention: FullAttention,
     /// One for each shape of experts.
@@ -94,6 +96,7 @@ impl Cpu {
             mixers: Vec::new(),
             lookups: Vec::with_capacity(limits.step_tokens),
             scratch: Scratch::default(),
+            adapters: AdapterSlots::default(),
             full_attention: FullAttention::default(),
             attention: Attention::new(&mut arena, pool.threads(), limits.sequences, limits.sequence_tokens)?,
             samplers: samplers.map(|_| Mutex::new(Sampler::new(isa, limits.vocab_size()))).collect(),
@@ -198,6 +201,18 @@ impl LoadWeights for Cpu {
     }
 }
 
+impl Adapters for Cpu {
+    fn make_adaptable(&mut self, matrix: &mut Matrix, layout: AdapterLayout, slots: usize) -> Result<()> {
+        matrix.adaptable = Some(self.adapters.add_matrix(&mut self.arena, layout, slots, self.limits.step_tokens)?);
+        Ok(())
+    }
+
+    fn write_adapter(&mut self, slot: usize, matrices: &[LowRank]) -> Result<()> {
+        self.adapters.write(&mut self.pool, slot, matrices);
+        Ok(())
+    }
+}
+
 impl Operations for Cpu {
     fn buffer(&mut self, rows: usize, width: usize, _: BufferKind) -> Result<Buffer> {
         Buffer::new(&mut self.arena, rows, width)
@@ -247,7 +262,11 @@ impl Operations for Cpu {
     }
 
     fn linear(&mut self, input: &Buffer, weight: &Matrix, out: &mut Buffer) -> Result<()> {
-        linear(&mut self.pool, &mut self.scratch, input, weight, out);
+        let (room, whole) = (&mut self.scratch, (std::slice::from_ref(weight), &[input.rows()][..]));
+        match weight.adaptable.and_then(|index| self.adapters.shrink((self.isa, &mut self.pool), index, input)) {
+            None => linear(&mut self.pool, room, input, weight, out),
+            adapters => adapted_linear((&mut self.pool, room), input, whole, adapters, out),
+        }
         self.done(|_| {
             let ([inputs, outputs], work) = weight.work(input.rows());
             (Operation::Product { inputs, outputs }, work)
@@ -308,6 +327,7 @@ impl Operations for Cpu {
             span.start += span.count - span.outputs;
             span.count = span.outputs;
         }
+        self.adapters.plan(self.isa, &self.batch.spans, &self.batch.adapters);
         Ok(())
     }
 }
@@ -390,6 +410,8 @@ impl Stepping for Cpu {
         self.batch.spans.clone_from(&batch.spans);
         self.batch.picks.clone_from(&batch.picks);
         self.batch.states.clone_from(&batch.states);
+        self.batch.adapters.clone_from(&batch.adapters);
+        self.adapters.plan(self.isa, &batch.spans, &batch.adapters);
         self.places.iter_mut().for_each(Vec::clear);
         self.first_rows.clear();
         for span in &batch.spans {

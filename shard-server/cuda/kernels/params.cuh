@@ -47,6 +47,11 @@ constexpr u32 DELTA_TAPS = 4;
 constexpr u32 MOMENT_THREADS = 512;
 // The size of the heads that `norm_and_rotate` takes.
 constexpr u32 ROTATED_HEAD = 128;
+// Of adapters: the columns of B that lie together, the step of ranks, and the modules that a matrix may have.
+constexpr u32 STRIP = 16;
+constexpr u32 RANK_STEP = 4;
+constexpr u32 MAX_MODULES = 3;
+constexpr u32 SHRINK_THREADS = 128;
 constexpr u32 POOL_FIRST = 0;
 constexpr u32 POOL_LAST = 1;
 constexpr u32 POOL_MEAN = 2;
@@ -199,11 +204,40 @@ struct Weights {
     u32 thin_order;   // packed.cuh has the two orders.
 };
 
+// What one slot of a matrix holds. The back ends' LowRankShape explains each field.
+struct SlotShape {
+    u32 rank;
+    u32 ranks[3];
+    float factors[3];
+};
+
+// A matrix's slots for adapters, laid out as the back ends' AdapterLayout says.
+struct Slots {
+    const u32* of_rows;  // A slot or NONE. Null if no row has a slot, and then nothing else is read.
+    const SlotShape* shapes;
+    const half_t* values;  // [slot, slot_values], in float16 whatever half_t is.
+    const u32* first_strips;
+    const u32* strip_modules;
+    float* shrunk;  // [row, MAX_MODULES, max_rank]
+    u32 slot_values;
+    u32 max_rank;
+    u32 modules;
+    u32 input_stride;
+    u32 first_up;
+};
+
+struct ShrinkParams {
+    Slots slots;
+    const half_t* input;
+    u32 stride;
+};
+
 // What completes a product's sums. Any may be null, the scales together.
 struct Completion {
     const float* row_scales;
     const float* output_scales;
     const float* bias;
+    Slots adapters;
 };
 
 // Rows to write, of one type or the other.

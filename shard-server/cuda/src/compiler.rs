@@ -26,6 +26,7 @@ macro_rules! sources {
 
 const SOURCES: &[(&str, &str)] = &sources![
     "activations.cu",
+    "adapters.cuh",
     "all.cu",
     "attention.cu",
     "block.cuh",

@@ -18,13 +18,14 @@ pub struct Graphs {
     /// The counts of rows that have a graph, in rising order.
     pub buckets: Vec<usize>,
     /// A bucket first runs once unrecorded, so that cuBLAS and NCCL set up what they may not during a capture.
-    pub seen: HashMap<usize, Option<Recording>>,
+    /// Steps in which some row has an adapter have graphs of their own, so that the others do not pay for them.
+    pub seen: HashMap<(usize, bool), Option<Recording>>,
 }
 
 impl Graphs {
     pub fn new(sequences: usize) -> Self {
         let buckets = buckets(sequences);
-        Self { seen: HashMap::with_capacity(buckets.len()), buckets }
+        Self { seen: HashMap::with_capacity(2 * buckets.len()), buckets }
     }
 
     /// The rows of the graph that runs `batch`, if each sequence has one token or a draft, and needs every output.

@@ -4,6 +4,7 @@
 //! plain step is one upload of changes, one graph, the output layer, the sampler and one download, and the next step is
 //! queued before this one's tokens reach the host. NVIDIA's libraries are found, and the kernels compiled, at run time.
 
+mod adapters;
 mod attention;
 mod backend;
 mod buffer;

@@ -15,6 +15,31 @@ const _: () = assert!(SUM_DEPTH as usize == shardfleet_backend::MAX_SUM_DEPTH);
 const _: () = assert!(DELTA_TAPS as usize == shardfleet_backend::TAPS);
 const _: () = assert!(TILE_KEYS as usize == shardfleet_backend::WINDOW_ALIGNMENT);
 
+const _: () = assert!(STRIP as usize == shardfleet_backend::STRIP);
+const _: () = assert!(RANK_STEP as usize == shardfleet_backend::RANK_STEP);
+const _: () = assert!(MAX_MODULES as usize == shardfleet_backend::MAX_MODULES);
+
+impl Slots {
+    /// For a product in which no row has an adapter.
+    pub const UNUSED: Self = Self {
+        of_rows: Ptr::NULL,
+        shapes: Ptr::NULL,
+        values: Ptr::NULL,
+        first_strips: Ptr::NULL,
+        strip_modules: Ptr::NULL,
+        shrunk: Ptr::NULL,
+        slot_values: 0,
+        max_rank: 0,
+        modules: 0,
+        input_stride: 0,
+        first_up: 0,
+    };
+
+    pub fn are_used(&self) -> bool {
+        self.of_rows.address() != 0
+    }
+}
+
 impl From<Gate> for Gating {
     fn from(gate: Gate) -> Self {
         match gate {

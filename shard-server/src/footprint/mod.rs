@@ -11,13 +11,14 @@ use shardfleet_backend::{
     Routing, Storage, Tensors,
 };
 use shardfleet_checkpoint::{
-    Activation, DType, ExpertLayout, ExpertsSpec, Fp4Format, ModelConfig, NormKind, NormSpec, Quantization, Slice, Task,
+    Activation, AdapterSlots, DType, ExpertLayout, ExpertsSpec, Fp4Format, ModelConfig, NormKind, NormSpec,
+    Quantization, Slice, Task,
 };
 
 use crate::{
     Budgets, Failure, SidePools,
     assignment::Widths,
-    loader::{Builder, ExpertsSlice, Role, Rows, WeightSlice, precision},
+    loader::{Adaptable, Builder, ExpertsSlice, Role, Rows, WeightSlice, precision},
     models::{Decoder, Encoder},
 };
 
@@ -43,11 +44,13 @@ struct Counter {
     /// Each shape once.
     matrices: Vec<MatrixShape>,
     buffers: Vec<(Rows, usize, BufferKind)>,
+    adapter_slots: Option<AdapterSlots>,
+    adaptable: Vec<Adaptable>,
 }
 
 impl RankFootprint {
     pub fn new(config: &ModelConfig, dtype: DType, rank: usize, slice: &Slice) -> Self {
-        let mut counter = Counter::new(dtype, config.quantization);
+        let mut counter = Counter { adapter_slots: config.adapter_slots, ..Counter::new(dtype, config.quantization) };
         let groups = match &config.task {
             Task::Generate(spec) => Decoder::build(&mut counter, config, spec, slice).map(|it| it.stack.kv_groups),
             Task::Encode(spec) => Encoder::build(&mut counter, config, spec, slice).map(|it| it.stack.kv_groups),
@@ -58,12 +61,25 @@ impl RankFootprint {
             .iter()
             .map(|group| (group.heads, group.layers(), group.options.table))
             .collect();
+        let shrunk =
+            counter.adaptable.first().map(|matrix| (Rows::Tokens, matrix.layout.shrunk_width(), BufferKind::Sums));
+        counter.buffers.extend(shrunk);
         Self { rank, widths: Widths::of(config, slice), counter, pools }
     }
 
-    /// Its slice of every matrix, and its norms and biases in f32.
+    /// Its slice of every matrix, its norms and biases in f32, and its slots for adapters.
     pub fn weights_bytes(&self) -> u64 {
-        self.counter.weights_bytes as u64
+        self.counter.weights_bytes as u64 + self.adapter_bytes()
+    }
+
+    pub fn adapter_bytes(&self) -> u64 {
+        let values: usize = self.counter.adaptable.iter().map(|it| it.layout.values(it.layout.max_rank)).sum();
+        (self.counter.adapter_slots.map_or(0, |slots| slots.count) * values * size_of::<u16>()) as u64
+    }
+
+    /// In the order in which a shard loads them.
+    pub(crate) fn into_adaptable(self) -> Vec<Adaptable> {
+        self.counter.adaptable
     }
 
     pub fn kv_bytes_per_token(&self, device: &dyn Footprint) -> u64 {
@@ -126,6 +142,8 @@ impl Counter {
             experts,
             matrices,
             buffers,
+            adapter_slots: None,
+            adaptable: Vec::new(),
         }
     }
 
@@ -187,6 +205,7 @@ impl Builder<Self> for Counter {
             Role::Gate(_) | Role::EncoderTable(_) | Role::Other => None,
         };
         self.count_matrix(parts, then.is_some_and(Activation::is_gated), quantization);
+        self.adaptable.extend(self.adapter_slots.and_then(|slots| Adaptable::of(role, parts, then, slots)));
         Ok(())
     }
 

@@ -1,13 +1,14 @@
 //! How a graph asks for its weights and buffers. A shard answers by loading them, and the planner by counting them.
 
-use std::ops::Range;
-
 use shardfleet_backend::{
     self as backend, Backend, BufferKind, Gate, HostDeltaNet, KvScales, Limits, Norm, Routing, Tensors, Usage,
 };
 use shardfleet_checkpoint::{Activation, ExpertLayout, ExpertsSpec, ModelConfig, NormSpec, Quantize};
 
-use super::{ExpertsSlice, Loader, Module, Part, experts::check_alike, gated_matrix, matrix, names::path, table};
+use super::{
+    Adaptable, ExpertsSlice, Loader, Module, Part, Role, WeightSlice, experts::check_alike, gated_matrix, matrix,
+    names::path, table,
+};
 use crate::{Assignment, Failure};
 
 /// Makes a graph's tensors on a back end `B`.
@@ -28,37 +29,6 @@ pub trait Builder<B: Tensors> {
     fn buffer(&mut self, rows: Rows, width: usize, kind: BufferKind) -> Result<B::Buffer, Failure>;
 }
 
-/// What a matrix is for, which decides where it is found and what it is rounded to.
-#[derive(Clone, Copy)]
-pub enum Role {
-    /// Part of the layer of this index.
-    Layer(usize),
-    /// A router or a gate of that layer, which is small and never rounded.
-    Gate(usize),
-    /// A decoder's token embeddings, and the output layer that they are tied to.
-    Embedding {
-        tied_to: Option<&'static str>,
-    },
-    OutputLayer,
-    /// One of an encoder's tables, as errors call it. It is always dense.
-    EncoderTable(&'static str),
-    /// Any other, which is small and never rounded.
-    Other,
-}
-
-/// A rank's rectangle of a module's matrix.
-#[derive(Clone)]
-pub struct WeightSlice {
-    pub module: &'static str,
-    /// The whole matrix's outputs and inputs.
-    pub shape: [usize; 2],
-    pub outputs: Range<usize>,
-    pub inputs: Range<usize>,
-    pub bias: bool,
-    /// Whether its product is kept as sums, as a partial sum must be.
-    pub summed: bool,
-}
-
 /// How many rows a buffer has.
 #[derive(Clone, Copy)]
 pub enum Rows {
@@ -67,24 +37,6 @@ pub enum Rows {
     Sequences,
     /// One for each pick whose logits exist at once.
     Picks,
-}
-
-impl WeightSlice {
-    /// Some outputs, from every input, as in a column-parallel layer: the rank makes its own part of the result.
-    pub fn outputs(module: &'static str, shape: [usize; 2], outputs: Range<usize>, bias: bool) -> Self {
-        Self { module, shape, outputs, inputs: 0..shape[1], bias, summed: false }
-    }
-
-    /// Every output, from some inputs, as in a row-parallel layer: the ranks' results must then be summed. The rank
-    /// with the first input adds the bias.
-    pub fn inputs(module: &'static str, shape: [usize; 2], inputs: Range<usize>, bias: bool) -> Self {
-        Self { module, shape, outputs: 0..shape[0], bias: bias && inputs.start == 0, inputs, summed: true }
-    }
-
-    /// All of a matrix, on every rank, with its product as sums.
-    pub fn whole(module: &'static str, shape: [usize; 2], bias: bool) -> Self {
-        Self::inputs(module, shape, 0..shape[1], bias)
-    }
 }
 
 impl Rows {
@@ -166,8 +118,8 @@ fn gate(activation: Activation) -> Gate {
     }
 }
 
-impl<B: Backend> Builder<B> for CheckpointBuilder<'_, B> {
-    fn matrix(&mut self, role: Role, parts: &[WeightSlice], then: Option<Activation>) -> Result<B::Matrix, Failure> {
+impl<B: Backend> CheckpointBuilder<'_, B> {
+    fn load(&mut self, role: Role, parts: &[WeightSlice], then: Option<Activation>) -> Result<B::Matrix, Failure> {
         let usage = match role {
             Role::Layer(_) => {
                 let output = if parts[0].summed { BufferKind::Sums } else { BufferKind::Operands };
@@ -199,6 +151,18 @@ impl<B: Backend> Builder<B> for CheckpointBuilder<'_, B> {
             None => backend::Activation::Identity,
         };
         matrix(self.backend, parts, quantize, activation, usage)
+    }
+}
+
+impl<B: Backend> Builder<B> for CheckpointBuilder<'_, B> {
+    fn matrix(&mut self, role: Role, parts: &[WeightSlice], then: Option<Activation>) -> Result<B::Matrix, Failure> {
+        let mut matrix = self.load(role, parts, then)?;
+        if let Some(slots) = self.config.adapter_slots
+            && let Some(Adaptable { layout, .. }) = Adaptable::of(role, parts, then, slots)
+        {
+            self.backend.make_adaptable(&mut matrix, layout, slots.count)?;
+        }
+        Ok(matrix)
     }
 
     fn norm(&mut self, layer: Option<usize>, spec: &NormSpec, width: usize) -> Result<Norm<B::Vector>, Failure> {

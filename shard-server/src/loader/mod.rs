@@ -1,5 +1,6 @@
 //! Finds a rank's part of each weight in the checkpoint, and hands it to a back end. It knows no model's graph.
 
+mod adaptable;
 mod builder;
 mod check;
 mod dense;
@@ -9,6 +10,7 @@ mod fp8;
 mod names;
 mod packed;
 mod pipeline;
+mod weight_slice;
 
 use std::{cell::RefCell, collections::HashSet, ops::Range, path::Path};
 
@@ -19,7 +21,8 @@ use shardfleet_backend::{
 use shardfleet_checkpoint::{DType, ModelConfig, NormKind, NormSpec, Quantization, Quantize, Weights};
 
 use crate::Failure;
-pub use builder::{Builder, CheckpointBuilder, Role, Rows, WeightSlice};
+pub use adaptable::Adaptable;
+pub use builder::{Builder, CheckpointBuilder, Rows};
 pub use check::Checker;
 use dense::Dense;
 pub use experts::ExpertsSlice;
@@ -28,6 +31,7 @@ use fp8::Fp8;
 use names::Nesting;
 use packed::Packed;
 pub use pipeline::{HostTable, NoDevice, PipelineBuilder, PipelineLoader, Product, Then};
+pub use weight_slice::{Role, WeightSlice};
 
 const _: () = assert!(
     Rounded::group_size(8) == Quantize::Int8.group_size().unwrap()

@@ -12,7 +12,9 @@ use shardfleet_backend::{Backend, PagedAttention, SamplingRules};
 use shardfleet_checkpoint::Task;
 use shardfleet_grammar::Grammars;
 pub use state::RunnerState;
-pub use step::{Constraint, Halt, ImageInput, NewSequence, Output, Payload, SequenceResult, Step, StepCost, Work};
+pub use step::{
+    AdapterUse, Constraint, Halt, ImageInput, NewSequence, Output, Payload, SequenceResult, Step, StepCost, Work,
+};
 
 pub use crate::models::flux::Grid;
 use crate::{Assignment, Failure, speculation::Speculation};

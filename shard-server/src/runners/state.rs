@@ -16,6 +16,8 @@ pub struct Sequence {
     /// How many more tokens its last draft may have given.
     pub undecided: usize,
     pub prompt_length: usize,
+    /// The slot of its adapter.
+    pub adapter: Option<usize>,
     blocks: usize,
     window_blocks: usize,
 }
@@ -107,6 +109,7 @@ impl<B: PagedAttention + Stepping> RunnerState<B> {
         self.free_slots.extend(released.map(|sequence| sequence.slot));
         self.batch.spans.clear();
         self.batch.states.clear();
+        self.batch.adapters.clear();
         self.batch.picks.clear();
         self.batch.patience = step.deadline.unwrap_or(Duration::MAX);
     }
@@ -129,7 +132,10 @@ impl<B: PagedAttention + Stepping> RunnerState<B> {
         require(!self.is_open(id), "a sequence opens once")?;
         let slot = self.free_slots.pop().ok_or_else(|| broken("at most max_sequences are open"))?;
         self.backend.open(slot, &new.tokens, prompt_length, rules);
-        self.sequences.insert(id, Sequence { slot, length, undecided: 0, prompt_length, blocks: 0, window_blocks: 0 });
+        self.sequences.insert(
+            id,
+            Sequence { slot, length, undecided: 0, prompt_length, adapter: None, blocks: 0, window_blocks: 0 },
+        );
         Ok(())
     }
 

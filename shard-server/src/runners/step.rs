@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shardfleet_backend::{SamplingRules, ScoredToken, StateSave, StateUse};
+use shardfleet_backend::{LowRank, SamplingRules, ScoredToken, StateSave, StateUse};
 use shardfleet_grammar::Grammar;
 
 use crate::{SidePools, models::flux::Grid};
@@ -23,6 +23,8 @@ pub struct Work {
     pub sequence: u64,
     /// Present the first time that the sequence appears.
     pub open: Option<NewSequence>,
+    /// Read only with `open`.
+    pub adapter: Option<AdapterUse>,
     pub new_blocks: Vec<u32>,
     /// A model that has no window pool ignores these, as one that is not recurrent does the next.
     pub new_window_blocks: Vec<u32>,
@@ -48,6 +50,15 @@ impl Work {
             ..self
         }
     }
+}
+
+/// The LoRA adapter of a new sequence. The default is the first slot before anything has been written to it.
+#[derive(Default)]
+pub struct AdapterUse {
+    pub slot: usize,
+    pub digest: String,
+    /// Present for the first sequence since the adapter was staged.
+    pub matrices: Option<Vec<LowRank>>,
 }
 
 pub struct NewSequence {

@@ -52,6 +52,8 @@ impl Group {
             window_blocks: pools.window_blocks as u32,
             state_slots: pools.state_slots as u32,
             sum_parts: config.sum_parts.unwrap_or(0) as u32,
+            adapter_slots: config.adapter_slots.map_or(0, |slots| slots.count as u32),
+            max_adapter_rank: config.adapter_slots.map_or(0, |slots| slots.rank as u32),
             makes_images: config.image().is_some(),
             text_encoders_on_host: assignment.text_encoders_on_host,
         }))

@@ -15,12 +15,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 
 use super::{
-    memory,
+    adapters, memory,
     rendezvous::JoiningRank,
     session::{QUEUED_REPLIES, Replies, Session, check_protocol},
     wire,
 };
-use crate::ShardOptions;
+use crate::{Failure, ShardOptions};
 
 struct Service {
     session: Arc<Session>,
@@ -28,9 +28,14 @@ struct Service {
     joiners: Option<mpsc::Sender<JoiningRank>>,
 }
 
-pub fn routes(options: &ShardOptions, session: Arc<Session>, joiners: Option<mpsc::Sender<JoiningRank>>) -> Routes {
-    Routes::new(ShardServer::new(Service { session, joiners }).max_decoding_message_size(MAX_MESSAGE_BYTES))
-        .add_service(memory::service(options))
+pub fn routes(
+    options: &ShardOptions,
+    session: Arc<Session>,
+    joiners: Option<mpsc::Sender<JoiningRank>>,
+) -> Result<Routes, Failure> {
+    let adapters = adapters::service(options, session.clone())?;
+    let steps = ShardServer::new(Service { session, joiners }).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    Ok(Routes::new(steps).add_service(memory::service(options)).add_service(adapters))
 }
 
 #[tonic::async_trait]

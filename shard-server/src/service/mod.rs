@@ -1,5 +1,6 @@
 //! The shard's face to routers and to its peers, and the only place that sees protobuf.
 
+mod adapters;
 mod group;
 mod grpc;
 mod memory;

@@ -203,6 +203,8 @@ fn disagreement(group: &Group, request: &JoinRequest) -> Option<String> {
             ("--max-batch-size", group.max_sequences.to_string()),
             ("--speculate", group.max_draft_tokens.to_string()),
             ("--sum-parts", group.sum_parts.to_string()),
+            ("--max-loras", group.adapter_slots.to_string()),
+            ("--max-lora-rank", group.max_adapter_rank.to_string()),
             ("--text-encoder-device", if group.text_encoders_on_host { "cpu" } else { &group.device }.to_owned()),
         ]
     };

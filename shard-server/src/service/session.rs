@@ -4,7 +4,7 @@
 //! ranks of a group in step with one another.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     sync::{
         Arc, Mutex, MutexGuard,
         mpsc::{Receiver, SyncSender, sync_channel},
@@ -24,7 +24,7 @@ use tonic::Status;
 
 use super::{group::Group, wire};
 use crate::{
-    Cause, Failure,
+    Cause, Failure, RankAdapter,
     runners::{self, RunnerType, SequenceResult, StepCost},
 };
 
@@ -64,6 +64,8 @@ struct State {
     stream: Option<Replies>,
     next_step: u64,
     recent_steps: VecDeque<Step>,
+    /// By slot, the adapters that no step has yet taken to the device.
+    staged: HashMap<usize, RankAdapter>,
 }
 
 #[derive(Default)]
@@ -142,6 +144,17 @@ impl Session {
         }
     }
 
+    /// Keeps `adapter` for the next step that names it in `slot`.
+    pub fn stage(&self, epoch: u64, slot: usize, adapter: RankAdapter) -> Result<(), Status> {
+        let mut state = self.state();
+        let slots = state.identity.as_ref().and_then(|it| it.group.as_ref()).map_or(0, |group| group.adapter_slots);
+        if epoch != state.epoch || slot >= slots as usize {
+            return Err(Status::aborted("the router has no such slot on this shard"));
+        }
+        state.staged.insert(slot, adapter);
+        Ok(())
+    }
+
     pub fn enqueue(&self, step: Step, replies: &Replies) -> Result<(), Status> {
         let mut state = self.state();
         if !state.stream.as_ref().is_some_and(|stream| stream.same_channel(replies)) {
@@ -152,7 +165,11 @@ impl Session {
         }
         let group = state.identity.as_ref().and_then(|identity| identity.group.as_ref());
         let copy = group.is_some_and(|group| group.size > 1).then(|| step.clone());
-        let job = Job { id: step.id, step: wire::step(step, self.runner)?, replies: replies.clone() };
+        let mut job = Job { id: step.id, step: wire::step(step, self.runner)?, replies: replies.clone() };
+        for adapter in job.step.work.iter_mut().filter_map(|work| work.adapter.as_mut()) {
+            let staged = state.staged.remove(&adapter.slot).filter(|staged| staged.digest == adapter.digest);
+            adapter.matrices = staged.map(|staged| staged.matrices);
+        }
         self.jobs.try_send(job).map_err(|_| Status::unavailable("the device is not taking steps"))?;
         state.next_step += 1;
         if let Some(step) = copy {

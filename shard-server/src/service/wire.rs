@@ -8,14 +8,17 @@ use shardfleet_proto::shard::{self as proto, LogprobKind, grammar::Kind, payload
 use tonic::Status;
 
 use crate::runners::{
-    Constraint, Grid, Halt, ImageInput, NewSequence, Output, Payload, RunnerType, SequenceResult, Step, StepCost, Work,
+    AdapterUse, Constraint, Grid, Halt, ImageInput, NewSequence, Output, Payload, RunnerType, SequenceResult, Step,
+    StepCost, Work,
 };
 
 /// Refuses a step with a sequence that `runner` cannot run.
 pub fn step(step: proto::Step, runner: RunnerType) -> Result<Step, Status> {
-    let work = step.work.into_iter().map(|work| {
+    let work = step.work.into_iter().map(|mut work| {
+        let adapter = work.open.as_mut().and_then(|open| open.adapter.take());
         Ok(Work {
             sequence: work.sequence,
+            adapter: adapter.map(|it| AdapterUse { slot: it.slot as usize, digest: it.digest, matrices: None }),
             open: work.open.map(|open| new_sequence(open, runner)).transpose()?,
             new_blocks: work.new_blocks,
             new_window_blocks: work.new_window_blocks,

@@ -102,7 +102,7 @@ class Server:
                         if choice.get("token_ids"):
                             yield from zip(choice["token_ids"], choice["logprobs"]["token_logprobs"])
 
-    def score(self, ids: list[int]) -> list[float]:
+    def score(self, ids: list[int], **fields: object) -> list[float]:
         """The logprob of each token after the first."""
-        with self.post(ids, 0, echo=True) as response:
+        with self.post(ids, 0, echo=True, **fields) as response:
             return list(json.load(response)["choices"][0]["logprobs"]["token_logprobs"][1:])

@@ -1,6 +1,6 @@
 //! A decoder's budgets. Each follows from the size of the KV pool, and memory grows with it, so one search finds all.
 
-use shardfleet_checkpoint::{AttentionSpec, DecoderSpec, RopeScaling, Size};
+use shardfleet_checkpoint::{AdapterSlots, AttentionSpec, DecoderSpec, RopeScaling, Size};
 use shardfleet_cpu::CpuFootprint;
 use shardfleet_shard::SidePools;
 
@@ -200,6 +200,10 @@ fn notes(problem: &Problem<'_>, plan: &Plan, pool_reason: &str) -> Vec<String> {
     if state_slots > 0 {
         let bytes = bytes(|it| it.state_bytes);
         notes.push(format!("the recurrent layers keep {state_slots} states ({bytes}): one for each running request, and the rest for the prefix cache"));
+    }
+    if let Some(AdapterSlots { count, rank }) = problem.config.adapter_slots {
+        let bytes = Size(problem.counted.ranks(problem.config, problem.dtype, plan.num_shard).adapter_bytes());
+        notes.push(format!("the weights include {bytes} for adapters: --max-loras {count} of --max-lora-rank {rank}"));
     }
     if options.max_total_tokens.is_none() && budgets.max_total_tokens < context {
         notes.push(format!(

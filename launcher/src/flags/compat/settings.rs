@@ -34,11 +34,9 @@ const PRIVATE_SOCKETS: Handling = Unneeded("shards meet on private sockets, whic
 const NO_PAUSES: Handling = Unneeded("prompts join running streams in every step, so nothing waits for a batch");
 const LOG_LEVEL: Handling = Unneeded("--log-level governs all logs, and none holds a prompt");
 const ALWAYS_ON: Handling = Unneeded("it is always on");
-const NO_ADAPTERS: Handling = Refused(&[], "LoRA adapters are not supported; merge the adapter into the model");
 const NO_WATERMARK: Handling = Refused(&[], "watermarking is not supported; drop it");
 const NO_TUNNEL: Handling = Refused(&[], "there is no built-in tunnel; run ngrok beside the server");
 const CHUNKS: Handling = Unneeded("a long prompt is always split over steps, and its reply is the same");
-const ADAPTER_LIMIT: Handling = Unneeded("it concerns only LoRA adapters, and none is loaded");
 const NO_COMPILER: Handling = Unneeded("no graph is compiled, and on a GPU every batch size is recorded");
 const ONE_KERNEL: Handling = Unneeded("there is one attention kernel");
 const TEXT_ONLY: Handling = Unneeded("only the text model of a checkpoint is loaded");
@@ -66,7 +64,6 @@ pub const TGI: &[Setting] = &[
         Value,
         Refused(&[], "give the folder that holds the file, and tokenizer.json, to --tokenizer"),
     ),
-    ("lora-adapters", Value, NO_ADAPTERS),
     ("shard-uds-path", Value, PRIVATE_SOCKETS),
     ("master-addr", Value, PRIVATE_SOCKETS),
     ("master-port", Value, PRIVATE_SOCKETS),
@@ -116,11 +113,9 @@ pub const FLAGS_ONLY: &[Setting] = &[
     ("allowed-local-media-path", Value, TEXT_ONLY),
     ("allowed-media-domains", List, TEXT_ONLY),
     ("language-model-only", Switch, TEXT_ONLY),
-    ("enable-lora", Switch, NO_ADAPTERS),
-    ("lora-modules", List, NO_ADAPTERS),
-    ("max-loras", Value, ADAPTER_LIMIT),
-    ("max-cpu-loras", Value, ADAPTER_LIMIT),
-    ("max-lora-rank", Value, ADAPTER_LIMIT),
+    ("max-cpu-loras", Value, Unneeded("an adapter that has no slot is read from its files again")),
+    ("lora-dtype", Value, Refused(&["auto", "float16", "bfloat16"], "adapters are held in 16 bits; drop it")),
+    ("fully-sharded-loras", Switch, Unneeded("an adapter is always divided as its matrices are")),
     // Parallelism.
     ("pipeline-parallel-size", Value, TENSOR_ONLY),
     ("decode-context-parallel-size", Value, TENSOR_ONLY),

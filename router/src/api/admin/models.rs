@@ -17,7 +17,7 @@ use crate::{
     catalog::{Catalog, Launch, Lifecycle, LifecycleError, Purpose},
     context::{Admin, RequestContext},
     error::Error,
-    sequence::max_model_len,
+    sequence::{Adapter, max_model_len},
 };
 
 impl From<LifecycleError> for DetailedFailure {
@@ -49,7 +49,7 @@ pub(super) struct Model {
     /// Null until the shards have told it.
     max_model_len: Option<u32>,
     root: String,
-    /// Always null: there are no adapters.
+    /// For a LoRA adapter, its base model.
     parent: Option<String>,
     model_type: &'static str,
     model_name: String,
@@ -93,11 +93,23 @@ fn describe(model: &crate::catalog::Model) -> Model {
     }
 }
 
-/// Lists the served models.
+/// The entry for one of a model's names, which may be an adapter's.
+fn entry(id: String, (model, adapter): (Arc<crate::catalog::Model>, Option<Arc<Adapter>>)) -> Model {
+    let base = describe(&model);
+    match adapter {
+        Some(adapter) => {
+            Model { root: id.clone(), id, parent: Some(base.id.clone()), revision: adapter.revision.clone(), ..base }
+        }
+        None if model.aliases.contains(&id) => Model { id, ..base },
+        None => base,
+    }
+}
+
+/// Lists the served models, and then their adapters.
 #[utoipa::path(get, path = "/v1/models", tag = "models", responses((status = 200, description = "The list", body = Models)))]
 pub(super) async fn list(State(catalog): State<Arc<Catalog>>) -> Json<Models> {
-    let models = catalog.names().into_iter().filter_map(|id| Some((catalog.model(Some(&id)).ok()?, id)));
-    Json(Models { object: "list", data: models.map(|(model, id)| Model { id, ..describe(&model) }).collect() })
+    let models = catalog.served_names().into_iter().filter_map(|id| Some((catalog.resolve(Some(&id)).ok()?, id)));
+    Json(Models { object: "list", data: models.map(|(found, id)| entry(id, found)).collect() })
 }
 
 #[derive(Serialize, ToSchema)]
@@ -144,9 +156,8 @@ pub(super) async fn one(State(catalog): State<Arc<Catalog>>, name: Id) -> Result
     match launch(&name) {
         Some(launch) => Err(Error::Unavailable(launch.excuse()).into()),
         None => {
-            let model = catalog.model(Some(&name))?;
-            let id = if model.aliases.contains(&name) { name } else { model.key.name.clone() };
-            Ok(Json(Model { id, ..describe(&model) }).into_response())
+            let found = catalog.resolve(Some(&name))?;
+            Ok(Json(entry(name, found)).into_response())
         }
     }
 }
@@ -156,15 +167,24 @@ pub(in crate::api) fn lifecycle(
     app: &AppState,
     context: &RequestContext,
 ) -> Result<Arc<dyn Lifecycle>, DetailedFailure> {
-    let refuse = |status, message: &str| Err(DetailedFailure::new(status, "permission_denied", message.to_owned()));
+    require_admin(context, "launching and stopping are off: start with --admin-key")?;
+    let alone = || denied(StatusCode::FORBIDDEN, "a router alone starts no shards: ask a `serve`");
+    app.lifecycle.get().cloned().ok_or_else(alone)
+}
+
+/// `off` is the message where the server has no admin key.
+pub(super) fn require_admin(context: &RequestContext, off: &str) -> Result<(), DetailedFailure> {
     let needed = "this needs the admin key: send the header `Authorization: Bearer ADMIN_KEY`";
-    match (context.caller.admin, app.lifecycle.get()) {
-        (Admin::Off, _) => refuse(StatusCode::FORBIDDEN, "launching and stopping are off: start with --admin-key"),
-        (Admin::Unknown, _) => refuse(StatusCode::UNAUTHORIZED, needed),
-        (Admin::Denied, _) => refuse(StatusCode::FORBIDDEN, needed),
-        (Admin::Granted, None) => refuse(StatusCode::FORBIDDEN, "a router alone starts no shards: ask a `serve`"),
-        (Admin::Granted, Some(lifecycle)) => Ok(lifecycle.clone()),
+    match context.caller.admin {
+        Admin::Off => Err(denied(StatusCode::FORBIDDEN, off)),
+        Admin::Unknown => Err(denied(StatusCode::UNAUTHORIZED, needed)),
+        Admin::Denied => Err(denied(StatusCode::FORBIDDEN, needed)),
+        Admin::Granted => Ok(()),
     }
+}
+
+fn denied(status: StatusCode, message: &str) -> DetailedFailure {
+    DetailedFailure::new(status, "permission_denied", message.to_owned())
 }
 
 #[derive(Serialize, ToSchema)]

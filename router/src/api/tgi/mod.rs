@@ -114,9 +114,16 @@ pub(super) async fn serve(
     body: Body,
     route: Route,
 ) -> Result<Response, Failure> {
-    let (prompt, params, options) = Request::parse(body)?.translate(route)?;
+    let request = Request::parse(body)?;
+    let (adapter, (prompt, params, options)) = (request.adapter(), request.translate(route)?);
     let streamed = params.choices.streamed;
-    let (generation, info) = generate::start(tasks, context, None, vec![prompt], params).await?;
+    let started = generate::start(tasks, context, adapter.as_deref(), vec![prompt], params).await;
+    let (generation, info) = started.map_err(|error| match error {
+        Error::UnknownModel { .. } => {
+            Error::invalid("parameters.adapter_id", "is not a loaded adapter: /v1/models lists those")
+        }
+        error => error,
+    })?;
     if streamed {
         let (headers, mut writer) = (reply::early_headers(&info), Writer::new(info, options));
         return Ok(reply::stream(generation, headers, Default::default(), move |chunk, events| match chunk {

@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-const UNSUPPORTED: &[Unsupported] = &[("parameters.watermark", &["false"]), ("parameters.adapter_id", &[])];
+const UNSUPPORTED: &[Unsupported] = &[("parameters.watermark", &["false"])];
 const NAMES: FieldNames =
     FieldNames { prompt: "inputs", max_tokens: "max_new_tokens", alternatives: "top_n_tokens", truncate: "truncate" };
 
@@ -60,12 +60,18 @@ struct Parameters {
     details: Option<bool>,
     decoder_input_details: Option<bool>,
     return_full_text: Option<bool>,
+    /// The name of a LoRA adapter.
+    adapter_id: Option<String>,
 }
 
 impl Request {
     pub fn parse(body: Body) -> Result<Self, Error> {
         body.refuse(UNSUPPORTED)?;
         body.parse()
+    }
+
+    pub(super) fn adapter(&self) -> Option<String> {
+        self.parameters.as_ref()?.adapter_id.clone()
     }
 
     pub(super) fn translate(self, route: Route) -> Result<(Prompt, GenerateParams, ReplyOptions), Error> {

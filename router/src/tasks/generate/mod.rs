@@ -31,7 +31,7 @@ use crate::{
     context::RequestContext,
     error::Error,
     replica::Flight,
-    sequence::{Group, SequenceSpec},
+    sequence::{Adapter, Group, SequenceSpec},
     telemetry::RequestRecord,
 };
 
@@ -60,9 +60,13 @@ pub(crate) async fn start(
 ) -> Result<(Generation, GenerationInfo), Error> {
     let (received, limits, RequestContext { caller, record, memory, .. }) = (Instant::now(), tasks.limits, context);
     record.begin(if matches!(prompts[..], [Prompt::Chat(_)]) { "chat" } else { "text_completion" });
-    let model = tasks.catalog.find_for(model, Purpose::Generate, record)?;
+    let (model, adapter) = tasks.catalog.find_with_adapter(model, Purpose::Generate, record)?;
     let counts = params.choice_counts(prompts.len(), &limits)?;
     let group = model.accepting()?;
+    if let Some(Adapter { rank, .. }) = adapter.as_deref().filter(|adapter| adapter.rank > group.max_adapter_rank) {
+        let fix = format!("start them with --enable-lora --max-lora-rank {rank}");
+        return Err(Error::Unavailable(format!("the shards have no slot that takes the adapter: {fix}")));
+    }
     // Taken before tokenizing and compiling, so that it bounds their queues too.
     let permit = tasks.admission.admit(caller, &model, prompts.len() * counts.generated)?;
     let fitting = params.truncate.is_none().then_some(&*group);
@@ -92,11 +96,12 @@ pub(crate) async fn start(
     let mut charge = tasks.accept(context, prompt_tokens).await?;
     record.generates(sequences[0].0.scheduling.request.max_tokens, temperature, top_p);
 
-    let (name, tokenizer) = (model.key.name.clone(), model.tokenizer.clone());
+    let name = adapter.as_ref().map_or(&model.key.name, |adapter| &adapter.name).clone();
+    let tokenizer = model.tokenizer.clone();
     let decoded = |(spec, seed): (SequenceSpec, u64)| {
         let (request, seed) = (&spec.scheduling.request, (temperature > 0.0).then_some(seed));
         let text = Detokenizer::new(&tokenizer, request, seed, &params.stopping, reply_format.as_ref());
-        (spec, text)
+        (spec.with_adapter(adapter.as_ref()), text)
     };
     let sequences: Vec<_> = sequences.into_iter().map(decoded).collect();
     drop((params, reply_format));
@@ -123,7 +128,8 @@ pub(crate) async fn start(
     };
     let (choices, queued) = refund_if_refused(context, &mut charge, queued).await?;
     let generation = Generation::new(choices, counts, prompt_tokens, permit, charge, score_limit, record.clone());
-    let (hardware, fingerprint) = (hardware(&group), model.prompts.fingerprint(&group));
+    let (hardware, mut fingerprint) = (hardware(&group), model.prompts.fingerprint(&group));
+    fingerprint.extend(adapter.map(|adapter| format!("+{:.16}", adapter.digest)));
     Ok((
         generation,
         GenerationInfo { model: name, fingerprint, tokenizer, prompts, characters, hardware, received, queued },

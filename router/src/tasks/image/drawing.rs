@@ -122,6 +122,8 @@ async fn event(tasks: Arc<Tasks>, info: Arc<ImageInfo>, (index, update): (usize,
     if bytes != (3 * size.width * size.height) as usize {
         return Err(Error::Failed(format!("the shards gave {bytes} bytes for an image of {size}")));
     }
-    let encode = move || format.encode(&pixels, size, quality).map_err(|error| Error::Failed(error.to_string()));
+    let encode = move || {
+        format.encode(&pixels, [size.width, size.height], quality).map_err(|error| Error::Failed(error.to_string()))
+    };
     Ok(ImageEvent::Done(Image { index, file: tasks.workers.run(bytes, encode).await?? }))
 }

@@ -4,8 +4,6 @@ use image_webp::WebPEncoder;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::params::Size;
-
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum ImageFormat {
@@ -29,8 +27,13 @@ impl ImageFormat {
     }
 
     /// `pixels` has red, green and blue for each, row after row. Only a JPEG has a `quality`.
-    pub(super) fn encode(self, pixels: &[u8], size: Size, quality: u8) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
-        let (Size { width, height }, mut file) = (size, Vec::new());
+    pub(super) fn encode(
+        self,
+        pixels: &[u8],
+        [width, height]: [u32; 2],
+        quality: u8,
+    ) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+        let mut file = Vec::new();
         match self {
             Self::Png => {
                 let mut encoder = png::Encoder::new(&mut file, width, height);

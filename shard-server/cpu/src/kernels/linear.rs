@@ -7,6 +7,7 @@
 use std::{ops::Range, sync::Mutex};
 
 use super::{
+    adapters::Expansion,
     fp4::{self, Fp4Panels},
     fp8,
     matrix::{CHUNK, Matrix, Panels},
@@ -47,7 +48,18 @@ pub fn grouped_linear(
     pool: &mut Pool,
     scratch: &mut Scratch,
     input: &Buffer,
+    groups: (&[Matrix], &[usize]),
+    out: &mut Buffer,
+) {
+    adapted_linear((pool, scratch), input, groups, None, out);
+}
+
+/// The same, plus what the rows' `adapters` give.
+pub fn adapted_linear(
+    (pool, scratch): (&mut Pool, &mut Scratch),
+    input: &Buffer,
     (matrices, ends): (&[Matrix], &[usize]),
+    adapters: Option<Expansion<'_>>,
     out: &mut Buffer,
 ) {
     const RESERVED: &str = "room was reserved when the matrix was loaded";
@@ -73,7 +85,7 @@ pub fn grouped_linear(
     let blocks = RowBlocks { blocks, matrices };
 
     if is_nibbles {
-        return nibbles::multiply(pool, runs.as_mut().expect(RESERVED), input, blocks, (&values, stride));
+        return nibbles::multiply(pool, runs.as_mut().expect(RESERVED), input, blocks, (&values, stride, adapters));
     } else if is_rotated {
         rotated::round_input((first.isa, pool), blocks, input, groups.as_mut().expect(RESERVED));
     } else if matches!(first.panels, Panels::Fixed { .. }) || layout.is_some_and(|it| !it.is_fp8()) {
@@ -91,7 +103,7 @@ pub fn grouped_linear(
             Panels::Float(weights) => Operands::Float(weights),
             Panels::Fp4(weights) => Operands::Fp4(weights),
         };
-        let product = Product { input, operands, matrix, out: Output::new(matrix, &values, stride) };
+        let product = Product { input, operands, matrix, out: Output::new(matrix, (&values, stride, adapters)) };
         vectorised!(matrix.isa, |simd| product.block(simd, rows, panel, thread));
     });
 }
@@ -185,7 +197,7 @@ impl Product<'_> {
             let rows = block.start + rows.start..block.start + rows.end;
             self.out.prefetch(simd, rows.clone(), index);
             with_rows!(simd: S, rows.len(), |ROWS| {
-                let sums = match panel {
+                let mut sums = match panel {
                     Panel::Fixed(input, panel) => self.fixed_tile::<S, ROWS>(simd, (input, rows.start), panel, prefetch),
                     Panel::Bytes(input, weights) => {
                         self.byte_tile::<S, ROWS>(simd, (input, rows.start), weights, index, prefetch)
@@ -198,7 +210,7 @@ impl Product<'_> {
                     Panel::Fp4(weights) => fp4::tile::<S, ROWS>(simd, (self.input, rows.start), (weights, index), prefetch),
                     Panel::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, prefetch),
                 };
-                self.out.store(simd, &sums, rows.start, index);
+                self.out.store(simd, &mut sums, rows.start, index);
             });
         }
     }

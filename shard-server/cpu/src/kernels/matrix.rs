@@ -58,6 +58,8 @@ pub struct Matrix {
     /// `[panel, output]`.
     pub(super) bias: Option<Region<f32>>,
     pub(super) activation: Activation,
+    /// Its index among the matrices that have slots for adapters.
+    pub adaptable: Option<usize>,
 }
 
 /// The part and the output behind a column of the panels; none for padding.
@@ -142,6 +144,7 @@ impl Matrix {
             gate: None,
             bias: pack_bias(arena, parts, columns)?,
             activation: Activation::Identity,
+            adaptable: None,
         })
     }
 

@@ -8,6 +8,7 @@
 // Tiles index several fixed-size arrays at once; iterators would hide the register layout.
 #![allow(clippy::needless_range_loop)]
 
+pub mod adapters;
 pub mod attention;
 pub mod convolution;
 pub mod delta_net;

@@ -8,7 +8,7 @@ use std::{mem::MaybeUninit, ops::Range};
 
 use super::{
     matrix::Matrix,
-    output::Output,
+    output::{Output, Target},
     packed::{Packed, RUN},
     pool::{Disjoint, Pool},
     row_blocks::RowBlocks,
@@ -56,20 +56,14 @@ impl InputRun {
 }
 
 /// Multiplies `input` by the matrices of its `blocks`, into rows of this stride. `runs` is room for the rounded input.
-pub fn multiply(
-    pool: &mut Pool,
-    runs: &mut [InputRun],
-    input: &Buffer,
-    blocks: RowBlocks<'_>,
-    (values, stride): (&Disjoint<'_, f32>, usize),
-) {
+pub fn multiply(pool: &mut Pool, runs: &mut [InputRun], input: &Buffer, blocks: RowBlocks<'_>, target: Target<'_>) {
     // Slices of act-order matrices are each padded differently.
     let most =
         blocks.blocks.iter().map(|block| run_count(weights_of(&blocks.matrices[block.matrix]))).max().unwrap_or(0);
     round_input(pool, input, (blocks, most), runs);
     pool.run(blocks.tasks(), |task, _| {
         let (rows, matrix, panel) = blocks.task(task);
-        let (weights, out) = (weights_of(matrix), Output::new(matrix, values, stride));
+        let (weights, out) = (weights_of(matrix), Output::new(matrix, target));
         let runs = &runs[rows.start * most..][..rows.len() * run_count(weights)];
         vectorised!(matrix.isa, |simd| multiply_block(simd, runs, rows, (weights, panel), &out));
     });

@@ -1,4 +1,4 @@
-//! The end of every matrix product: the bias, the gate or activation, and the store.
+//! The end of every matrix product: the adapters, the bias, the gate or activation, and the store.
 
 use std::{
     f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E},
@@ -7,18 +7,22 @@ use std::{
 
 use shardfleet_backend::{Activation, Gate};
 
-use super::{matrix::Matrix, pool::Disjoint, simd::Simd};
+use super::{adapters::Expansion, matrix::Matrix, pool::Disjoint, simd::Simd};
 
 /// A product's buffer, of which each task writes some rows of one panel.
 pub struct Output<'a> {
     matrix: &'a Matrix,
     values: &'a Disjoint<'a, f32>,
     stride: usize,
+    adapters: Option<Expansion<'a>>,
 }
 
+/// A product's buffer with its stride, and what the rows' adapters add to it.
+pub type Target<'a> = (&'a Disjoint<'a, f32>, usize, Option<Expansion<'a>>);
+
 impl<'a> Output<'a> {
-    pub fn new(matrix: &'a Matrix, values: &'a Disjoint<'a, f32>, stride: usize) -> Self {
-        Self { matrix, values, stride }
+    pub fn new(matrix: &'a Matrix, (values, stride, adapters): Target<'a>) -> Self {
+        Self { matrix, values, stride, adapters }
     }
 
     #[inline(always)]
@@ -30,6 +34,9 @@ impl<'a> Output<'a> {
     #[inline(always)]
     pub fn prefetch<S: Simd>(&self, simd: S, rows: Range<usize>, panel: usize) {
         let width = self.panel_width::<S>();
+        if let Some(adapters) = &self.adapters {
+            adapters.prefetch(simd, rows.clone(), panel);
+        }
         for row in rows {
             for column in (0..width).step_by(16) {
                 simd.prefetch_far(self.values.address(row * self.stride + panel * width + column));
@@ -39,14 +46,20 @@ impl<'a> Output<'a> {
 
     /// Each activation keeps zero at zero, and so the padding too.
     #[inline(always)]
-    pub fn store<S: Simd>(&self, simd: S, sums: &[[S::Floats; 2]], first_row: usize, panel: usize) {
+    pub fn store<S: Simd>(&self, simd: S, sums: &mut [[S::Floats; 2]], first_row: usize, panel: usize) {
+        if let Some(adapters) = &self.adapters {
+            simd.enable(
+                #[inline(always)]
+                || adapters.add(simd, sums, first_row, panel),
+            );
+        }
         // A function of its own, so that the activations are not compiled into each size of tile.
         simd.enable(
             #[inline(always)]
             || {
                 let width = self.panel_width::<S>();
                 let bias = self.matrix.bias.as_ref().map(|bias| &bias[panel * 2 * S::LANES..]);
-                for (row, &[mut low, mut high]) in (first_row..).zip(sums) {
+                for (row, &[mut low, mut high]) in (first_row..).zip(&*sums) {
                     if let Some(bias) = bias {
                         (low, high) = (simd.add(low, simd.load(bias)), simd.add(high, simd.load(&bias[S::LANES..])));
                     }

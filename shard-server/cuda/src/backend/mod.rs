@@ -14,6 +14,7 @@ use shardfleet_backend::{AttentionShape, BLOCK_SIZE, Error, HostLinear, Limits, 
 
 use crate::{
     Options,
+    adapters::AdapterSlots,
     attention::{Attention, KvPool},
     buffer::Buffer,
     compiler::{self, Unit},
@@ -92,6 +93,7 @@ pub struct Cuda {
     rank: usize,
     kernels: Kernels,
     pub(crate) products: Products,
+    adapters: AdapterSlots,
     step: Step,
     /// One for each KV pool, which brings the shape of the heads.
     attention: Vec<Attention>,
@@ -145,6 +147,7 @@ impl Cuda {
             peers: None,
             kernels: Kernels::find(&module)?,
             products,
+            adapters: AdapterSlots::new(&context, &module)?,
             step: Step::new(&context, &limits)?,
             attention: Vec::new(),
             mixer: Mixer::new(&context, (gpu.capability, precision), limits.step_tokens)?,

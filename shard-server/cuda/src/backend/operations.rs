@@ -1,7 +1,8 @@
 //! The operations of a model, as launches.
 
 use shardfleet_backend::{
-    Activation, BufferKind, Gate, HostLinear, HostMatrix, LoadWeights, Norm, Operations, Result, Usage,
+    Activation, AdapterLayout, Adapters, BufferKind, Gate, HostLinear, HostMatrix, LoadWeights, LowRank, Norm,
+    Operations, Result, Usage,
 };
 
 use super::Cuda;
@@ -31,6 +32,18 @@ impl LoadWeights for Cuda {
         let vector = Array::unset(&self.context, padded(values.columns.len()))?;
         send_floats(&mut self.uploader, &vector, 0, values)?;
         Ok(vector)
+    }
+}
+
+impl Adapters for Cuda {
+    fn make_adaptable(&mut self, matrix: &mut Matrix, layout: AdapterLayout, slots: usize) -> Result<()> {
+        let device = (&self.context, &mut self.uploader);
+        matrix.adaptable = Some(self.adapters.add_matrix(device, layout, slots, self.limits.step_tokens)?);
+        Ok(())
+    }
+
+    fn write_adapter(&mut self, slot: usize, matrices: &[LowRank]) -> Result<()> {
+        self.adapters.write(&mut self.uploader, slot, matrices)
     }
 }
 
@@ -108,7 +121,8 @@ impl Operations for Cuda {
     }
 
     fn linear(&mut self, input: &Buffer, weight: &Matrix, out: &mut Buffer) -> Result<()> {
-        self.products.multiply(self.step.rows, input, weight, out)
+        let adapters = self.adapters.shrink(weight.adaptable, &self.step, input)?;
+        self.products.multiply_adapted(self.step.rows, input, (weight, adapters), out)
     }
 
     fn scale(&mut self, buffer: &mut Buffer, factor: f32) -> Result<()> {

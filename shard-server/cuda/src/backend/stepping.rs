@@ -104,6 +104,7 @@ impl Stepping for Cuda {
     fn begin(&mut self, batch: &Batch) -> Result<()> {
         self.uploader.patience = batch.patience;
         self.step.begin(&mut self.uploader, batch, self.graphs.bucket(batch));
+        self.adapters.plan(&mut self.uploader, batch, &self.step);
         for attention in &mut self.attention {
             attention.plan(&mut self.uploader, &batch.spans, &self.step);
         }
@@ -116,14 +117,15 @@ impl Stepping for Cuda {
     /// Only the layers are recorded. The few launches after them are queued while the layers run.
     fn run(&mut self, graph: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let (Graph::Layers, Some(rows)) = (graph, self.step.bucket) else { return operations(self) };
-        match self.graphs.seen.get(&rows) {
+        let key = (rows, self.adapters.are_used);
+        match self.graphs.seen.get(&key) {
             Some(Some(recording)) => recording.replay(),
             Some(None) => {
                 let recording = Recording::capture(self.context.clone(), || operations(self))?;
-                self.graphs.seen.entry(rows).or_default().insert(recording).replay()
+                self.graphs.seen.entry(key).or_default().insert(recording).replay()
             }
             None => {
-                self.graphs.seen.insert(rows, None);
+                self.graphs.seen.insert(key, None);
                 operations(self)
             }
         }

@@ -1,7 +1,7 @@
 //! Matrix products: how a matrix is stored, and the launches that multiply by it.
 //!
-//! A product writes bare sums, and a second kernel applies the bias, the activation or the gate. So it makes no
-//! difference to the bits whether the sums are our own kernel's or, where [`plan`] has found them equal, cuBLAS's.
+//! A product writes bare sums, and a second kernel applies the adapters, the bias, the activation or the gate.
+//! So it makes no difference to the bits whether the sums are our own kernel's or, where [`plan`] has found them equal, cuBLAS's.
 
 pub mod kernels;
 pub mod plan;
@@ -36,7 +36,7 @@ use crate::{
     packing::{Format, PANEL},
     params::{
         self, ActivateParams, CHUNK_COLUMNS, CompareParams, Completion, EmbedParams, GateParams, NORM_THREADS,
-        ProductParams, ROW_THREADS, ReorderParams, RoundParams, Target, ThinParams, UnpackParams, padded,
+        ProductParams, ROW_THREADS, ReorderParams, RoundParams, Slots, Target, ThinParams, UnpackParams, padded,
     },
     tuning::Tuning,
     upload::Uploader,
@@ -258,6 +258,17 @@ impl Products {
     }
 
     pub fn multiply(&self, rows: usize, input: &Buffer, matrix: &Matrix, out: &Buffer) -> Result<()> {
+        self.multiply_adapted(rows, input, (matrix, Slots::UNUSED), out)
+    }
+
+    /// The same, plus what the rows' adapters give. Their input has been shrunk.
+    pub fn multiply_adapted(
+        &self,
+        rows: usize,
+        input: &Buffer,
+        (matrix, adapters): (&Matrix, Slots),
+        out: &Buffer,
+    ) -> Result<()> {
         if rows == 0 {
             return Ok(());
         }
@@ -265,11 +276,14 @@ impl Products {
         let planned = matrix.plan.as_ref().and_then(|plan| plan.method(rows, out.kind)).cloned();
         let method = planned.unwrap_or_else(|| match matrix.storage {
             storage if self.batch_invariant || storage.is_fp4() => tile(),
-            Storage::Packed(format) if format.thin_order && rows <= MOST_THIN_ROWS => Method::Thin,
+            // A thin product completes its own sums, so it has no place for an adapter's.
+            Storage::Packed(format) if format.thin_order && rows <= MOST_THIN_ROWS && !adapters.are_used() => {
+                Method::Thin
+            }
             Storage::Packed(format) if !format.thin_order && rows <= MOST_TILED_ROWS => tile(),
             _ => Method::AnyOrder,
         });
-        if self.multiply_by(&method, rows, input, matrix, out)? {
+        if self.launch(&method, rows, input, (matrix, adapters), out)? {
             return Ok(());
         }
         let problem = format!("cuBLAS refused {rows} rows for an algorithm that took more and fewer at the start");
@@ -285,6 +299,17 @@ impl Products {
         matrix: &Matrix,
         out: &Buffer,
     ) -> Result<bool> {
+        self.launch(method, rows, input, (matrix, Slots::UNUSED), out)
+    }
+
+    fn launch(
+        &self,
+        method: &Method,
+        rows: usize,
+        input: &Buffer,
+        (matrix, adapters): (&Matrix, Slots),
+        out: &Buffer,
+    ) -> Result<bool> {
         let input = self.in_order(rows, input, matrix)?;
         if let Method::Thin = method {
             return self.thin(rows, input, matrix, out).map(|()| true);
@@ -293,11 +318,13 @@ impl Products {
         let Epilogue::Activate(activation) = matrix.epilogue else {
             let target = Target { floats: Ptr::NULL, halves: self.gate_up(rows, matrix), stride: outputs as u32 };
             let ran = self.sums(method, rows, input, matrix, target)?;
-            return self.gate(rows, matrix, out).map(|()| ran);
+            return self.gate(rows, (matrix, adapters), out).map(|()| ran);
         };
         assert!(written <= out.stride);
-        let (ran, with) = (self.sums(method, rows, input, matrix, out.target(rows, 0))?, self.completion(matrix));
-        if !matrix.bias.is_empty() || activation != Activation::Identity || with.output_scales.address() != 0 {
+        let ran = self.sums(method, rows, input, matrix, out.target(rows, 0))?;
+        let with = self.completion(matrix, adapters);
+        let is_bare = matrix.bias.is_empty() && with.output_scales.address() == 0 && !adapters.are_used();
+        if !is_bare || activation != Activation::Identity {
             let params = ActivateParams {
                 with,
                 out: out.target(rows, 0),
@@ -423,10 +450,10 @@ impl Products {
         self.readers(matrix.storage).thin[kind].launch([blocks, rows.div_ceil(THIN_ROWS[kind])], params)
     }
 
-    fn completion(&self, matrix: &Matrix) -> Completion {
+    fn completion(&self, matrix: &Matrix, adapters: Slots) -> Completion {
         let output_scales =
             if matrix.storage == Storage::Fp8(Scaling::Deferred) { matrix.scales.ptr() } else { Ptr::NULL };
-        Completion { row_scales: self.rounded_scales.ptr(), output_scales, bias: matrix.bias.ptr() }
+        Completion { row_scales: self.rounded_scales.ptr(), output_scales, bias: matrix.bias.ptr(), adapters }
     }
 
     fn gate_up(&self, rows: usize, matrix: &Matrix) -> Ptr<Half> {
@@ -434,12 +461,12 @@ impl Products {
     }
 
     /// Finishes the gated product that waits in the scratch memory.
-    pub fn gate(&self, rows: usize, matrix: &Matrix, out: &Buffer) -> Result<()> {
+    pub fn gate(&self, rows: usize, (matrix, adapters): (&Matrix, Slots), out: &Buffer) -> Result<()> {
         let first_up = matrix.dimensions.outputs / 2;
         assert!(padded(out.width) <= first_up);
         let params = GateParams {
             gate_up: self.gate_up(rows, matrix),
-            with: self.completion(matrix),
+            with: self.completion(matrix, adapters),
             out: out.halves(rows),
             first_up: first_up as u32,
             stride: out.stride as u32,

@@ -161,7 +161,13 @@ pub fn span(slot: usize, start: usize, count: usize, outputs: usize) -> Span {
 /// A batch that samples after each span.
 pub fn sampling_batch(spans: Vec<Span>) -> Batch {
     let pick = |(row, span): (usize, &Span)| Pick { row, slot: span.slot, position: span.start + span.count };
-    Batch { states: Vec::new(), picks: spans.iter().enumerate().map(pick).collect(), spans, patience: PATIENCE }
+    Batch {
+        adapters: Vec::new(),
+        states: Vec::new(),
+        picks: spans.iter().enumerate().map(pick).collect(),
+        spans,
+        patience: PATIENCE,
+    }
 }
 
 /// A back end whose buffers a check can reach. Values are row after row, with no padding.
@@ -185,6 +191,7 @@ pub trait Device: Backend {
     fn begin_rows(&mut self, tokens: &[u32]) -> Result<()> {
         self.open_in_one_block(0, tokens, tokens.len(), SamplingRules::default());
         self.begin(&Batch {
+            adapters: Vec::new(),
             states: Vec::new(),
             spans: vec![span(0, 0, tokens.len(), tokens.len())],
             picks: vec![],

@@ -110,6 +110,7 @@ fn attend(
     for &count in [LENGTH - TAIL].iter().chain(chunks) {
         gpu.write(&mut qkv, &values[start * width..][..count * width])?;
         gpu.begin(&Batch {
+            adapters: Vec::new(),
             states: Vec::new(),
             spans: vec![span(0, start, count, count)],
             picks: vec![],

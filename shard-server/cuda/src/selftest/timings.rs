@@ -111,7 +111,7 @@ impl KernelTimer {
         let (input, mut out) =
             (self.buffer(self.hidden, BufferKind::Operands)?, self.buffer(self.shape.mlp, BufferKind::Operands)?);
         self.gpu.linear(&input, &weight, &mut out)?;
-        let seconds = self.time(|gpu| gpu.products.gate(rows, &weight, &out))?;
+        let seconds = self.time(|gpu| gpu.products.gate(rows, (&weight, crate::params::Slots::UNUSED), &out))?;
         self.against_memory(seconds, self.shape.rows * self.shape.mlp * 3 * 2)
     }
 

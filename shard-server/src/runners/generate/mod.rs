@@ -12,7 +12,7 @@ use shardfleet_grammar::Grammars;
 use super::{
     Runner,
     state::{RunnerState, broken, require},
-    step::{NewSequence, Output, Payload, SequenceResult, Step, Work},
+    step::{AdapterUse, NewSequence, Output, Payload, SequenceResult, Step, Work},
 };
 use crate::{
     Assignment, Failure,
@@ -38,6 +38,8 @@ pub struct GenerateRunner<B: PagedAttention> {
     constraints: Constraints,
     speculation: Option<Speculation>,
     masks: Masks,
+    /// The digest of the adapter in each slot.
+    adapters: Vec<String>,
     /// One for each work item of the steps that are not yet collected.
     pending: VecDeque<PendingResult>,
 }
@@ -56,6 +58,7 @@ impl<B: Backend> GenerateRunner<B> {
         Ok(Self {
             constraints: Constraints::new(grammars, state.limits.sequences),
             speculation: None,
+            adapters: vec![String::new(); config.adapter_slots.map_or(0, |slots| slots.count)],
             masks: Masks::with_limits(&state.limits),
             pending: VecDeque::with_capacity(2 * state.limits.sequences),
             state,
@@ -77,11 +80,23 @@ impl<B: Backend> GenerateRunner<B> {
         Ok(())
     }
 
+    /// Has the adapter in its slot from this step on.
+    fn place(&mut self, AdapterUse { slot, digest, matrices }: &AdapterUse) -> Result<usize, Failure> {
+        let held = self.adapters.get_mut(*slot).ok_or_else(|| broken("an adapter's slot exists"))?;
+        if let Some(matrices) = matrices {
+            self.state.backend.write_adapter(*slot, matrices)?;
+            held.clone_from(digest);
+        }
+        require(held == digest, "an adapter is staged before it is used").map(|()| *slot)
+    }
+
     /// Adds `work` to the batch, whose earlier spans have `first_output` outputs. Returns how many this one has.
     fn add(&mut self, work: &Work, first_output: usize) -> Result<usize, Failure> {
         let (start, count, drafted) = (work.start, work.count, work.draft.len());
         let (end, longest) = (start + count, self.state.limits.sequence_tokens);
+        let adapter = work.adapter.as_ref().map(|adapter| self.place(adapter)).transpose()?;
         let sequence = self.state.extend(work)?;
+        sequence.adapter = sequence.adapter.or(adapter);
         let has_room = end == sequence.length && end + drafted < longest;
         require(!work.sample || has_room, "a sample extends its sequence, within max_total_tokens")?;
         require(
@@ -89,7 +104,8 @@ impl<B: Backend> GenerateRunner<B> {
             "a short draft extends a stream",
         )?;
         (sequence.length, sequence.undecided) = (sequence.length + usize::from(work.sample), drafted);
-        let (slot, scores) = (sequence.slot, scored(work, sequence.prompt_length));
+        let (slot, adapter, scores) = (sequence.slot, sequence.adapter, scored(work, sequence.prompt_length));
+        self.state.batch.adapters.push(adapter);
 
         let mut draft = [0; MAX_DRAFT];
         if drafted > 0 {
@@ -135,6 +151,9 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
             outputs += self.add(work, outputs)?;
         }
         self.state.check_batch()?;
+        if self.state.batch.adapters.iter().all(Option::is_none) {
+            self.state.batch.adapters.clear();
+        }
         if !step.work.is_empty() {
             self.model.begin(&mut self.state.backend, &mut self.state.kv, &self.state.batch)?;
         }
