@@ -45,7 +45,9 @@ def test_an_adapter_is_a_model_to_every_api(client):
         texts.add(response.output_text)
         fingerprints.add(chat.system_fingerprint)
     assert len(texts) == len(fingerprints) == 3
-    of_tgi = InferenceClient(client.url).text_generation("Once", adapter_id="one", return_full_text=False, max_new_tokens=8)
+    of_tgi = InferenceClient(client.url).text_generation(
+        "Once", adapter_id="one", return_full_text=False, max_new_tokens=8
+    )
     assert of_tgi == client.complete("Once", 8, model="one").text != client.complete("Once", 8).text
 
 
@@ -68,12 +70,14 @@ def test_a_bad_load_names_its_cause_and_changes_nothing(client, folders, smol, t
         ({"lora_name": "one"}, "load_inplace"),
         ({"lora_path": str(tmp_path / "absent")}, "no such folder"),
         ({"lora_path": str(smol)}, "adapter_config.json"),
+        ({"lora_path": str(folders[0] / "adapter_model.safetensors")}, "folder that holds adapter_config.json"),
         ({"lora_path": str(lora.write_adapter(tiny, tmp_path / "other"))}, "another base model"),
         ({"lora_path": str(lora.write_adapter(smol, tmp_path / "high", rank=17))}, "--max-lora-rank 17"),
         ({"base_model_name": "other"}, "base_model_name"),
     ]:
         assert named in client.post(LOAD, good | change, ADMIN).json(400)["error"]["message"]
-    assert client.post("/v1/unload_lora_adapter", {"lora_name": "base"}, ADMIN).status == 404
+    assert client.post("/v1/unload_lora_adapter", {"lora_name": "new"}, ADMIN).status == 404
+    assert "is a model" in client.post("/v1/unload_lora_adapter", {"lora_name": "base"}, ADMIN).text
     assert len(client.get("/v1/models").json()["data"]) == 3
 
 

@@ -18,7 +18,7 @@ const USUAL_SLOTS: usize = 8;
 pub struct AdapterList {
     /// Adapters to serve beside the model, each as NAME=PATH. PATH is a folder, or a hub id with an optional @REVISION
     #[arg(long, env = "SHARDFLEET_LORA_MODULES", value_parser = module, value_name = "NAME=PATH")]
-    lora_modules: Vec<NamedSource>,
+    lora_modules: Vec<Modules>,
     /// TGI's form of that: ID, ID@REVISION or NAME=PATH, with commas between
     #[arg(long, env = "LORA_ADAPTERS", value_name = "ID,...")]
     lora_adapters: Option<String>,
@@ -58,7 +58,11 @@ impl NamedSource {
     }
 }
 
-fn module(text: &str) -> Result<NamedSource, String> {
+/// What one word of --lora-modules names. A variable or a YAML file may put several in one.
+#[derive(Clone)]
+struct Modules(Vec<NamedSource>);
+
+fn module(text: &str) -> Result<Modules, String> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Fields {
@@ -68,12 +72,20 @@ fn module(text: &str) -> Result<NamedSource, String> {
         #[serde(rename = "base_model_name")]
         _base: Option<String>,
     }
-    if text.trim_start().starts_with('{') {
-        let fields = serde_json::from_str(text).map_err(|error| format!("give JSON with a name and a path ({error})"));
-        return fields.map(|Fields { name, path, .. }| NamedSource::new(&name, &path));
+    let text = text.trim();
+    if text.starts_with(['{', '[']) {
+        let list = if text.starts_with('[') {
+            serde_json::from_str(text)
+        } else {
+            serde_json::from_str(text).map(|it| vec![it])
+        };
+        let list: Vec<Fields> = list.map_err(|error| format!("give JSON with a name and a path ({error})"))?;
+        return Ok(Modules(list.iter().map(|it| NamedSource::new(&it.name, &it.path)).collect()));
     }
-    let (name, path) = text.split_once('=').ok_or("give NAME=PATH, such as sql=/adapters/sql")?;
-    Ok(NamedSource::new(name.trim(), path.trim()))
+    let named = |text: &str| text.split_once('=').map(|(name, path)| NamedSource::new(name.trim(), path.trim()));
+    let one = named(text).ok_or("give NAME=PATH, such as sql=/adapters/sql, and name the model before this flag")?;
+    let several: Option<Vec<_>> = text.split([',', ' ']).filter(|word| !word.is_empty()).map(named).collect();
+    Ok(Modules(several.filter(|_| !Path::new(&one.source.model_id).exists()).unwrap_or_else(|| vec![one])))
 }
 
 impl AdapterList {
@@ -84,7 +96,7 @@ impl AdapterList {
             Some((name, path)) => NamedSource::new(name.trim(), path.trim()),
             None => NamedSource::new(&NamedSource::new("", entry).source.model_id, entry),
         });
-        let all: Vec<_> = self.lora_modules.iter().cloned().chain(of_tgi).collect();
+        let all: Vec<_> = self.lora_modules.iter().flat_map(|modules| modules.0.clone()).chain(of_tgi).collect();
         for (index, NamedSource { name, .. }) in all.iter().enumerate() {
             Adapter::check_name(name).map_err(|rule| anyhow!("the adapter's name {name:?} {rule}"))?;
             ensure!(all[..index].iter().all(|other| other.name != *name), "two adapters are named {name:?}");
@@ -133,12 +145,31 @@ mod tests {
 
     #[test]
     fn each_spelling_gives_a_name_a_place_and_a_revision() {
-        let lora_modules = ["a=/x=y", r#"{"name": "b", "path": "org/b@v1", "base_model_name": "m"}"#];
+        let lora_modules = [
+            "f=/f g=/g,h=/h i",
+            "j=/j, k=/k",
+            r#"[{"name": "l", "path": "/l"}]"#,
+            "a=/x=y",
+            r#"{"name": "b", "path": "org/b@v1", "base_model_name": "m"}"#,
+        ];
         let lora_adapters = Some("org/c, org/d@v2,e=/e,".to_owned());
         let list = AdapterList { lora_modules: lora_modules.map(|text| module(text).unwrap()).into(), lora_adapters };
         let spell =
             |it: NamedSource| format!("{} {} {}", it.name, it.source.model_id, it.source.revision.unwrap_or_default());
         let found: Vec<_> = list.sources().unwrap().into_iter().map(spell).collect();
-        assert_eq!(found, ["a /x=y ", "b org/b v1", "org/c org/c ", "org/d org/d v2", "e /e "]);
+        assert_eq!(
+            found,
+            [
+                "f /f g=/g,h=/h i ",
+                "j /j ",
+                "k /k ",
+                "l /l ",
+                "a /x=y ",
+                "b org/b v1",
+                "org/c org/c ",
+                "org/d org/d v2",
+                "e /e "
+            ]
+        );
     }
 }

@@ -1,6 +1,8 @@
 //! Finds LoRA adapters, and checks each against its model as a shard will.
 
-use anyhow::{Context, Result};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 use shardfleet_checkpoint::{AdapterSlots, Files, HubOptions, ModelConfig, Task, fetch};
 use shardfleet_router::{Adapter, AdapterOpener};
 use shardfleet_shard::{AdapterReader, RankAdapter};
@@ -13,6 +15,7 @@ async fn open(
     rank: usize,
     hub: &HubOptions,
 ) -> Result<Adapter> {
+    ensure!(!Path::new(&source.model_id).is_file(), "that is a file: give the folder that holds adapter_config.json");
     let found = fetch(&source, Files::Adapter, hub).await?;
     // Other processes have other working directories.
     let whole_path = std::path::absolute(&found.dir)?.display().to_string();

@@ -131,6 +131,9 @@ impl Catalog {
 
     /// Requests that have begun with it go on.
     pub fn unload_adapter(&self, name: &str) -> Result<(), Error> {
+        if self.names().iter().any(|other| other == name) {
+            return Err(Error::invalid("lora_name", "is a model and not an adapter: DELETE /v1/models/NAME stops it"));
+        }
         let unknown = || Error::UnknownModel { asked: name.to_owned(), served: self.served_names() };
         let (model, _) = self.adapted(name).pop().ok_or_else(unknown)?;
         tracing::info!(adapter = name, model = model.key.name, "unloaded an adapter");

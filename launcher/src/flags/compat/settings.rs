@@ -115,6 +115,7 @@ pub const FLAGS_ONLY: &[Setting] = &[
     ("language-model-only", Switch, TEXT_ONLY),
     ("max-cpu-loras", Value, Unneeded("an adapter that has no slot is read from its files again")),
     ("lora-dtype", Value, Refused(&["auto", "float16", "bfloat16"], "adapters are held in 16 bits; drop it")),
+    ("lora-extra-vocab-size", Value, Unneeded("an adapter that adds tokens is refused by name")),
     ("fully-sharded-loras", Switch, Unneeded("an adapter is always divided as its matrices are")),
     // Parallelism.
     ("pipeline-parallel-size", Value, TENSOR_ONLY),

@@ -156,7 +156,7 @@ fn dot<S: Simd, const ROWS: usize>(
 impl Expansion<'_> {
     /// The columns of a panel's two vectors.
     #[inline(always)]
-    fn columns<S: Simd>(&self, panel: usize) -> [usize; 2] {
+    pub fn columns<S: Simd>(&self, panel: usize) -> [usize; 2] {
         match self.slots.layout.first_up {
             0 => [2 * panel * S::LANES, (2 * panel + 1) * S::LANES],
             first_up => [panel * S::LANES, first_up + panel * S::LANES],
@@ -177,38 +177,24 @@ impl Expansion<'_> {
         }
     }
 
-    /// Adds what their adapters give to one panel's sums, of the rows from `first_row` on.
+    /// Adds what the row's adapter gives to the vector of sums that starts at `column`.
     #[inline(always)]
-    pub fn add<S: Simd>(&self, simd: S, sums: &mut [[S::Floats; 2]], first_row: usize, panel: usize) {
-        let (Slots { layout, values, shapes }, columns, mut next) = (self.slots, self.columns::<S>(panel), 0);
-        let (width, strips) = (layout.shrunk_width(), [layout.strips(columns[0]), layout.strips(columns[1])]);
-        for same in self.row_slots[first_row..][..sums.len()].chunk_by(|a, b| a == b) {
-            let (sums, shrunk) = (&mut sums[next..][..same.len()], &self.shrunk[(first_row + next) * width..]);
-            next += same.len();
-            let Some(slot) = same[0] else { continue };
-            for half in 0..2 {
-                for strip in strips[half].clone() {
-                    let (shape, module) = (&shapes[slot], layout.strip_modules[strip] as usize);
-                    let b = &values[slot][layout.b_offset(shape.rank, strip)..][..shape.ranks[module] * STRIP];
-                    let shrunk =
-                        shrunk[module * layout.max_rank..][..(sums.len() - 1) * width + b.len() / STRIP].as_ptr();
-                    for (step, b) in b.as_chunks::<{ RANK_STEP * STRIP }>().0.iter().enumerate() {
-                        let mut weights = [simd.splat(0.0); RANK_STEP];
-                        for rank in 0..RANK_STEP {
-                            // SAFETY: vectors divide a strip, so the one at this column ends within its line of `b`.
-                            weights[rank] =
-                                unsafe { simd.read_f16(b.as_ptr().add(rank * STRIP + columns[half] % STRIP)) };
-                        }
-                        for (row, sums) in sums.iter_mut().enumerate() {
-                            for rank in 0..RANK_STEP {
-                                // SAFETY: the slicing above covers each of these ranks in the last row.
-                                let factor = unsafe { *shrunk.add(row * width + step * RANK_STEP + rank) };
-                                sums[half] = simd.mul_add(simd.splat(factor), weights[rank], sums[half]);
-                            }
-                        }
-                    }
+    pub fn add<S: Simd>(&self, simd: S, row: usize, column: usize, mut sums: S::Floats) -> S::Floats {
+        let (Some(slot), Slots { layout, values, shapes }) = (self.row_slots[row], self.slots) else { return sums };
+        for strip in layout.strips(column) {
+            let (shape, module) = (&shapes[slot], layout.strip_modules[strip] as usize);
+            let shrunk = &self.shrunk[row * layout.shrunk_width() + module * layout.max_rank..][..shape.ranks[module]];
+            let b = &values[slot][layout.b_offset(shape.rank, strip)..][..shrunk.len() * STRIP];
+            let mut parts = [simd.splat(0.0); RANK_STEP];
+            for (shrunk, b) in shrunk.as_chunks::<RANK_STEP>().0.iter().zip(b.as_chunks::<{ RANK_STEP * STRIP }>().0) {
+                for rank in 0..RANK_STEP {
+                    // SAFETY: vectors divide a strip, so the one at `column` ends within its line of `b`.
+                    let weights = unsafe { simd.read_f16(b.as_ptr().add(rank * STRIP + column % STRIP)) };
+                    parts[rank] = simd.mul_add(simd.splat(shrunk[rank]), weights, parts[rank]);
                 }
             }
+            sums = simd.add(sums, simd.add(simd.add(parts[0], parts[1]), simd.add(parts[2], parts[3])));
         }
+        sums
     }
 }

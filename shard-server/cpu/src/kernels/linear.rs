@@ -197,7 +197,7 @@ impl Product<'_> {
             let rows = block.start + rows.start..block.start + rows.end;
             self.out.prefetch(simd, rows.clone(), index);
             with_rows!(simd: S, rows.len(), |ROWS| {
-                let mut sums = match panel {
+                let sums = match panel {
                     Panel::Fixed(input, panel) => self.fixed_tile::<S, ROWS>(simd, (input, rows.start), panel, prefetch),
                     Panel::Bytes(input, weights) => {
                         self.byte_tile::<S, ROWS>(simd, (input, rows.start), weights, index, prefetch)
@@ -210,7 +210,7 @@ impl Product<'_> {
                     Panel::Fp4(weights) => fp4::tile::<S, ROWS>(simd, (self.input, rows.start), (weights, index), prefetch),
                     Panel::Float(weights) => self.float_tile::<S, ROWS>(simd, rows.start, weights, prefetch),
                 };
-                self.out.store(simd, &mut sums, rows.start, index);
+                self.out.store(simd, &sums, rows.start, index);
             });
         }
     }

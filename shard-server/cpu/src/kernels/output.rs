@@ -46,20 +46,18 @@ impl<'a> Output<'a> {
 
     /// Each activation keeps zero at zero, and so the padding too.
     #[inline(always)]
-    pub fn store<S: Simd>(&self, simd: S, sums: &mut [[S::Floats; 2]], first_row: usize, panel: usize) {
-        if let Some(adapters) = &self.adapters {
-            simd.enable(
-                #[inline(always)]
-                || adapters.add(simd, sums, first_row, panel),
-            );
-        }
+    pub fn store<S: Simd>(&self, simd: S, sums: &[[S::Floats; 2]], first_row: usize, panel: usize) {
         // A function of its own, so that the activations are not compiled into each size of tile.
         simd.enable(
             #[inline(always)]
             || {
                 let width = self.panel_width::<S>();
                 let bias = self.matrix.bias.as_ref().map(|bias| &bias[panel * 2 * S::LANES..]);
-                for (row, &[mut low, mut high]) in (first_row..).zip(&*sums) {
+                for (row, &[mut low, mut high]) in (first_row..).zip(sums) {
+                    if let Some(adapters) = &self.adapters {
+                        let [first, second] = adapters.columns::<S>(panel);
+                        (low, high) = (adapters.add(simd, row, first, low), adapters.add(simd, row, second, high));
+                    }
                     if let Some(bias) = bias {
                         (low, high) = (simd.add(low, simd.load(bias)), simd.add(high, simd.load(&bias[S::LANES..])));
                     }
