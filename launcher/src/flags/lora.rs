@@ -73,6 +73,10 @@ fn module(text: &str) -> Result<Modules, String> {
         _base: Option<String>,
     }
     let text = text.trim();
+    // Deployment templates often set a variable to nothing.
+    if text.is_empty() {
+        return Ok(Modules(Vec::new()));
+    }
     if text.starts_with(['{', '[']) {
         let list = if text.starts_with('[') {
             serde_json::from_str(text)

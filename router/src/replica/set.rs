@@ -166,8 +166,10 @@ impl ReplicaSet {
         }
         Placement::Nowhere(Error::Unavailable(match all.iter().min_by_key(|(_, status)| status.state.distance()) {
             Some((_, ReplicaStatus { state: State::Ready, group: Some(group), .. })) => {
-                if scheduling.fingerprint.matches(group) {
-                    "the shards restarted with limits that this request exceeds: see /info".into()
+                if scheduling.can_run_on(group) {
+                    "the shards restarted with token limits that this request exceeds: see /info".into()
+                } else if scheduling.fingerprint.matches(group) {
+                    "the shards restarted with no slot that takes the adapter: see --max-lora-rank".into()
                 } else {
                     "the shards restarted with another model or precision: send the request again".into()
                 }
