@@ -88,8 +88,9 @@ def test_selftest_goes_on_past_a_fault_and_names_the_kernel(host, tmp_path):
     assert result.returncode == 1
     assert diagnosis in host.take_faults()
     checks = json.loads(result.stdout)["checks"]
-    [failed] = [check for check in checks if check["status"] == "failed"]
-    assert "norm" in failed["check"].lower()
+    failed = [check["check"] for check in checks if check["status"] == "failed"]
+    # An image's modulated norm runs the same kernel.
+    assert failed == ["add and norm", "images: modulation and RoPE"]
     assert checks[-1]["status"] == "ok"
 
 
