@@ -17,6 +17,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         tonic_prost_build::configure()
             // Ordered maps make a message's meaning independent of hashing.
             .btree_map(".")
+            // A picture is copied to every rank, and kept for a failover.
+            .bytes(".shardfleet.shard.v1.Tile.pixels")
             // A box would change the crate's released types, and these messages are never held in bulk.
             .enum_attribute(".shardfleet.shard.v1.ShardMessage.kind", "#[allow(clippy::large_enum_variant)]")
             .compile_fds(compiler.file_descriptor_set())?;

@@ -39,7 +39,7 @@ impl ModelConfig {
         let mut object = json::read(&path)?.ok_or_else(|| Error::file(&path, missing_config(dir)))?;
         let is_wrapped = wrapper::flatten(&mut object);
         overrides.apply_to_config(&mut object);
-        let read = families::read(Settings { path: &path, object: &object }, dir, is_wrapped);
+        let read = families::read(Settings { path: &path, object: &object }, dir, is_wrapped, overrides);
         let mut config = read.map_err(|error| match pipeline::is_in(&dir.join("..")) {
             true => {
                 Error::file(dir, "it is one part of a pipeline: give the folder above, which holds model_index.json")

@@ -23,6 +23,12 @@ pub struct Overrides {
     /// Each key replaces that of `config.json`.
     #[serde(skip_serializing_if = "Map::is_empty")]
     pub config: Map<String, Value>,
+    /// Each key replaces that of `preprocessor_config.json`.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub processor: Map<String, Value>,
+    /// Leaves out a vision tower.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub language_model_only: bool,
     /// Where the tokenizer and its chat templates come from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokenizer: Option<Source>,
@@ -85,7 +91,7 @@ impl Overrides {
 
     /// Spelt one way whatever order the keys came in. A template may print a variable, so the order inside one stays.
     pub(crate) fn sorted(mut self) -> Self {
-        for map in [&mut self.config, &mut self.generation] {
+        for map in [&mut self.config, &mut self.processor, &mut self.generation] {
             map.sort_keys();
             map.values_mut().for_each(Value::sort_all_objects);
         }

@@ -20,6 +20,7 @@ fn mean_micros(queued: usize) -> f64 {
         window_tokens: 0,
         window_blocks: 0,
         state_slots: 0,
+        embedding_rows: 0,
     });
     let (mut submitted, mut seconds) = (0, 0.0);
     for step in 0..WARM_UP_STEPS + STEPS {

@@ -44,8 +44,8 @@ mod validate;
 pub use admission::KeyLimits;
 pub use api::{ResponseStoreLimits, batch::BatchLine};
 pub use catalog::{
-    AdapterOpener, GenerationDefaults, Launch, Lifecycle, LifecycleError, ModelHandle, ModelSpec, Pipeline,
-    ReplicaHandle, Task,
+    AdapterOpener, GenerationDefaults, Launch, Lifecycle, LifecycleError, ModelHandle, ModelSpec, PairPrompt,
+    PictureRules, Pictures, Pipeline, ReplicaHandle, Task,
 };
 pub use cluster::{ClusterOptions, Registration, Resolver, ShardRecord, Store};
 pub use engine::ReplicaSpec;

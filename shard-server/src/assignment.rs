@@ -4,7 +4,7 @@ use std::{ops::Range, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 use shardfleet_backend::{BLOCK_SIZE, Limits, SumTree, WINDOW_ALIGNMENT};
-use shardfleet_checkpoint::{DType, Error, ImageSpec, ModelConfig, Slice};
+use shardfleet_checkpoint::{DType, Error, ImageSpec, ModelConfig, Slice, Task, VisionSpec};
 
 /// A model, and the part of it that one rank runs.
 #[derive(Clone)]
@@ -68,6 +68,25 @@ impl SidePools {
     }
 }
 
+/// What a decoder sets aside for pictures, in tokens.
+#[derive(Clone, Copy)]
+pub struct PictureRoom {
+    /// The largest tile.
+    pub tile: usize,
+    /// The embeddings that are kept.
+    pub rows: usize,
+}
+
+impl PictureRoom {
+    /// Enough to spare most requests a second encoding, where their keys and values have gone or cannot be shared.
+    const USUAL_ROWS: usize = 8192;
+
+    pub fn of(spec: &VisionSpec, budgets: &Budgets) -> Self {
+        let tile = spec.preprocessing.tile_tokens().min(budgets.max_input_tokens);
+        Self { tile, rows: tile.max(Self::USUAL_ROWS.min(budgets.max_total_tokens)) }
+    }
+}
+
 impl Assignment {
     pub fn side_pools(&self) -> SidePools {
         SidePools::of(&self.config, &self.budgets)
@@ -88,6 +107,7 @@ pub(crate) struct Widths {
     widest_input: usize,
     emitted_width: usize,
     images: bool,
+    pictures: bool,
     vocab: Vec<Range<usize>>,
     hidden_size: usize,
     sum_tree: Option<SumTree>,
@@ -110,7 +130,8 @@ impl Widths {
                 .chain(columns)
                 .chain(in_pipeline)
                 .fold(config.hidden_size, usize::max),
-            emitted_width: config.row_width(),
+            emitted_width: emitted_width(config),
+            pictures: config.vision().is_some(),
             images: config.image().is_some(),
             vocab: slice.vocab_of_group(config),
             hidden_size: config.image().into_iter().flat_map(text_widths).fold(config.hidden_size, usize::max),
@@ -126,6 +147,7 @@ impl Widths {
             widest_input: self.widest_input,
             emitted_width: self.emitted_width,
             images: self.images,
+            pictures: self.pictures,
             vocab: self.vocab.clone(),
             hidden_size: self.hidden_size,
             sum_tree: self.sum_tree.clone(),
@@ -135,6 +157,14 @@ impl Widths {
     /// Those of a device that has only a pipeline's text encoders.
     pub fn of_text_encoders(&self, budgets: &Budgets) -> Limits {
         Limits { sequences: 1, step_tokens: budgets.max_input_tokens, ..self.limits(budgets) }
+    }
+}
+
+/// A model that answers yes or no emits both logits, and its runner makes one of them.
+pub(crate) fn emitted_width(config: &ModelConfig) -> usize {
+    match &config.task {
+        Task::Encode(spec) if spec.answers.is_some() => 2,
+        _ => config.row_width(),
     }
 }
 

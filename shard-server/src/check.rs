@@ -6,9 +6,10 @@ use shardfleet_checkpoint::{DType, ModelConfig, Slice, Task};
 
 use crate::{
     Failure,
+    assignment::PictureRoom,
     loader::{Checker, NoDevice, PipelineLoader},
     models::{
-        Decoder, Encoder,
+        Decoder, Encoder, Tower,
         flux::{Layout, Pipeline},
     },
 };
@@ -27,5 +28,10 @@ pub fn check_weights(dir: &Path, config: &ModelConfig) -> Result<(), Failure> {
             return Pipeline::build(&mut PipelineLoader::new(NoDevice, dir, DType::F32), layout, true, 1).map(drop);
         }
     }?;
+    if let Some(spec) = config.vision() {
+        let (mut loader, least) =
+            (PipelineLoader::of_tower(NoDevice, dir, config, DType::F32)?, PictureRoom { tile: 1, rows: 1 });
+        Tower::build(&mut loader, &spec.tower, config.hidden_size, least)?;
+    }
     checker.check_unread()
 }

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use shardfleet_backend::{BLOCK_SIZE, Backend};
-use shardfleet_checkpoint::MixerSpec;
 
 use crate::{
     Assignment, Failure,
-    runners::{Grid, ImageInput, Output, Runner, RunnerType, Step, StepCost, Work},
+    assignment::PictureRoom,
+    runners::{Encoding, Grid, ImageInput, Output, Runner, RunnerType, Step, StepCost, Tile, Work},
     service::Session,
 };
 
@@ -20,6 +20,8 @@ pub struct WarmUp<'a> {
 
 /// Attention's multiply-adds can be this much slower than those of a product.
 const ATTENTION_SLOWDOWN: f64 = 4.0;
+/// In tokens. A larger one takes no other kernels of ours, and far longer.
+const REHEARSED_TILE: usize = 64;
 
 impl WarmUp<'_> {
     /// Runs the largest step that the budgets allow, some smaller ones, and a decoding step of each of
@@ -58,7 +60,12 @@ impl WarmUp<'_> {
             runner.run(&step)?;
             self.session.end_step(0);
         }
-        Ok(())
+        let Some(spec) = self.assignment.config.vision() else { return Ok(()) };
+        let (columns, side) =
+            (PictureRoom::of(spec, budgets).tile.min(REHEARSED_TILE), spec.preprocessing.token_pixels);
+        let tile = Some(Tile { columns, rows: 1, pixels: vec![0; 3 * columns * side * side].into() });
+        let encodings = vec![Encoding { tile, stages: spec.tower.layers, first_row: 0 }];
+        runner.run(&Step { encodings, deadline: Some(self.patience), ..Step::default() }).map(drop)
     }
 
     /// Runs every operation, and times a step of one token and a step of a block of them.
@@ -77,23 +84,7 @@ impl WarmUp<'_> {
         let base_seconds = time(1)?;
         runner.run(&Step { reset: true, ..Step::default() })?;
 
-        // Multiply-adds in the layers: for a token, and for a pair of positions.
-        let (mut for_token, mut for_pair) = (0, 0);
-        for layer in &config.layers {
-            match &layer.mixer {
-                MixerSpec::Attention(it) => {
-                    for_token += config.hidden_size * 2 * (it.heads + it.kv_heads) * it.head_dim;
-                    for_pair += 2 * it.heads * it.head_dim;
-                }
-                MixerSpec::DeltaNet(it) => {
-                    for_token +=
-                        config.hidden_size * (2 * it.key_heads * it.key_dim + 3 * it.value_heads * it.value_dim);
-                }
-            }
-            let dense = layer.mlp.dense().map_or(0, |it| it.intermediate_size);
-            let chosen = layer.mlp.experts().map_or(0, |it| it.chosen * it.intermediate_size);
-            for_token += config.hidden_size * 3 * (dense + chosen);
-        }
+        let [for_token, for_pair] = config.multiply_adds();
         let attention_seconds = ATTENTION_SLOWDOWN * token_seconds * for_pair as f64 / for_token as f64;
         Ok(StepCost { base: base_seconds, token: token_seconds, attention: attention_seconds })
     }

@@ -1,9 +1,10 @@
 """Fetches every published checkpoint under test, so that no test has to wait for one."""
 
-from .encoders import PUBLISHED
+from . import encoders, pictures, retrieval
 from .models import FLAN_T5, GPT2, GRANITE_MOE, SMOL_135M, SMOL_360M, Model
 
 if __name__ == "__main__":
-    encoders = (Model(name, *source) for name, source in PUBLISHED.items())
-    for model in (SMOL_135M, SMOL_360M, GPT2, GRANITE_MOE, FLAN_T5, *encoders):
+    sources = {**encoders.PUBLISHED, **retrieval.PUBLISHED, "smolvlm": pictures.SMOLVLM}
+    others = (Model(name, *source) for name, source in sources.items())
+    for model in (SMOL_135M, SMOL_360M, GPT2, GRANITE_MOE, FLAN_T5, *others):
         model.folder()

@@ -58,6 +58,16 @@ PUBLISHED = {
         "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
         (*FILES, *TOKENIZER_FILES, *SENTENCE_FILES),
     ),
+    "mpnet": (
+        "sentence-transformers/all-mpnet-base-v2",
+        "e8c3b32edf5434bc2275fc9bab85f82640a19130",
+        (*FILES, *TOKENIZER_FILES, *SENTENCE_FILES),
+    ),
+    "granite": (
+        "ibm-granite/granite-embedding-small-english-r2",
+        "2ab6fa8ea2d674564defd37171ae19079b864b33",
+        (*FILES, *TOKENIZER_FILES, *SENTENCE_FILES),
+    ),
     "sst-2": (
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         "714eb0fa89d2f80546fda750413ed43d93601a13",

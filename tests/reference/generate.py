@@ -23,6 +23,8 @@ from .record_adapters import each_adapter
 from .record_encoders import each_encoder
 from .record_images import each_image
 from .record_layouts import each_layout, each_packed_layout
+from .record_pictures import each_picture
+from .record_retrieval import each_retriever
 
 PROSE_TOKENS = 1500
 TEXTS = ["The capital of France is", "def fibonacci(n):\n    ", "In 1905, Albert Einstein published"]
@@ -203,6 +205,8 @@ FILES: dict[str, Callable[[Path], dict[str, Any]]] = {
     "hybrids": lambda scratch: each_layout(hybrids.FAMILIES, hybrids.RECORDED, scratch, hybrids.fused),
     "nvfp4": lambda scratch: each_packed_layout(nvfp4.FORMATS, scratch),
     "encoders": each_encoder,
+    "retrieval": each_retriever,
+    "pictures": each_picture,
     "images": each_image,
     "pickles": converted_pickles,
     "lm-eval": lambda _: evaluated(SMOL_135M),

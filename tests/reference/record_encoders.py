@@ -13,7 +13,7 @@ from .models import Model
 
 
 def embeddings(folder: Path) -> dict[str, Any]:
-    model = SentenceTransformer(str(folder), device="cpu")
+    model = SentenceTransformer(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
     record = {"max_tokens": model.max_seq_length, "embeddings": [pack(row) for row in model.encode(TEXTS)]}
     if model.default_prompt_name:
         return {**record, "as_queries": [pack(row) for row in model.encode(TEXTS, prompt_name="query")]}

@@ -92,10 +92,12 @@ impl Settings {
         })
     }
 
-    /// The checkpoint's own templates. Those in files of their own win.
+    /// The checkpoint's own templates. Those in files of their own win, and that of a processor of pictures comes last.
     pub fn templates(&self, dir: &Path) -> Result<Vec<TemplateSource>, Error> {
         let in_files = template_files(dir)?;
-        if in_files.is_empty() { embedded_templates(&self.config, &self.config_path) } else { Ok(in_files) }
+        let own = if in_files.is_empty() { embedded_templates(&self.config, &self.config_path)? } else { in_files };
+        let path = dir.join("chat_template.json");
+        if own.is_empty() { embedded_templates(&read_object(&path)?, &path) } else { Ok(own) }
     }
 
     /// The text of every token that has a name of its own, such as `eos_token`.

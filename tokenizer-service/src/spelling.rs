@@ -84,6 +84,10 @@ impl Spelling {
         Ok(())
     }
 
+    pub fn marks_subwords(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::WordPiece { .. }))
+    }
+
     /// The bytes that `token` stands for. `first` says that it opens the text.
     pub fn bytes(&self, token: String, first: bool) -> Vec<u8> {
         let mut bytes = token.into_bytes();

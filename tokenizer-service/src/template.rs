@@ -25,6 +25,8 @@ pub(crate) struct Templates {
     /// The text of them all.
     pub source: String,
     pub default: Option<String>,
+    /// Whether they show a message's content only as a list of parts, as some that were made for pictures do.
+    needs_parts: bool,
 }
 
 impl Templates {
@@ -40,11 +42,16 @@ impl Templates {
         }
         let source = sources.iter().map(|template| template.text.as_str()).collect();
         let default = sources.iter().find(|each| each.name == DEFAULT).map(|each| each.text.clone());
-        let mut templates = Self { environment, source, default };
+        let mut templates = Self { environment, source, default, needs_parts: false };
         for source in sources {
             let broken = |e| Error::load(&source.path, format!("the chat template is broken: {e}"));
             templates.compile(source).and_then(|()| templates.try_out(source.name)).map_err(broken)?;
         }
+        let shows = |content| {
+            let chat = Chat::new(vec![json!({"role": "user", "content": content})]);
+            templates.render(&chat).is_ok_and(|prompt| prompt.contains("probe_text"))
+        };
+        templates.needs_parts = !shows(json!("probe_text")) && shows(text_part("probe_text".into()));
         Ok(templates)
     }
 
@@ -94,6 +101,11 @@ impl Templates {
         }
         let mut messages = chat.messages.clone();
         messages.iter_mut().for_each(normalise);
+        for content in messages.iter_mut().filter_map(|message| message.get_mut("content")) {
+            if self.needs_parts && content.is_string() {
+                *content = text_part(content.take());
+            }
+        }
         if chat.continue_final_message {
             final_text(&mut messages)
                 .ok_or_else(|| refusal("the last message has no text to continue"))?
@@ -134,6 +146,10 @@ impl io::Write for BoundedPrompt {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+fn text_part(text: serde_json::Value) -> serde_json::Value {
+    json!([{"type": "text", "text": text}])
 }
 
 fn refusal(reason: &str) -> Error {

@@ -79,6 +79,13 @@ impl Tokenizer {
         self.named_tokens.get(name)?.as_str()
     }
 
+    /// The token that `tokenizer_config.json` names as `{kind}_token`. BERT's and RoBERTa's often leave it to their class.
+    pub fn usual_token(&self, kind: &str) -> Option<u32> {
+        let of_class =
+            || [format!("[{}]", kind.to_uppercase()), format!("<{kind}>")].iter().find_map(|it| self.token_id(it));
+        self.named_token(&format!("{kind}_token")).map_or_else(of_class, |name| self.token_id(name))
+    }
+
     /// The id of the special token that is spelled `text`.
     pub fn special_id(&self, text: &str) -> Option<u32> {
         self.vocabulary.id(text).filter(|&id| self.is_special(id))
@@ -140,6 +147,16 @@ impl Tokenizer {
     /// One token as `tokenizer.json` spells it, or `None` for an id past the vocabulary.
     pub fn token_name(&self, id: u32) -> Option<String> {
         self.vocabulary.token(id)
+    }
+
+    /// The opposite of [`Self::token_name`].
+    pub fn token_id(&self, name: &str) -> Option<u32> {
+        self.vocabulary.id(name)
+    }
+
+    /// Whether the name of a token that continues a word has a prefix, as in BERT's vocabulary.
+    pub fn marks_subwords(&self) -> bool {
+        self.vocabulary.spelling.marks_subwords()
     }
 
     /// Decodes a whole text. Bytes that form no character become replacement marks.

@@ -70,6 +70,8 @@ pub enum ExpertNames {
     Separate(&'static str, [&'static str; 3]),
     /// `[experts, gate then up, hidden]`, and `[experts, hidden, columns]`.
     Stacked(&'static str, &'static str),
+    /// The same with dense weights stored `[experts, inputs, outputs]`.
+    StackedTransposed(&'static str, &'static str),
     /// The same with gate and up taking turns, and with dense weights stored `[experts, inputs, outputs]`.
     Interleaved(&'static str, &'static str),
 }

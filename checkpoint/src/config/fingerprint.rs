@@ -20,6 +20,7 @@ impl ModelConfig {
         let Self {
             family,
             task,
+            vision: _,
             vocab_size,
             hidden_size,
             max_position_embeddings,
@@ -73,7 +74,8 @@ impl ModelConfig {
                 ("None".to_owned(), [*embedding_scale, *logit_scale])
             }
             Task::Image(_) => unreachable!("a pipeline has no layers"),
-            Task::Encode(EncoderSpec { head, segments, first_position, usual_tokens, names: _ }) => {
+            Task::Encode(encoder) => {
+                let EncoderSpec { head, segments, first_position, usual_tokens, .. } = &**encoder;
                 let fields = format!("segments: {segments}, first_position: {first_position}");
                 (format!("Some(EncoderConfig {{ head: {head:?}, {fields}, usual_tokens: {usual_tokens} }})"), [1.0; 2])
             }

@@ -42,7 +42,7 @@ pub struct LayerInputSpec {
 /// How a mixer or an MLP joins the residual stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ResidualSpec {
-    /// A decoder applies it to the branch's input, and an encoder to the stream after the branch is added.
+    /// Applied to the branch's input, or in an encoder with no final norm, to the stream after the branch is added.
     pub norm: NormSpec,
     /// Applied to the branch's output.
     pub output_norm: Option<NormSpec>,
@@ -55,7 +55,7 @@ pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// How many keys a query sees, its own included. `None` is no limit.
+    /// How many keys a query sees up to its own. `None` is no limit. If it looks ahead, it sees as far that way.
     pub window: Option<usize>,
     /// Multiplies the scores before the softmax. `None` is `1 / sqrt(head_dim)`.
     pub scale: Option<f32>,

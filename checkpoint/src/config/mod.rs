@@ -1,6 +1,7 @@
 //! A model as specs: what the planner, the loader and the graphs read in place of `config.json`.
 
 mod delta_net;
+mod embedding;
 mod encoder;
 mod experts;
 mod fingerprint;
@@ -12,9 +13,12 @@ mod parts;
 pub(crate) mod quantization;
 mod rope;
 mod supported;
+mod vision;
 
 pub use delta_net::{DeltaNetProjections, DeltaNetSpec};
-pub use encoder::{Embedding, EncoderNames, EncoderSpec, Head, Pooling};
+pub(crate) use embedding::Modules;
+pub use embedding::{Embedding, Pooling};
+pub use encoder::{EncoderNames, EncoderSpec, Head, HeadNames, MaskHead, PairPrompt, Transform};
 pub use experts::{ExpertLayout, ExpertNames, ExpertsSpec, ParallelMlpSpec, RoutingSpec, SharedExpertSpec};
 pub use fp4::Fp4Format;
 pub use fp8::Fp8Format;
@@ -24,6 +28,7 @@ pub use parts::{Activation, DenseMlpSpec, NormKind, NormSpec, Projections};
 pub use quantization::{Method, Packing, Quantization, Quantize, ZeroPoints};
 pub(crate) use rope::RopeSchema;
 pub use rope::{Rope, RopeScaling};
+pub use vision::{Connector, Filter, Markup, Preprocessing, Sizing, TowerNames, TowerSpec, Vision, VisionSpec};
 
 use crate::DType;
 
@@ -33,6 +38,7 @@ pub struct ModelConfig {
     /// The family's name, for the fingerprint. Nothing branches on it.
     pub(crate) family: &'static str,
     pub task: Task,
+    pub vision: Vision,
     pub vocab_size: usize,
     pub hidden_size: usize,
     /// The context. Yarn may stretch it beyond the setting of this name, and RoBERTa skips its first positions.
@@ -74,8 +80,8 @@ pub struct AdapterSlots {
 pub enum Task {
     /// A decoder, which samples tokens.
     Generate(DecoderSpec),
-    /// An encoder, which gives one row for a whole text.
-    Encode(EncoderSpec),
+    /// An encoder, which gives one row for a whole text, or one for each token.
+    Encode(Box<EncoderSpec>),
     /// A pipeline, which turns a prompt into an image.
     Image(Box<ImageSpec>),
 }
@@ -120,7 +126,7 @@ pub struct ModelNames {
 }
 
 impl Task {
-    /// "generate", "embed", "classify", "rerank" or "image".
+    /// "generate", "embed", "classify", "rerank", "token_classify" or "image".
     pub fn name(&self) -> &'static str {
         match self {
             Self::Generate(_) => "generate",
@@ -129,6 +135,7 @@ impl Task {
                 Head::Embedding(_) => "embed",
                 Head::Labels { names, .. } if names.len() == 1 => "rerank",
                 Head::Labels { .. } => "classify",
+                Head::TokenLabels(_) => "token_classify",
             },
         }
     }
@@ -161,6 +168,31 @@ impl ModelConfig {
         if let Task::Image(spec) = &self.task { Some(spec) } else { None }
     }
 
+    /// How it takes pictures, if it does.
+    pub fn vision(&self) -> Option<&VisionSpec> {
+        if let Vision::Used(spec) = &self.vision { Some(spec) } else { None }
+    }
+
+    /// Those of its layers for one token, and for each pair of a token and a position that it attends to.
+    pub fn multiply_adds(&self) -> [usize; 2] {
+        let (mut for_token, mut for_pair) = (0, 0);
+        for layer in &self.layers {
+            match &layer.mixer {
+                MixerSpec::Attention(it) => {
+                    for_token += self.hidden_size * 2 * (it.heads + it.kv_heads) * it.head_dim;
+                    for_pair += 2 * it.heads * it.head_dim;
+                }
+                MixerSpec::DeltaNet(it) => {
+                    for_token += self.hidden_size * (2 * it.key_heads * it.key_dim + 3 * it.value_heads * it.value_dim);
+                }
+            }
+            let dense = layer.mlp.dense().map_or(0, |it| it.intermediate_size);
+            let chosen = layer.mlp.experts().map_or(0, |it| it.chosen * it.intermediate_size);
+            for_token += self.hidden_size * 3 * (dense + chosen);
+        }
+        [for_token, for_pair]
+    }
+
     /// What a pipeline's T5 is rounded to while it loads.
     pub fn t5_quantize(&self) -> Option<Quantize> {
         self.image()?.t5_quantize.unwrap_or(self.quantize())
@@ -190,8 +222,10 @@ impl ModelConfig {
     pub fn row_width(&self) -> usize {
         match &self.task {
             Task::Generate(_) | Task::Image(_) => 0,
-            Task::Encode(EncoderSpec { head: Head::Embedding(_), .. }) => self.hidden_size,
-            Task::Encode(EncoderSpec { head: Head::Labels { names, .. }, .. }) => names.len(),
+            Task::Encode(encoder) => match &encoder.head {
+                Head::Embedding(_) => self.hidden_size,
+                Head::Labels { names, .. } | Head::TokenLabels(names) => names.len(),
+            },
         }
     }
 }

@@ -25,6 +25,8 @@ pub enum Projections {
 pub enum Activation {
     /// `silu(gate) * up`.
     GatedSilu,
+    /// `gelu(gate) * up`.
+    GatedGelu,
     /// `gelu(gate) * up`, by the approximation with `tanh`.
     GatedGeluTanh,
     /// `g * sigmoid(alpha * g) * (u + 1)`, where `g` is the gate cut off at `limit`, and `u` is up within `±limit`.
@@ -35,6 +37,7 @@ pub enum Activation {
     Gelu,
     GeluTanh,
     Relu,
+    Silu,
     Tanh,
 }
 
@@ -52,10 +55,17 @@ pub enum NormKind {
     RmsPlusOne,
     /// Takes the mean away, and has a bias.
     Layer,
+    LayerWithoutBias,
+}
+
+impl NormKind {
+    pub fn is_centred(self) -> bool {
+        matches!(self, Self::Layer | Self::LayerWithoutBias)
+    }
 }
 
 impl Activation {
     pub fn is_gated(self) -> bool {
-        matches!(self, Self::GatedSilu | Self::GatedGeluTanh | Self::GatedClamped { .. })
+        matches!(self, Self::GatedSilu | Self::GatedGelu | Self::GatedGeluTanh | Self::GatedClamped { .. })
     }
 }

@@ -8,8 +8,8 @@ use super::{
 use crate::{
     Error,
     config::{
-        Activation, AttentionSpec, DenseMlpSpec, EncoderNames, EncoderSpec, LayerSpec, ModelConfig, ModelNames,
-        NormKind, Projections, Task,
+        Activation, AttentionSpec, DenseMlpSpec, EncoderNames, EncoderSpec, HeadNames, LayerSpec, MaskHead,
+        ModelConfig, ModelNames, NormKind, Pooling, Projections, Task, Transform,
     },
 };
 
@@ -42,13 +42,46 @@ const NAMES: ModelNames = ModelNames {
 
 fn read(config: &Reader<'_>) -> Result<ModelConfig, Error> {
     let shape = config.shape(&SCHEMA)?;
+    let classifier = HeadNames::two_layers(["bert.pooler.dense", "classifier"], Activation::Tanh);
+    let masks = MaskHead {
+        transform: transform(&shape, ["cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"]),
+        output: "cls.predictions.decoder",
+        biases: &["cls.predictions.decoder", "cls.predictions"],
+    };
     let names = EncoderNames {
         segments: "bert.embeddings.token_type_embeddings",
-        embedding_norm: shape.norm("bert.embeddings.LayerNorm"),
-        classifier: (["bert.pooler.dense", "classifier"], Activation::Tanh),
+        ..names(&shape, "bert.embeddings.LayerNorm", classifier, masks)
     };
-    let encoder = EncoderSpec::read(**config, config.dir, names, segments(config)?, 0, shape.context)?;
-    config.model(&shape, NAMES, layers(&shape), Task::Encode(encoder))
+    let encoder = EncoderSpec { segments: segments(config)?, ..encoder(config, &shape, names)? };
+    config.model(&shape, NAMES, layers(&shape), Task::Encode(encoder.into()))
+}
+
+/// Those of a model that has norms after each branch, and no token types.
+pub fn names(shape: &Shape, embedding_norm: &'static str, classifier: HeadNames, masks: MaskHead) -> EncoderNames {
+    EncoderNames {
+        segments: "",
+        embedding_norm: Some(shape.norm(embedding_norm)),
+        final_norm: None,
+        relative_bias: None,
+        classifier,
+        classifier_pooling: Pooling::First,
+        token_classifier: HeadNames { transform: None, output: "classifier", bias: true },
+        masks: Some(masks),
+    }
+}
+
+/// What comes before the logits of a masked token.
+pub fn transform(shape: &Shape, [dense, norm]: [&'static str; 2]) -> Transform {
+    Transform { dense, bias: true, activation: shape.activation, norm: Some(shape.norm(norm)) }
+}
+
+pub fn encoder(config: &Reader<'_>, shape: &Shape, names: EncoderNames) -> Result<EncoderSpec, Error> {
+    match config.get::<&str>("position_embedding_type")? {
+        None | Some("absolute") => EncoderSpec::read(**config, config.dir, names, shape.context),
+        Some(kind) => {
+            Err(config.unsupported(format!("position_embedding_type {kind:?} is not supported; absolute is")))
+        }
+    }
 }
 
 /// Rows in the table of token types.

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Error,
     config::{
-        Activation, AttentionSpec, DenseMlpSpec, EncoderNames, EncoderSpec, ModelConfig, ModelNames, Projections, Task,
+        Activation, AttentionSpec, DenseMlpSpec, HeadNames, MaskHead, ModelConfig, ModelNames, Projections, Task,
     },
 };
 
@@ -41,11 +41,12 @@ fn read(config: &Reader<'_>) -> Result<ModelConfig, Error> {
     let attention = AttentionSpec { qkv_bias: true, output_bias: true, ..shape.attention(qkv, "attention.out_lin") };
     let mlp = DenseMlpSpec { bias: true, ..shape.mlp(Projections::Fused("ffn.lin1"), "ffn.lin2") };
     let layers = shape.layers(attention, mlp, shape.residuals(["sa_layer_norm", "output_layer_norm"]));
-    let names = EncoderNames {
-        segments: "distilbert.embeddings.token_type_embeddings",
-        embedding_norm: shape.norm("distilbert.embeddings.LayerNorm"),
-        classifier: (["pre_classifier", "classifier"], Activation::Relu),
+    let classifier = HeadNames::two_layers(["pre_classifier", "classifier"], Activation::Relu);
+    let masks = MaskHead {
+        transform: bert::transform(&shape, ["vocab_transform", "vocab_layer_norm"]),
+        output: "vocab_projector",
+        biases: &["vocab_projector"],
     };
-    let encoder = EncoderSpec::read(**config, config.dir, names, 0, 0, shape.context)?;
-    config.model(&shape, NAMES, layers, Task::Encode(encoder))
+    let names = bert::names(&shape, "distilbert.embeddings.LayerNorm", classifier, masks);
+    config.model(&shape, NAMES, layers, Task::Encode(bert::encoder(config, &shape, names)?.into()))
 }

@@ -75,6 +75,7 @@ pub(crate) fn read(dir: &Path) -> Result<ModelConfig, Error> {
     let dtype = ["dtype", "torch_dtype"].into_iter().find_map(|key| t5_file.1.get(key)?.as_str()?.parse().ok());
     Ok(ModelConfig {
         family: "Flux",
+        vision: Default::default(),
         vocab_size: spec.t5.shape.vocab_size,
         hidden_size: spec.transformer.hidden_size(),
         max_position_embeddings: ImageSpec::TEXT_TOKENS,

@@ -6,14 +6,16 @@ use super::{
     Classes, Family,
     layer_kinds::{LayerKind, Pattern, WindowSchema},
     llama, qwen3,
-    reader::{Keys, Reader, Schema, Shape},
+    reader::{Keys, MAX_WIDTH, Reader, Schema, Shape},
+    vision::{self, MAX_SIDE, Siglip},
 };
 use crate::{
     Error,
     config::{
-        Activation, AttentionSpec, DecoderSpec, MixerSpec, ModelConfig, NormKind, ResidualSpec, Rope, RopeSchema, Task,
+        Activation, AttentionSpec, Connector, DecoderSpec, Filter, Markup, MixerSpec, ModelConfig, NormKind,
+        Preprocessing, ResidualSpec, Rope, RopeSchema, Sizing, Task, VisionSpec,
     },
-    json::Object,
+    json::{Object, Settings},
 };
 
 pub const FAMILY: Family = Family {
@@ -44,6 +46,13 @@ pub const SCHEMA: Schema = Schema {
     ..llama::SCHEMA
 };
 
+const MARKUP: Markup = Markup {
+    placeholder: "<start_of_image>",
+    token: "<image_soft_token>",
+    whole: ["\n\n<start_of_image>", "<end_of_image>\n\n"],
+    tile: "",
+};
+
 fn read(config: &Reader<'_>) -> Result<ModelConfig, Error> {
     let shape = config.shape(&SCHEMA)?;
     if let Some(cap) = config.raw("attn_logit_softcapping") {
@@ -59,7 +68,33 @@ fn read(config: &Reader<'_>) -> Result<ModelConfig, Error> {
         }
     }
     let model = config.model(&shape, llama::NAMES, layers, Task::Generate(decoder(config, &shape)?))?;
-    Ok(model.skipping(["vision_tower.", "multi_modal_projector."]))
+    let vision = vision::read(config, shape.vocab_size, |tower, processor| pictures(config, tower, processor))?;
+    Ok(ModelConfig { vision, ..model.skipping(["vision_tower.", "multi_modal_projector."]) })
+}
+
+fn pictures(config: &Reader<'_>, tower: Settings<'_>, processor: Settings<'_>) -> Result<VisionSpec, Error> {
+    vision::require(processor, "do_pan_and_scan", false)?;
+    let side = vision::edge(processor, ["size", "height"], MAX_SIDE, 224)?;
+    let tokens = config.size("mm_tokens_per_image", MAX_WIDTH, Some(256))?;
+    let siglip = Siglip {
+        width_and_heads: [768, 12],
+        patch_size: 16,
+        side,
+        roots: [
+            &["vision_tower.vision_model.", "vision_tower.", "model.vision_tower.vision_model.", "model.vision_tower."],
+            &["multi_modal_projector.", "model.multi_modal_projector."],
+        ],
+        connector: Connector::Mean { norm: "mm_soft_emb_norm", matrix: "mm_input_projection_weight" },
+    };
+    let tower = siglip.read([tower, processor], |patches| patches / tokens.isqrt())?;
+    let preprocessing = Preprocessing {
+        sizing: Sizing::Square(side),
+        filter: vision::filter(processor, Filter::Bilinear)?,
+        token_pixels: tower.patch_size * tower.merge,
+        token: config.get("image_token_index")?.or(config.get("image_token_id")?).unwrap_or(262_144),
+        markup: MARKUP,
+    };
+    Ok(VisionSpec { preprocessing, tower, bidirectional: true, mrope_section: None })
 }
 
 fn rope(config: &Reader<'_>, shape: &Shape, kind: LayerKind) -> Result<Rope, Error> {

@@ -40,7 +40,7 @@ pub const NAMES: ModelNames = ModelNames {
     transposed: false,
 };
 
-fn read(config: &Reader<'_>) -> Result<ModelConfig, Error> {
+pub fn read(config: &Reader<'_>) -> Result<ModelConfig, Error> {
     let shape = config.shape(&SCHEMA)?;
     let bias = config.switch("attention_bias", false)?;
     let attention = AttentionSpec { qkv_bias: bias, output_bias: bias, ..attention(&shape) };

@@ -15,28 +15,35 @@ mod gpt2;
 mod gpt_oss;
 mod granite;
 mod granite_moe;
+mod idefics3;
 mod layer_kinds;
 mod llama;
 mod mistral;
 mod mixtral;
 mod mixture;
+mod modernbert;
+mod mpnet;
 mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_retrieval;
+mod qwen3_vl;
 mod reader;
 mod roberta;
+mod vision;
 
 use std::path::Path;
 
 use reader::Reader;
 pub(crate) use reader::end_tokens;
+pub(crate) use vision::processor_files;
 
 use crate::{
-    Error,
-    config::{EncoderSpec, ModelConfig},
+    Error, Overrides,
+    config::{ModelConfig, Modules},
     json::{self, Settings},
     pipeline::MODEL_INDEX,
 };
@@ -52,6 +59,9 @@ const FAMILIES: &[&Family] = &[
     &qwen3_next::FAMILY,
     &qwen3_5::DENSE,
     &qwen3_5::MIXTURE,
+    &qwen3_vl::DENSE,
+    &qwen3_vl::MIXTURE,
+    &idefics3::FAMILY,
     &gemma3::FAMILY,
     &gemma4::FAMILY,
     &gemma4::UNIFIED,
@@ -67,6 +77,8 @@ const FAMILIES: &[&Family] = &[
     &bert::FAMILY,
     &distilbert::FAMILY,
     &roberta::FAMILY,
+    &mpnet::FAMILY,
+    &modernbert::FAMILY,
 ];
 
 /// One architecture of transformers.
@@ -85,8 +97,9 @@ enum Classes {
     Encoder(&'static [(&'static str, &'static str)]),
 }
 
-/// A model that was saved with its head for pretraining embeds without it.
-const ENCODER_HEADS: [&str; 4] = ["Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining"];
+/// A model that was saved with its head for pretraining embeds without it, and fills masks with it.
+const ENCODER_HEADS: [&str; 5] =
+    ["Model", "ForSequenceClassification", "ForTokenClassification", "ForMaskedLM", "ForPreTraining"];
 
 /// Kinds of model that people often try, and the settings that give each away. Some share a class with a family.
 type Kind = (&'static str, &'static [&'static str]);
@@ -95,9 +108,14 @@ const LATENT_ATTENTION: Kind = ("models with multi-head latent attention (MLA)",
 const MULTIMODAL: Kind = ("image and audio models", &["vision_config", "visual", "img_processor", "audio_config"]);
 
 /// Reads the `config.json` of the model in `dir`. If it `is_wrapped`, the text model's settings were nested in it.
-pub(crate) fn read(settings: Settings<'_>, dir: &Path, is_wrapped: bool) -> Result<ModelConfig, Error> {
+pub(crate) fn read(
+    settings: Settings<'_>,
+    dir: &Path,
+    is_wrapped: bool,
+    overrides: &Overrides,
+) -> Result<ModelConfig, Error> {
     let family = Family::of(settings, is_wrapped)?;
-    (family.read)(&Reader::new(settings, family, dir))
+    (family.read)(&Reader::new(settings, family, dir, overrides))
 }
 
 /// The small files that the model in `dir` may have beside its config, as far as those already there tell.
@@ -108,9 +126,11 @@ pub(crate) fn side_files(dir: &Path) -> Vec<String> {
     if !["architectures", "model_type"].iter().any(|key| object.contains_key(*key)) {
         return vec![MODEL_INDEX.into()];
     }
-    match Family::of(Settings { path: &path, object: &object }, false).ok().map(|family| &family.classes) {
-        Some(Classes::Encoder(_)) => EncoderSpec::side_files(dir),
-        Some(Classes::Decoder(_)) | None => Vec::new(),
+    match Family::of(Settings { path: &path, object: &object }, false) {
+        Ok(family) if matches!(family.classes, Classes::Encoder(_)) || family.name == qwen3::FAMILY.name => {
+            Modules::files(dir)
+        }
+        _ => Vec::new(),
     }
 }
 

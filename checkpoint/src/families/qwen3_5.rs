@@ -4,6 +4,7 @@ use super::{
     Classes, Family, llama,
     mixture::MixtureSchema,
     qwen3_next,
+    qwen3_vl::{self, Defaults},
     reader::{Reader, Schema},
 };
 use crate::{
@@ -42,13 +43,16 @@ const EXPERTS: MixtureSchema = MixtureSchema {
     ..qwen3_next::EXPERTS
 };
 
+const TOWER: Defaults = Defaults { token: 248_056, mrope_section: [11, 11, 10], deepstack: None };
+
 fn read_dense(config: &Reader<'_>) -> Result<ModelConfig, Error> {
     let shape = config.shape(&Schema { kv_heads: Some(4), mlp_ratio: None, ..qwen3_next::SCHEMA })?;
-    qwen3_next::model(config, &shape, INPUT, |_| MlpSpec::Dense(llama::mlp(&shape)))
+    let model = qwen3_next::model(config, &shape, INPUT, |_| MlpSpec::Dense(llama::mlp(&shape)))?;
+    qwen3_vl::with_tower(config, model, &TOWER)
 }
 
 fn read_mixture(config: &Reader<'_>) -> Result<ModelConfig, Error> {
     let shape = config.shape(&qwen3_next::SCHEMA)?;
     let experts = qwen3_next::experts(config, &shape, &EXPERTS)?;
-    qwen3_next::model(config, &shape, INPUT, |_| MlpSpec::Experts(experts))
+    qwen3_vl::with_tower(config, qwen3_next::model(config, &shape, INPUT, |_| MlpSpec::Experts(experts))?, &TOWER)
 }

@@ -13,10 +13,10 @@ use super::{
     layer_kinds::{LayerKind, WindowSchema},
 };
 use crate::{
-    Error,
+    Error, Overrides,
     config::{
         Activation, AttentionSpec, DenseMlpSpec, LayerSpec, MixerSpec, MlpSpec, ModelConfig, ModelNames, NormKind,
-        NormSpec, Projections, Quantization, ResidualSpec, Rope, RopeSchema, Task,
+        NormSpec, Projections, Quantization, ResidualSpec, Rope, RopeSchema, Task, Vision,
     },
     json::{Object, Settings},
 };
@@ -177,6 +177,7 @@ pub(super) struct Reader<'a> {
     family: &'static Family,
     /// The model's folder.
     pub dir: &'a Path,
+    pub overrides: &'a Overrides,
     obstacles: RefCell<Vec<String>>,
     /// Whether the family has taken the settings of experts into account.
     pub knows_experts: Cell<bool>,
@@ -191,8 +192,13 @@ impl<'a> Deref for Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(settings: Settings<'a>, family: &'static Family, dir: &'a Path) -> Self {
-        Self { settings, family, dir, obstacles: RefCell::default(), knows_experts: Cell::default() }
+    pub(super) fn new(
+        settings: Settings<'a>,
+        family: &'static Family,
+        dir: &'a Path,
+        overrides: &'a Overrides,
+    ) -> Self {
+        Self { settings, family, dir, overrides, obstacles: RefCell::default(), knows_experts: Cell::default() }
     }
 
     pub fn switch(&self, key: &str, default: bool) -> Result<bool, Error> {
@@ -277,6 +283,7 @@ impl<'a> Reader<'a> {
         Ok(ModelConfig {
             family: self.family.name,
             task,
+            vision: Vision::Absent,
             vocab_size: shape.vocab_size,
             hidden_size: shape.hidden_size,
             max_position_embeddings: shape.context,
@@ -310,10 +317,10 @@ impl<'a> Reader<'a> {
 
     fn activation(&self, schema: &Schema) -> Result<Activation, Error> {
         let (key, is_gated) = (schema.keys.activation, schema.activation.is_gated());
-        let gates = if schema.activation == Activation::GatedGeluTanh {
-            ["gelu_pytorch_tanh", "gelu_new"]
-        } else {
-            ["silu", "swish"]
+        let gates = match schema.activation {
+            Activation::GatedGeluTanh => ["gelu_pytorch_tanh", "gelu_new"],
+            Activation::GatedGelu => ["gelu", "gelu_python"],
+            _ => ["silu", "swish"],
         };
         Ok(match (is_gated, self.get::<&str>(key)?) {
             (_, None) => schema.activation,

@@ -12,7 +12,8 @@ use crate::{
 /// Which of a model's files are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Files {
-    /// `config.json`, and for an encoder the files that say how it pools. For a pipeline, each part's config.
+    /// `config.json`, and for an encoder the files that say how it pools, or for a tower its processor's.
+    /// For a pipeline, each part's config.
     Config,
     /// The configs and the tokenizer's files.
     Metadata,
@@ -34,12 +35,13 @@ pub(super) struct Names {
     pub optional: Vec<String>,
 }
 
-const OPTIONAL: [&str; 9] = [
+const OPTIONAL: [&str; 10] = [
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     SIDE_FILES[0].0,
     SIDE_FILES[1].0,
@@ -86,7 +88,7 @@ impl Files {
         let usual = owned(if self == Self::Config { &[] } else { &OPTIONAL });
         Names {
             required: config.into_iter().chain(tokenizer).collect(),
-            optional: [usual, families::side_files(dir)].concat(),
+            optional: [usual, families::side_files(dir), families::processor_files(dir)].concat(),
         }
     }
 

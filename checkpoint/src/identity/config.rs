@@ -23,6 +23,8 @@ pub(super) fn arithmetic(config: &ModelConfig, dtype: DType, longest: usize) -> 
     let ModelConfig {
         family,
         task,
+        // No text depends on it, and releases that took no pictures have served the same checkpoints.
+        vision: _,
         vocab_size,
         hidden_size,
         max_position_embeddings,
@@ -65,13 +67,14 @@ pub(super) fn outputs(config: &ModelConfig) -> String {
     let mut lines = Lines::default();
     lines.list("end_tokens", &config.end_tokens);
     let text = |text: &String| Value::from(text.as_str());
-    match &config.task {
-        Task::Generate(_) | Task::Image(_) => {}
-        Task::Encode(EncoderSpec { head: Head::Labels { names, independent }, .. }) => {
+    let Task::Encode(encoder) = &config.task else { return lines.0 };
+    match &encoder.head {
+        Head::TokenLabels(names) => lines.list("token_labels", names.iter().map(text)),
+        Head::Labels { names, independent } => {
             lines.list("labels", names.iter().map(text));
             lines.put("independent", independent);
         }
-        Task::Encode(EncoderSpec { head: Head::Embedding(embedding), .. }) => {
+        Head::Embedding(embedding) => {
             let Embedding { pooling: _, normalize, is_stated: _, prompts, default_prompt } = embedding;
             lines.put("normalize", normalize);
             prompts.iter().for_each(|(name, prompt)| lines.list("prompt", [name, prompt].map(text)));
@@ -143,21 +146,49 @@ impl Lines {
                     self.norm("layer_inputs_norm", norm);
                 }
             }
-            Task::Encode(EncoderSpec { head, segments, first_position, usual_tokens, names }) => {
-                let EncoderNames { segments: _, embedding_norm, classifier: (_, activation) } = names;
-                self.norm("embedding_norm", embedding_norm);
-                self.put("segments", segments);
-                self.put("first_position", first_position);
-                self.put("usual_tokens", usual_tokens);
-                match head {
-                    Head::Embedding(embedding) => self.pooling(embedding.pooling),
-                    Head::Labels { names, .. } => {
-                        self.put("labels", names.len());
-                        self.activation("classifier", *activation);
-                    }
-                }
-            }
+            Task::Encode(spec) => self.encoder(spec),
             Task::Image(spec) => self.image(spec),
+        }
+    }
+
+    fn encoder(&mut self, spec: &EncoderSpec) {
+        // What has no line follows from the family and from the weights.
+        let EncoderSpec {
+            head,
+            fills_masks: _,
+            causal: _,
+            answers,
+            pair_prompt: _,
+            segments,
+            first_position,
+            usual_tokens,
+            names,
+        } = spec;
+        let EncoderNames {
+            segments: _,
+            embedding_norm,
+            final_norm,
+            relative_bias: _,
+            classifier,
+            classifier_pooling,
+            token_classifier,
+            masks: _,
+        } = names;
+        embedding_norm.iter().for_each(|norm| self.norm("embedding_norm", norm));
+        final_norm.iter().for_each(|norm| self.norm("final_norm", norm));
+        self.put("segments", segments);
+        self.put("first_position", first_position);
+        self.put("usual_tokens", usual_tokens);
+        answers.iter().for_each(|tokens| self.list("answers", tokens));
+        let (key, names, head) = match head {
+            Head::Embedding(embedding) => return self.pooling(embedding.pooling),
+            Head::Labels { names, .. } => ("labels", names, classifier),
+            Head::TokenLabels(names) => ("token_labels", names, token_classifier),
+        };
+        self.put(key, names.len());
+        head.transform.iter().for_each(|transform| self.activation("classifier", transform.activation));
+        if *classifier_pooling != Pooling::First {
+            self.pooling(*classifier_pooling);
         }
     }
 
@@ -321,6 +352,7 @@ impl Lines {
             NormKind::Rms => "rms",
             NormKind::RmsPlusOne => "rms-plus-one",
             NormKind::Layer => "layer",
+            NormKind::LayerWithoutBias => "layer-without-bias",
         };
         self.list(key, [kind, &float(*epsilon)]);
     }
@@ -328,6 +360,7 @@ impl Lines {
     fn activation(&mut self, key: &str, activation: Activation) {
         let name = match activation {
             Activation::GatedSilu => "gated-silu",
+            Activation::GatedGelu => "gated-gelu",
             Activation::GatedGeluTanh => "gated-gelu-tanh",
             Activation::GatedClamped { alpha, limit } => {
                 return self.list(key, ["gated-clamped", &float(alpha), &float(limit)]);
@@ -335,6 +368,7 @@ impl Lines {
             Activation::Gelu => "gelu",
             Activation::GeluTanh => "gelu-tanh",
             Activation::Relu => "relu",
+            Activation::Silu => "silu",
             Activation::Tanh => "tanh",
         };
         self.put(key, name);

@@ -8,7 +8,7 @@ use super::file::FileDigest;
 use crate::{
     Checkpoint, Error, Weights,
     config::{fp4::MODELOPT_FILE, quantization::SIDE_FILES},
-    families, pipeline,
+    families, json, pipeline,
 };
 
 /// Of the vocabulary, only the first that is there is read.
@@ -21,6 +21,8 @@ const TOKENIZER_FILES: [&str; 6] = [
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 ];
+/// A processor's template, which is read only where the tokenizer has none.
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const CONFIG_FILE: &str = "config.json";
 const GENERATION_FILE: &str = "generation_config.json";
 
@@ -113,6 +115,12 @@ impl Manifest {
         names.extend(weights.into_iter().map(|name| (Part::Weights, name)));
         names.extend(config.into_iter().chain(side_files).map(|name| (Part::Config, name)));
         names.extend(tokenizer.map(|name| (Part::Tokenizer, name)));
+        let settings = json::read(&self.tokenizer_dir.join(TOKENIZER_FILES[0])).ok().flatten().unwrap_or_default();
+        if settings.get("chat_template").is_none_or(|it| it.is_null())
+            && !self.tokenizer_dir.join(TOKENIZER_FILES[4]).exists()
+        {
+            names.push((Part::Tokenizer, PROCESSOR_TEMPLATE.into()));
+        }
         if pipeline::is_in(&self.dir) {
             names.extend(pipeline::config_files().map(|name| (Part::Config, name)));
             // A router reads CLIP's tokenizer itself, even where a tokenizer service has T5's.

@@ -38,7 +38,8 @@ impl Manifest {
 impl Overrides {
     /// Those that only a router applies. The others show in the configuration, or in the tokenizer's files.
     pub fn of_requests(&self) -> Self {
-        Self { config: Default::default(), tokenizer: None, ..self.clone() }
+        let (config, processor) = Default::default();
+        Self { config, processor, language_model_only: false, tokenizer: None, ..self.clone() }
     }
 
     /// Of [`Self::of_requests`], or empty if there are none.

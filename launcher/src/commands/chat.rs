@@ -5,11 +5,11 @@ use std::{
     pin::pin,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use shardfleet_proto::v1::{
-    FleetRequest, GenerateRequest, InfoRequest, Message, Messages, Sampling, Stopping, generate_request::Input,
-    text_generation_client::TextGenerationClient,
+    FleetRequest, GenerateRequest, InfoRequest, Message, Messages, Picture, Sampling, Stopping,
+    generate_request::Input, picture::Source, text_generation_client::TextGenerationClient,
 };
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -19,7 +19,8 @@ use tonic::{Code, Status};
 
 use super::client;
 
-const HELP: &str = "/clear starts again, Ctrl-C stops a reply, and Ctrl-D leaves.";
+const HELP: &str =
+    "/image FILE adds a picture to your next message, /clear starts again, Ctrl-C stops a reply, and Ctrl-D leaves.";
 
 type Client = TextGenerationClient<client::Connection>;
 
@@ -61,6 +62,7 @@ pub async fn run(args: ChatArgs) -> Result<()> {
 
     let opening = Vec::from_iter(args.system.clone().map(|content| message("system", content)));
     let (mut messages, mut lines) = (opening.clone(), BufReader::new(tokio::io::stdin()).lines());
+    let mut pictures = Vec::new();
     loop {
         if interactive {
             eprint!("\n> ");
@@ -73,9 +75,15 @@ pub async fn run(args: ChatArgs) -> Result<()> {
         match line.trim() {
             "" => {}
             "/help" => eprintln!("{HELP}"),
-            "/clear" => messages.clone_from(&opening),
+            "/clear" => (messages, pictures) = (opening.clone(), Vec::new()),
+            command if command.split_whitespace().next() == Some("/image") => match picture(&command["/image".len()..])
+            {
+                Ok(picture) => pictures.push(picture),
+                Err(error) if interactive => eprintln!("error: {error:#}"),
+                Err(error) => return Err(error),
+            },
             _ => {
-                messages.push(message("user", line));
+                messages.push(Message { pictures: std::mem::take(&mut pictures), ..message("user", line) });
                 match reply(&mut client, &args, &model, &messages).await {
                     Ok(content) => messages.push(message("assistant", content)),
                     Err(status) if interactive && status.code() != Code::Cancelled => {
@@ -91,6 +99,17 @@ pub async fn run(args: ChatArgs) -> Result<()> {
 
 fn message(role: &str, content: String) -> Message {
     Message { role: role.to_owned(), content, ..Message::default() }
+}
+
+/// A file or a URL, which a terminal may have put in quotes.
+fn picture(given: &str) -> Result<Picture> {
+    let place = given.trim().trim_matches(['"', '\'']);
+    ensure!(!place.is_empty(), "give a file or a URL, as in /image photo.jpg");
+    let source = match ["http://", "https://", "data:"].iter().any(|scheme| place.starts_with(scheme)) {
+        true => Source::Url(place.into()),
+        false => Source::Data(std::fs::read(place).with_context(|| format!("cannot read {place:?}"))?),
+    };
+    Ok(Picture { source: Some(source), offset: 0 })
 }
 
 /// Prints the reply as it comes, and returns it.

@@ -49,7 +49,7 @@ pub async fn run(args: RouterArgs) -> Result<()> {
     let own = args.model.overrides()?;
     if source.is_none() && own != own.of_requests() {
         tracing::info!(
-            "--tokenizer and overrides of config.json are not needed: the router follows each model's shards"
+            "--tokenizer and overrides of config.json or of the vision tower are not needed: the router follows each model's shards"
         );
     }
     let signals = Signals::listen(args.frontend.grace.graceful_termination_timeout)?;
@@ -64,7 +64,11 @@ pub async fn run(args: RouterArgs) -> Result<()> {
         files.adapters = adapters::open_all(&args.adapters, &files.config, MAX_RANK, &hub).await?;
         let key = files.key(args.name.or(source.model_id.clone()), args.name.aliases(), &source)?;
         let spec = models.describe(key, &files, &hub).await?;
-        let model = router.add_model(ModelSpec { aliases: args.name.aliases(), ..spec });
+        let model = router.add_model(ModelSpec {
+            aliases: args.name.aliases(),
+            picture_rules: args.model.pictures.rules(),
+            ..spec
+        });
         model.add_replica(models.replica(args.shards.clone(), epoch), Vec::new());
         tracing::info!(epoch, "waiting for the shards");
         model.ready().await.map(drop).map_err(|reason| anyhow!(reason))

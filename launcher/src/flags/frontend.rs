@@ -33,6 +33,9 @@ pub struct FrontendArgs {
     /// The memory for all request bodies, prompts and unread replies together; more get 429 [default: 256 MiB, or eight times --payload-limit]
     #[arg(long, env = "SHARDFLEET_MAX_BYTES_IN_FLIGHT", value_parser = positive, value_name = "BYTES")]
     max_bytes_in_flight: Option<usize>,
+    /// The memory for pictures in chat once they are scaled, in use or cached; more get 429
+    #[arg(long, env = "SHARDFLEET_MAX_PICTURE_BYTES", default_value = "1073741824", value_parser = positive, value_name = "BYTES")]
+    max_picture_bytes: usize,
     /// The memory for responses of /v1/responses, which later requests may refer to; 0 keeps none
     #[arg(long, env = "SHARDFLEET_RESPONSE_STORE_BYTES", default_value = "134217728", value_name = "BYTES")]
     response_store_bytes: usize,
@@ -78,6 +81,7 @@ impl FrontendArgs {
             max_concurrent_requests: self.max_concurrent_requests,
             payload_limit: self.payload_limit,
             max_bytes_in_flight: self.max_bytes_in_flight(),
+            max_picture_bytes: self.max_picture_bytes,
             limits: self.limits.limits(),
             key_limits: self.keys.limits(),
             response_store: ResponseStoreLimits { bytes: self.response_store_bytes, age: self.response_store_time },

@@ -16,6 +16,7 @@ pub mod lora;
 mod model;
 mod overrides;
 pub mod parse;
+mod pictures;
 mod quantize;
 mod replica;
 mod service;

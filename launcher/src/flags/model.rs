@@ -10,7 +10,7 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 use shardfleet_checkpoint::{Checkpoint, Files, HubOptions, Overrides, Source, open};
 
-use super::{overrides::OverrideArgs, task::TaskArgs};
+use super::{overrides::OverrideArgs, pictures::PictureArgs, task::TaskArgs};
 
 #[derive(Args, Default, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "Model")]
@@ -33,6 +33,9 @@ pub struct ModelArgs {
     #[command(flatten)]
     #[serde(skip)]
     override_args: OverrideArgs,
+    #[command(flatten)]
+    #[serde(skip)]
+    pub pictures: PictureArgs,
     /// A launcher has read the flags once for all its shards, so that none can read them differently.
     #[arg(skip)]
     overrides: Option<Overrides>,
@@ -55,7 +58,8 @@ impl ModelArgs {
     }
 
     pub fn overrides(&self) -> Result<Overrides> {
-        self.overrides.clone().map_or_else(|| self.override_args.read(self.source().ok().as_ref()), Ok)
+        let read = || Ok(self.pictures.apply(self.override_args.read(self.source().ok().as_ref())?));
+        self.overrides.clone().map_or_else(read, Ok)
     }
 
     pub async fn open(&self, files: Files) -> Result<Checkpoint> {

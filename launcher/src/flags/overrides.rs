@@ -64,6 +64,7 @@ impl OverrideArgs {
             template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
             ignore_generation_config: folder.is_some(),
             generation,
+            ..Overrides::default()
         })
     }
 

@@ -15,7 +15,7 @@ const CONFIG_FORMAT: u64 = 1;
 /// A launch request may have any number of unknown keys, and each costs a search.
 const MAX_NAMED_KEYS: usize = 32;
 /// What describes the host, and so passes from the command line's own model to the others.
-const HOST_SETTINGS: [&str; 2] = ["device", "huggingface_hub_cache"];
+const HOST_SETTINGS: [&str; 3] = ["device", "huggingface_hub_cache", "allowed_media_domains"];
 
 /// Flags as keys, with underscores.
 pub type Settings = Map<String, Value>;

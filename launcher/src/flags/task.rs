@@ -26,9 +26,9 @@ impl TaskArgs {
                 Some("generate") => &["generate"],
                 Some("embed" | "embedding") => &["embed"],
                 // A reranker is a classifier with one label.
-                Some("classify") => &["classify", "rerank"],
+                Some("classify") => &["classify", "rerank", "token_classify"],
                 Some("score" | "rerank") => &["rerank"],
-                Some("pooling") => &["embed", "classify", "rerank"],
+                Some("pooling") => &["embed", "classify", "rerank", "token_classify"],
                 Some(_) => &[],
             };
             refused.extend((!able.contains(&task)).then(|| format!("{flag} {}", value.as_deref().unwrap_or_default())));

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use shardfleet_checkpoint::{
-    CLIP_TOKENIZER, Checkpoint, Embedding, Head, HubOptions, Manifest, ModelConfig, Overrides,
+    CLIP_TOKENIZER, Checkpoint, Embedding, Head, HubOptions, Manifest, ModelConfig, Overrides, Vision,
 };
 use shardfleet_proto::transport::{Address, ClusterToken};
 use shardfleet_router::{
-    GenerationDefaults, ModelKey, ModelSpec, Pipeline, PromptIdentity, ReplicaSpec, Resolver, Task,
+    GenerationDefaults, ModelKey, ModelSpec, PairPrompt, PictureRules, Pictures, Pipeline, PromptIdentity, ReplicaSpec,
+    Resolver, Task,
 };
 use shardfleet_tokenizer::{AsyncTokenizer, Digests, Tokenizer};
 
@@ -63,6 +64,12 @@ impl ModelFactory {
             prompts: PromptIdentity { tokenizer: files.tokenizer_digest(), overrides: checkpoint.overrides.digest() },
             title: None,
             task,
+            pictures: match &config.vision {
+                Vision::Absent => Pictures::NoTower,
+                Vision::Unused(reason) => Pictures::Unused(reason.clone()),
+                Vision::Used(spec) => Pictures::Taken(spec.preprocessing),
+            },
+            picture_rules: PictureRules::default(),
             end_tokens: config.end_tokens.iter().copied().chain(tokenizer.end_token()).collect(),
             defaults,
             tokenizer,
@@ -84,7 +91,11 @@ impl ModelFactory {
             let (factory, args) = (self.clone(), args.clone());
             let describe = async move {
                 let (files, aliases) = ModelFiles::of_key(&key, &args.overrides()?, &args.hub()).await?;
-                Ok(ModelSpec { aliases, ..factory.describe(key, &files, &args.hub()).await? })
+                Ok(ModelSpec {
+                    aliases,
+                    picture_rules: args.pictures.rules(),
+                    ..factory.describe(key, &files, &args.hub()).await?
+                })
             };
             Box::pin(async { describe.await.map_err(|error: anyhow::Error| format!("{error:#}")) })
         })
@@ -129,9 +140,17 @@ async fn task(checkpoint: &Checkpoint, config: &ModelConfig) -> Result<Task> {
         shardfleet_checkpoint::Task::Encode(encoder) => encoder,
     };
     Ok(match encoder.head.clone() {
-        Head::Embedding(Embedding { normalize, prompts, default_prompt, .. }) => {
-            Task::Embed { dimensions: config.hidden_size, normalize, prompts, default_prompt }
+        Head::Embedding(Embedding { normalize, prompts, default_prompt, .. }) => Task::Embed {
+            dimensions: config.hidden_size,
+            normalize,
+            prompts,
+            default_prompt,
+            fills_masks: encoder.fills_masks,
+        },
+        Head::Labels { names, independent } => {
+            let pair_prompt = encoder.pair_prompt.map(|it| PairPrompt { parts: it.parts, instruction: it.instruction });
+            Task::Label { names, independent, pair_prompt }
         }
-        Head::Labels { names, independent } => Task::Label { names, independent },
+        Head::TokenLabels(names) => Task::TokenLabels(names),
     })
 }

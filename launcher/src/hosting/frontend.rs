@@ -115,6 +115,7 @@ impl<'a> Frontend<'a> {
             Some("embed") => ("v1/embeddings", r#"{"input":"Why is the sky blue?"}"#),
             Some("image") => ("v1/images/generations -o image.json", r#"{"prompt":"A blue sky"}"#),
             Some("classify") => ("predict", r#"{"inputs":"What a fine day!"}"#),
+            Some("token_classify") => ("", r#"{"inputs":"The Rhine flows through Basel."}"#),
             Some("rerank") => {
                 ("v1/rerank", r#"{"query":"Why is the sky blue?","documents":["Air scatters light.","Cats purr."]}"#)
             }

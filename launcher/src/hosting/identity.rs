@@ -60,7 +60,8 @@ impl ModelFiles {
             settings.context("its shards have a setting that this release does not know: update the routers first")?;
         let (given, own) = (overrides.of_requests(), own.of_requests());
         if given.is_empty() {
-            overrides = Overrides { config: overrides.config, tokenizer: overrides.tokenizer, ..own };
+            let Overrides { config, processor, language_model_only, tokenizer, .. } = overrides;
+            overrides = Overrides { config, processor, language_model_only, tokenizer, ..own };
         } else if !own.is_empty() && own.digest() != given.digest() {
             tracing::warn!(
                 model = key.name,

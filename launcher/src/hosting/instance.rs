@@ -95,8 +95,9 @@ impl ModelInstance {
                 return failed_or_stopped.transpose().map(|_| None);
             }
         };
-        let (aliases, request_limit) = (args.name.aliases(), args.request_limits);
-        let handle = host.router.add_model(ModelSpec { aliases, title, request_limit, ..spec });
+        let (aliases, request_limit, picture_rules) =
+            (args.name.aliases(), args.request_limits, args.model.pictures.rules());
+        let handle = host.router.add_model(ModelSpec { aliases, title, request_limit, picture_rules, ..spec });
         let (mut supervisors, kill) = (JoinSet::new(), CancellationToken::new());
         for mut group in groups {
             let replica = handle.add_replica(host.models.replica(group.addresses(), EPOCH), group.devices());

@@ -25,7 +25,7 @@ const UNNEEDED: [(&str, &str); 8] = [
 ];
 
 /// Any will do, since the checkpoint says which it is.
-const MODEL_TYPES: [&str; 5] = ["LLM", "embedding", "rerank", "classify", "image"];
+const MODEL_TYPES: [&str; 6] = ["LLM", "embedding", "rerank", "classify", "token_classify", "image"];
 
 const NO_LORA: &str = "a model that generates text takes adapters as `lora_modules`, a list of \"NAME=PATH\"";
 const NO_GGUF: &str = "GGUF is not supported; give `quantize` to round the original weights while they load";

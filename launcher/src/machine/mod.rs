@@ -57,6 +57,15 @@ pub fn check_model(config: &ModelConfig) -> Result<()> {
         shardfleet_cuda::check_heads(attention.head_dim, attention.rope.columns, attention.rope.interleaved)
             .map_err(anyhow::Error::msg)?;
     }
+    if let Some(spec) = config.vision() {
+        shardfleet_cuda::check_tower_heads(spec.tower.head_dim()).map_err(anyhow::Error::msg)?;
+    }
+    if matches!(&config.task, shardfleet_checkpoint::Task::Encode(encoder) if encoder.names.relative_bias.is_some()) {
+        config
+            .attention_layers()
+            .try_for_each(|it| shardfleet_cuda::check_biased_heads(it.head_dim))
+            .map_err(anyhow::Error::msg)?;
+    }
     for delta_net in config.layers.iter().filter_map(|layer| layer.delta_net()) {
         shardfleet_cuda::check_delta_heads(delta_net.key_dim, delta_net.value_dim).map_err(anyhow::Error::msg)?;
     }

@@ -112,7 +112,7 @@ pub fn plan_for(
 
 /// A type that was asked for is honoured or refused. The checkpoint's own is changed where it must be, with a note.
 fn precision(
-    PlanInput { task, dtype, .. }: PlanInput,
+    PlanInput { config, task, dtype }: PlanInput,
     asked: bool,
     without_bf16: Option<&Gpu>,
 ) -> Result<(DType, Option<String>)> {
@@ -120,7 +120,7 @@ fn precision(
         (DType::F16, _) | (DType::Bf16, None) => return Ok((dtype, None)),
         (DType::Bf16, Some(gpu)) => (DType::F16, format!("{gpu} has no bfloat16")),
         (DType::F32, old) => {
-            let nearest = if old.is_some() { DType::F16 } else { task.half_precision() };
+            let nearest = if old.is_some() { DType::F16 } else { task.half_precision(config) };
             (nearest, "GPUs compute in 16 bits".into())
         }
     };

@@ -1,6 +1,6 @@
 //! All that the launcher does differently for each task. A new task is a variant here, and the compiler asks for the rest.
 
-use shardfleet_checkpoint::{DType, ModelConfig};
+use shardfleet_checkpoint::{DType, ModelConfig, Task};
 
 /// What a model computes. It is chosen once, when the config has been read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,9 +22,9 @@ pub enum GpuUse {
 impl TaskKind {
     pub fn of(config: &ModelConfig) -> Self {
         match config.task {
-            shardfleet_checkpoint::Task::Generate(_) => Self::Generate,
-            shardfleet_checkpoint::Task::Encode(_) => Self::Encode,
-            shardfleet_checkpoint::Task::Image(_) => Self::Image,
+            Task::Generate(_) => Self::Generate,
+            Task::Encode(_) => Self::Encode,
+            Task::Image(_) => Self::Image,
         }
     }
 
@@ -41,8 +41,10 @@ impl TaskKind {
     }
 
     /// What a float32 checkpoint becomes on a GPU that has both 16-bit types.
-    pub fn half_precision(self) -> DType {
+    pub fn half_precision(self, config: &ModelConfig) -> DType {
         match self {
+            // Where norms come before each branch, sums can outgrow float16.
+            _ if matches!(&config.task, Task::Encode(encoder) if encoder.causal) => DType::Bf16,
             Self::Generate | Self::Image => DType::Bf16,
             // An encoder normalises after every branch, so it needs float16's digits and not bfloat16's range.
             Self::Encode => DType::F16,

@@ -2,6 +2,7 @@
 
 use crate::{
     BlockId, Limits,
+    embeddings::Embeddings,
     pool::{Digest, Pool},
     window::first_block,
 };
@@ -12,6 +13,7 @@ pub(crate) struct Cache {
     /// Each of these two is empty if the model has no use for it.
     pub window: Pool,
     pub states: Pool,
+    pub embeddings: Embeddings,
 }
 
 /// A prefix from which a sequence can go on, and what each pool has of it.
@@ -28,7 +30,7 @@ pub(crate) struct Hit {
 impl Cache {
     pub fn new(limits: Limits) -> Self {
         let [kv, window, states] = [limits.num_blocks, limits.window_blocks, limits.state_slots].map(Pool::new);
-        Self { limits, kv, window, states }
+        Self { limits, kv, window, states, embeddings: Embeddings::default() }
     }
 
     pub fn has_window(&self) -> bool {

@@ -1,9 +1,9 @@
 //! What a request has only while the shards have it open: its blocks, its state, and the counters of its planned work.
 
 use crate::{
-    RequestId, SeqId, Token,
+    Limits, RequestId, SeqId, Token,
     cache::{Cache, Hit},
-    pool::{BlockTable, Digest},
+    pool::{BlockTable, Digest, Pool},
     sequence::Sequence,
     state::{Landmarks, State},
     step::{Open, Work},
@@ -62,6 +62,15 @@ impl Incarnation {
         }
     }
 
+    pub fn scheduled(&self) -> usize {
+        self.scheduled
+    }
+
+    /// Whether a step has opened it. Until then its steps have only encoded its first placeholder.
+    pub fn is_open(&self) -> bool {
+        self.blocks_sent > 0
+    }
+
     /// Tokens that it was admitted with and that no step has yet.
     pub fn backlog(&self) -> usize {
         self.admitted_length.saturating_sub(self.scheduled)
@@ -84,7 +93,8 @@ impl Incarnation {
 
     /// The blocks of the window pool that it lacks for its least next work.
     pub fn window_shortfall(&self, block_size: usize) -> usize {
-        let tokens = if self.is_streaming() { self.length } else { self.scheduled + self.backlog().min(1) };
+        let least_chunk = || self.backlog().min(self.sequence.least_chunk_at(self.scheduled));
+        let tokens = if self.is_streaming() { self.length } else { self.scheduled + least_chunk() };
         self.window.as_ref().map_or(0, |window| tokens.div_ceil(block_size).saturating_sub(window.end()))
     }
 
@@ -105,9 +115,8 @@ impl Incarnation {
     }
 
     /// How many more tokens the window pool has room for.
-    pub fn window_room(&self, cache: &Cache) -> usize {
-        let room =
-            |window: &WindowTable| (window.end() + cache.window.available()) * cache.limits.block_size - self.scheduled;
+    pub fn window_room(&self, pool: &Pool, limits: &Limits) -> usize {
+        let room = |window: &WindowTable| (window.end() + pool.available()) * limits.block_size - self.scheduled;
         self.window.as_ref().map_or(usize::MAX, room)
     }
 
@@ -153,7 +162,7 @@ impl Incarnation {
         let mut work = Work {
             request,
             sequence: self.id,
-            open: (self.blocks_sent == 0).then(|| Open { tokens: tokens.clone(), prompt_length: *prompt_length }),
+            open: (!self.is_open()).then(|| Open { tokens: tokens.clone(), prompt_length: *prompt_length }),
             new_blocks: self.table.blocks()[self.blocks_sent..].to_vec(),
             new_window_blocks: Vec::new(),
             state: self.state.as_mut().map(|state| state.advance(&mut cache.states, start..end, &landmarks)),
@@ -163,6 +172,7 @@ impl Incarnation {
             scores: if reports { scores } else { 0..0 },
             draft: Vec::new(),
             stage: None,
+            embedded: Vec::new(),
         };
         self.scheduled = end;
         self.length += usize::from(work.sample);
@@ -177,7 +187,7 @@ impl Incarnation {
     pub fn draft(&mut self, work: &mut Work, budget: usize, cache: &mut Cache) {
         let block_size = cache.limits.block_size;
         let room = ((self.table.blocks().len() + cache.kv.available()) * block_size - self.scheduled)
-            .min(self.window_room(cache));
+            .min(self.window_room(&cache.window, &cache.limits));
         work.draft = std::mem::take(&mut self.offer);
         work.draft.truncate(budget.min(room).min(self.sequence.limit - self.length));
         cache.kv.grow(&mut self.table, (self.scheduled + work.draft.len()).div_ceil(block_size));

@@ -2,7 +2,7 @@
 
 use crate::Token;
 
-/// What a replica has set memory aside for. Only the last three may be zero.
+/// What a replica has set memory aside for. Only the last four may be zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub block_size: usize,
@@ -18,6 +18,8 @@ pub struct Limits {
     pub window_blocks: usize,
     /// If each sequence holds a recurrent state, the slots for those and for their snapshots: at least 2.
     pub state_slots: usize,
+    /// Room for the embeddings of placeholders, in tokens.
+    pub embedding_rows: usize,
 }
 
 impl Limits {
@@ -54,6 +56,28 @@ pub struct Request {
     pub whole: bool,
     /// Present if it runs in stages. Then only `prompt` and `owner` are read, and all of a scheduler's requests have them.
     pub stages: Option<Stages>,
+    /// In order, within the prompt.
+    pub placeholders: Vec<Placeholder>,
+}
+
+/// Consecutive tokens of a prompt whose embeddings the shards must first encode, as those of a picture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Placeholder {
+    pub start: usize,
+    pub len: usize,
+    /// Those with the same one have the same embeddings.
+    pub key: [u8; 32],
+    /// Encoding takes so many, each of which costs as much as so many prompt tokens. Both are at least 1.
+    pub stages: usize,
+    pub stage_tokens: usize,
+    /// Whether its tokens attend to one another both ways, so that no chunk may end inside it.
+    pub whole: bool,
+}
+
+impl Placeholder {
+    pub fn end(&self) -> usize {
+        self.start + self.len
+    }
 }
 
 /// The work of a request that keeps no KV and takes a fixed number of steps, such as an image.

@@ -9,6 +9,8 @@
 //! last reader is. A recurrent state may be read only from the next step on.
 
 mod cache;
+mod chunk;
+mod embeddings;
 mod host_time;
 mod incarnation;
 mod input;
@@ -23,10 +25,10 @@ mod state;
 mod step;
 mod window;
 
-pub use input::{Limits, Request, Resume, Stages};
+pub use input::{Limits, Placeholder, Request, Resume, Stages};
 pub use plan::STEPS_IN_FLIGHT;
 pub use scheduler::{Load, Scheduler, TooLong};
-pub use step::{Finish, Open, Progress, Sampled, Snapshot, StateUse, Step, Work};
+pub use step::{Embedded, Encoding, Finish, Open, Progress, Sampled, Snapshot, StateUse, Step, Work};
 
 /// An id in the model's vocabulary.
 pub type Token = u32;

@@ -1,12 +1,17 @@
 //! The policy: what goes into the next step.
 //!
 //! Running streams come first, one token each. Prompts then share the prefill budget, oldest first, and drafts take
-//! what they leave. The work done here grows with the running sequences and never with the queue, of which only the
+//! what they leave. Encoding a picture comes out of the same budget.
+//!
+//! The work done here grows with the running sequences and never with the queue, of which only the
 //! front is looked at.
 
 use std::collections::HashMap;
 
-use crate::{RequestId, Scheduler, Step, Work, cache::Hit, incarnation::Incarnation, queue::Turn, sequence::Sequence};
+use crate::{
+    RequestId, Scheduler, Step, Work, cache::Hit, chunk::Plan, incarnation::Incarnation, queue::Turn,
+    sequence::Sequence,
+};
 
 /// One step runs while the next waits on the shards, so the device never waits for the router.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -18,7 +23,8 @@ impl Scheduler {
     /// The next step, or `None` until a request or a result arrives.
     pub fn plan(&mut self) -> Option<Step> {
         let in_flight = (self.steps_planned - self.steps_committed) as usize;
-        let (mut work, mut prompt_tokens) = (Vec::new(), 0);
+        let mut plan = Plan { work: Vec::new(), encodings: Vec::new(), room: self.limits.max_prefill_tokens };
+        let (mut prompt_tokens, mut spent) = (0, 0);
         let has_side_pools = self.cache.has_window() || self.cache.has_states();
         if has_side_pools {
             self.running.values_mut().for_each(|live| live.settle(&mut self.cache));
@@ -28,12 +34,13 @@ impl Scheduler {
             if in_flight > 0 {
                 return None;
             }
-            work.extend(self.staged.plan(self.limits.max_sequences, &mut self.last_sequence));
+            plan.work.extend(self.staged.plan(self.limits.max_sequences, &mut self.last_sequence));
         } else if let Some(&suspect) = self.suspects.first() {
             if in_flight > 0 {
                 return None;
             }
-            self.run_alone(suspect, &mut work);
+            spent = self.run_alone(suspect, &mut plan);
+            prompt_tokens = self.limits.max_prefill_tokens - plan.room;
         } else {
             // When blocks run short, the step in flight lands first: it may free some, and its tokens are kept.
             if in_flight >= STEPS_IN_FLIGHT || (in_flight > 0 && (self.drafting || self.streams_lack_blocks())) {
@@ -45,24 +52,27 @@ impl Scheduler {
             }
             // Tokens that are computed again came out of an earlier step's budget, so they fit in this one's.
             let lag: usize = if has_side_pools { self.running.values().map(Incarnation::lag).sum() } else { 0 };
-            self.continue_streams(&mut work);
-            let (streams, budget) = (work.len(), self.limits.max_prefill_tokens - lag);
+            self.continue_streams(&mut plan.work);
+            plan.room -= lag;
+            let (streams, budget) = (plan.work.len(), plan.room);
             let paced = if streams > 0 { budget.min(self.pace.most_prompt_tokens()) } else { budget };
-            self.spend_prefill_budget(paced, &mut work);
-            prompt_tokens = work[streams..].iter().map(|work| work.count).sum();
+            spent = self.spend_prefill_budget(paced, &mut plan);
+            prompt_tokens = budget - plan.room;
             if self.drafting {
-                self.grant_drafts(budget - prompt_tokens, &mut work[..streams]);
+                self.grant_drafts(plan.room, &mut plan.work[..streams]);
             }
         }
-        if work.is_empty() && self.to_release.is_empty() {
+        let Plan { work, encodings, .. } = plan;
+        if work.is_empty() && encodings.is_empty() && self.to_release.is_empty() {
             return None;
         }
         let serial = self.steps_planned;
         self.steps_planned += 1;
-        Some(Step { release: std::mem::take(&mut self.to_release), work, serial, prompt_tokens })
+        let (release, encoding_tokens) = (std::mem::take(&mut self.to_release), spent - prompt_tokens);
+        Some(Step { release, encodings, work, serial, prompt_tokens, encoding_tokens })
     }
 
-    fn run_alone(&mut self, suspect: RequestId, work: &mut Vec<Work>) {
+    fn run_alone(&mut self, suspect: RequestId, plan: &mut Plan) -> usize {
         // A suspect that comes from another replica finds others running.
         for other in self.running.keys().copied().filter(|&id| id != suspect).collect::<Vec<_>>() {
             self.requeue(other);
@@ -71,7 +81,7 @@ impl Scheduler {
             let admitted = self.admit(suspect, self.cached_prefix(suspect));
             assert!(admitted, "any request fits in an empty pool");
         }
-        self.prefill(suspect, self.limits.max_prefill_tokens, work);
+        self.prefill(suspect, self.limits.max_prefill_tokens, plan)
     }
 
     fn streams_lack_blocks(&self) -> bool {
@@ -114,23 +124,23 @@ impl Scheduler {
     }
 
     /// Prompts are finished one after another, which gives the least mean wait. One that needs several steps lends
-    /// up to half the budget to much shorter ones, and so takes at most twice as long.
-    fn spend_prefill_budget(&mut self, mut budget: usize, work: &mut Vec<Work>) {
-        while budget > 0 {
+    /// up to half the budget to much shorter ones, and so takes at most twice as long. Returns what it spent.
+    fn spend_prefill_budget(&mut self, whole_budget: usize, plan: &mut Plan) -> usize {
+        let mut spent = 0;
+        while let budget @ 1.. = whole_budget.saturating_sub(spent) {
             if self.head_needs_more_than(budget) {
                 // It is first in the next step. Meanwhile shorter ones fill what is left of this one.
-                self.let_shorter_pass(budget, budget, work);
-                return;
+                return spent + self.let_shorter_pass(budget, budget, plan);
             }
-            let Some(next) = self.next_prompt() else { return };
-            let backlog = self.running[&next].backlog();
-            if backlog > budget {
-                budget -= self.let_shorter_pass(backlog / 2, budget / 2, work);
+            let Some(next) = self.next_prompt() else { break };
+            if let Some(left) = self.work_left(next).filter(|&left| left > budget) {
+                spent += self.let_shorter_pass(left / 2, budget / 2, plan);
             }
-            // It was cut short by the window pool, in which the others would find no room either.
-            let spent @ 1.. = self.prefill(next, budget, work) else { return };
-            budget -= spent;
+            // It was cut short by a lack of room that the others would meet too.
+            let own @ 1.. = self.prefill(next, whole_budget - spent, plan) else { break };
+            spent += own;
         }
+        spent
     }
 
     fn head_needs_more_than(&self, budget: usize) -> bool {
@@ -148,14 +158,18 @@ impl Scheduler {
         self.admit(head, self.cached_prefix(head)).then_some(head)
     }
 
-    /// Spends up to `budget` on prompts with at most `longest` tokens to compute, and returns what it spent.
-    fn let_shorter_pass(&mut self, longest: usize, budget: usize, work: &mut Vec<Work>) -> usize {
-        let under_way = self.prompts_under_way().filter(|(_, live)| live.backlog() <= longest).map(|(id, _)| id);
+    /// Spends up to `budget` on prompts with at most `longest` tokens to compute, and returns what it spent. None
+    /// passes with a placeholder ahead of it, since that could displace the embeddings of the one that it passes.
+    fn let_shorter_pass(&mut self, longest: usize, budget: usize, plan: &mut Plan) -> usize {
+        let is_short = |live: &Incarnation| {
+            live.backlog() <= longest && live.sequence.placeholders_from(live.scheduled()).is_empty()
+        };
+        let under_way = self.prompts_under_way().filter(|(_, live)| is_short(live)).map(|(id, _)| id);
         let candidates: Vec<_> = under_way.chain(self.waiting.ids().take(LOOKAHEAD)).collect();
         let mut spent = 0;
         for id in candidates {
             if spent < budget && (self.running.contains_key(&id) || self.admit_if_short(id, longest, budget - spent)) {
-                spent += self.prefill(id, budget - spent, work);
+                spent += self.prefill(id, budget - spent, plan);
             }
         }
         spent
@@ -171,8 +185,9 @@ impl Scheduler {
             .reusable(self.limits.block_size)
             .get(cached.shared)
             .is_some_and(|next| self.prompts_under_way().any(|(_, live)| live.will_publish(cached.shared, next)));
-        let backlog = sequence.tokens.len() - cached.kv.len() * self.limits.block_size;
-        backlog <= longest && !would_duplicate && self.admit(id, cached)
+        let start = cached.kv.len() * self.limits.block_size;
+        let is_short = sequence.tokens.len() - start <= longest && sequence.placeholders_from(start).is_empty();
+        is_short && !would_duplicate && self.admit(id, cached)
     }
 
     /// Starts a waiting request if the pool holds its known tokens and still has a block for each sequence that may
@@ -202,7 +217,8 @@ impl Scheduler {
         let has_window = || {
             let blocks = sequence.tokens.len().div_ceil(block_size) - cached.kv.len() + cached.window.len();
             let margin = self.running.values().filter(|live| live.window_may_grow(cache)).count();
-            cache.window.cost(&cached.window, blocks.min(self.limits.blocks_in_a_window())) + margin
+            let uncut = (sequence.least_chunk_at(cached.kv.len() * block_size) - 1).div_ceil(block_size);
+            cache.window.cost(&cached.window, blocks.min(self.limits.blocks_in_a_window() + uncut)) + margin
                 <= cache.window.available()
         };
         let has_state = || {
@@ -211,17 +227,6 @@ impl Scheduler {
                 && !self.running.values().any(|live| live.will_snapshot(cached.kv.len(), sequence.reusable(block_size)))
         };
         (!cache.has_window() || has_window()) && (!cache.has_states() || has_state())
-    }
-
-    /// Plans up to `budget` tokens of a running prompt, unless the step has some already, and returns how many.
-    fn prefill(&mut self, id: RequestId, budget: usize, work: &mut Vec<Work>) -> usize {
-        let live = self.running.get_mut(&id).expect("it was admitted");
-        if self.cache.has_window() && work.iter().any(|planned| planned.request == id) {
-            return 0;
-        }
-        let count = live.backlog().min(budget).min(live.window_room(&self.cache));
-        work.push(live.advance(id, count, &mut self.cache));
-        count
     }
 
     fn prompts_under_way(&self) -> impl Iterator<Item = (RequestId, &Incarnation)> {

@@ -8,7 +8,7 @@ use std::{
     hash::{BuildHasher, RandomState},
 };
 
-use crate::{BlockId, Token};
+use crate::{BlockId, Placeholder, Token};
 
 /// Stands for a full block of tokens and everything before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,10 +20,18 @@ pub(crate) struct Digester(RandomState);
 
 impl Digester {
     /// Extends `digests` to cover every full block of `tokens`.
-    pub fn extend(&self, digests: &mut Vec<Digest>, salt: &str, tokens: &[Token], block_size: usize) {
+    pub fn extend(
+        &self,
+        digests: &mut Vec<Digest>,
+        salt: &str,
+        (tokens, placeholders): (&[Token], &[Placeholder]),
+        block_size: usize,
+    ) {
         for block in tokens[digests.len() * block_size..].chunks_exact(block_size) {
-            let before = digests.last().ok_or(salt);
-            let half = |lane: u8| self.0.hash_one((lane, before, block));
+            let (before, first) = (digests.last().ok_or(salt), digests.len() * block_size);
+            // Each later block follows from the one in which a placeholder starts.
+            let [from, to] = [first, first + block_size].map(|at| placeholders.partition_point(|it| it.start < at));
+            let half = |lane: u8| self.0.hash_one((lane, before, block, &placeholders[from..to]));
             digests.push(Digest(half(0), half(1)));
         }
     }
@@ -201,7 +209,7 @@ mod tests {
 
     fn digests(digester: &Digester, tokens: &[Token]) -> Vec<Digest> {
         let mut digests = Vec::new();
-        digester.extend(&mut digests, "", tokens, 2);
+        digester.extend(&mut digests, "", (tokens, &[]), 2);
         digests
     }
 

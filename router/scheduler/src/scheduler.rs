@@ -12,7 +12,7 @@ const CRASHES_TO_SUSPECT: u32 = 2;
 /// A suspect fails after this many more, unless it advances in between.
 const CRASHES_ALONE: u32 = 2;
 
-/// A request is longer than [`Limits::longest_request`], or is whole or has stages and is longer than a step.
+/// A request is longer than [`Limits::longest_request`], or has a part that cannot be cut and does not fit a step.
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooLong;
 
@@ -101,8 +101,8 @@ impl Scheduler {
 
     /// Learns how long a step took on the shards. Until it has, only the budget limits a step's prompt tokens.
     pub fn record_time(&mut self, step: &Step, seconds: f64) {
-        if !step.work.is_empty() {
-            self.pace.record(step.prompt_tokens, seconds);
+        if step.requests().next().is_some() {
+            self.pace.record(step.prompt_tokens + step.encoding_tokens, seconds);
         }
     }
 
@@ -131,6 +131,11 @@ impl Scheduler {
             let progress = self.staged.commit(work);
             progress.iter().filter(|it| it.finish.is_some()).for_each(|it| self.cancel(it.request));
             return Vec::from_iter(progress);
+        }
+        for encoding in &step.encodings {
+            if let Some(live) = self.running.get_mut(&encoding.request).filter(|live| live.id == encoding.sequence) {
+                live.steps_in_flight -= 1;
+            }
         }
         let mut progress = Vec::with_capacity(sampled.len());
         for (index, (work, sampled)) in step.work.iter().zip(sampled).enumerate() {
@@ -240,7 +245,7 @@ impl Scheduler {
 
     fn close(&mut self, id: RequestId) -> Option<Sequence> {
         let live = self.running.remove(&id)?;
-        self.to_release.push(live.id);
+        self.to_release.extend(live.is_open().then_some(live.id));
         Some(live.release(&mut self.cache))
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::{
-    Finish, Limits, Request, Resume, Token,
+    Finish, Limits, Placeholder, Request, Resume, Token,
     host_time::HostTime,
     pool::{Digest, Digester},
 };
@@ -14,6 +14,7 @@ pub(crate) struct Sequence {
     /// One for each full block of `tokens`, unless it is whole.
     pub digests: Vec<Digest>,
     pub prompt_length: usize,
+    pub placeholders: Vec<Placeholder>,
     /// The length at which it ends.
     pub limit: usize,
     pub end_tokens: Vec<Token>,
@@ -37,6 +38,7 @@ impl Sequence {
             tokens: [request.prompt, resume.output].concat(),
             digests: Vec::new(),
             prompt_length,
+            placeholders: request.placeholders,
             limit: prompt_length.saturating_add(request.max_tokens),
             end_tokens: request.end_tokens,
             priority: request.priority,
@@ -55,14 +57,35 @@ impl Sequence {
         if self.whole { self.tokens.len() } else { 1 }
     }
 
+    /// Those that have a token at `position` or after.
+    pub fn placeholders_from(&self, position: usize) -> &[Placeholder] {
+        &self.placeholders[self.placeholders.partition_point(|it| it.end() <= position)..]
+    }
+
+    /// The fewest tokens that a whole placeholder leaves to a chunk which starts at `position`.
+    pub fn least_chunk_at(&self, position: usize) -> usize {
+        let inside = self.placeholders_from(position).first().filter(|it| it.whole && it.start <= position);
+        inside.map_or(1, |placeholder| placeholder.end() - position)
+    }
+
     pub fn fits(&self, limits: &Limits) -> bool {
-        self.limit <= limits.longest_request() && self.least_chunk() <= limits.max_prefill_tokens
+        let blocks = |tokens: usize| tokens.div_ceil(limits.block_size);
+        let fits_in_a_step = |tokens: usize| {
+            let window = blocks(self.limit).min(limits.blocks_in_a_window() + blocks(tokens));
+            tokens <= limits.max_prefill_tokens && (limits.window_tokens == 0 || window <= limits.window_blocks)
+        };
+        self.limit <= limits.longest_request()
+            && self.least_chunk() <= limits.max_prefill_tokens
+            && self
+                .placeholders
+                .iter()
+                .all(|it| it.len <= limits.embedding_rows && (!it.whole || fits_in_a_step(it.len)))
     }
 
     /// Brings `digests` up to date with `tokens`.
     pub fn digest(&mut self, digester: &Digester, block_size: usize) {
         if !self.whole {
-            digester.extend(&mut self.digests, &self.cache_salt, &self.tokens, block_size);
+            digester.extend(&mut self.digests, &self.cache_salt, (&self.tokens, &self.placeholders), block_size);
         }
     }
 

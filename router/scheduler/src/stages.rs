@@ -83,6 +83,7 @@ impl Staged {
             sample: false,
             scores: 0..0,
             draft: Vec::new(),
+            embedded: Vec::new(),
         })
     }
 

@@ -10,10 +10,45 @@ use crate::{BlockId, RequestId, SeqId, Token};
 pub struct Step {
     /// Sequences to close, before any is opened.
     pub release: Vec<SeqId>,
+    /// They come before the work, in order.
+    pub encodings: Vec<Encoding>,
     /// What to compute, each sequence at most once.
     pub work: Vec<Work>,
     pub(crate) serial: u64,
     pub(crate) prompt_tokens: usize,
+    pub(crate) encoding_tokens: usize,
+}
+
+impl Step {
+    /// Those that it does anything for. One may come more than once.
+    pub fn requests(&self) -> impl Iterator<Item = RequestId> {
+        self.encodings.iter().map(|it| it.request).chain(self.work.iter().map(|it| it.request))
+    }
+
+    /// What its encodings cost, in prompt tokens.
+    pub fn encoding_tokens(&self) -> usize {
+        self.encoding_tokens
+    }
+}
+
+/// Consecutive stages of encoding a placeholder. A first stage displaces any placeholder that has not had its last.
+#[derive(Debug)]
+pub struct Encoding {
+    pub request: RequestId,
+    pub(crate) sequence: SeqId,
+    /// Its index among the request's.
+    pub placeholder: usize,
+    pub stages: Range<usize>,
+    /// Where its embeddings go.
+    pub first_row: usize,
+}
+
+/// Consecutive tokens of one placeholder, and where their embeddings lie.
+#[derive(Debug)]
+pub struct Embedded {
+    pub start: usize,
+    pub count: usize,
+    pub first_row: usize,
 }
 
 /// Consecutive tokens of one sequence to compute.
@@ -38,6 +73,7 @@ pub struct Work {
     pub draft: Vec<Token>,
     /// Which of its stages this is, if the request has them.
     pub stage: Option<usize>,
+    pub embedded: Vec<Embedded>,
 }
 
 /// The slots that a work item reads its recurrent state from, and writes it to.

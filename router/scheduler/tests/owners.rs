@@ -12,6 +12,7 @@ fn scheduler(max_sequences: usize, num_blocks: usize) -> Scheduler {
         window_tokens: 0,
         window_blocks: 0,
         state_slots: 0,
+        embedding_rows: 0,
     })
 }
 

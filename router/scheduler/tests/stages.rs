@@ -17,6 +17,7 @@ const LIMITS: Limits = Limits {
     window_tokens: 0,
     window_blocks: 0,
     state_slots: 0,
+    embedding_rows: 0,
 };
 
 fn image(count: usize, tokens: usize, owner: u64) -> Request {

@@ -14,7 +14,7 @@ use crate::{
     validate::{excerpt, json::parse, not_json},
 };
 
-const URLS: [&str; 12] = [
+const URLS: [&str; 16] = [
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/responses",
@@ -24,6 +24,10 @@ const URLS: [&str; 12] = [
     "/v1/rerank",
     "/v2/rerank",
     "/rerank",
+    "/v1/score",
+    "/score",
+    "/classify",
+    "/pooling",
     "/tokenize",
     "/v1/messages",
     "/v1/messages/count_tokens",

@@ -54,6 +54,8 @@ struct RerankRequest {
     /// Cuts each document to this many tokens, and further if the model needs that.
     #[serde(alias = "max_doc_length")]
     max_tokens_per_doc: Option<i64>,
+    /// What to rank by, for a model that takes that, as Qwen3-Reranker does. Others ignore it.
+    instruction: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -106,14 +108,15 @@ async fn rerank(
 
 pub(super) async fn serve(tasks: &Tasks, context: &RequestContext, body: Body) -> Result<Response, Failure> {
     body.refuse(UNSUPPORTED)?;
-    let RerankRequest { model, query, documents, top_n, return_documents, max_tokens_per_doc } = body.parse()?;
+    let RerankRequest { model, query, documents, top_n, return_documents, max_tokens_per_doc, instruction } =
+        body.parse()?;
     let cut = Truncation { document_length: max_tokens_per_doc, ..TruncationFields::parse(&body)? };
     drop(body);
     let top_n = within("top_n", top_n.filter(|&count| count != 0).unwrap_or(i64::MAX), 0..=i64::MAX)? as usize;
     let text = |(Given::Text(text) | Given::Object(Document { text }))| text;
     let texts: Vec<String> = required("documents", documents)?.into_iter().map(text).collect();
     let mut kept = if return_documents == Some(false) { Vec::new() } else { texts.clone() };
-    let inputs = Inputs::ranking("documents", required("query", query)?, texts, cut);
+    let inputs = Inputs { instruction, ..Inputs::ranking("documents", required("query", query)?, texts, cut) };
     let EncodeOutput { items, info } = encode::rerank(tasks, context, model.as_deref(), inputs, false).await?;
     let ranked = move |Scored { subject: index, score }: Scored<usize>| Ranked {
         index,

@@ -9,6 +9,8 @@ mod http;
 mod intake;
 mod openai;
 mod openapi;
+mod pipelines;
+mod pooling;
 mod refusal;
 mod sagemaker;
 mod tei;
@@ -48,7 +50,9 @@ const APIS: &[fn() -> Api] = &[
     anthropic::api,
     cohere::api,
     tei::api,
+    pooling::api,
     tgi::api,
+    pipelines::api,
     sagemaker::api,
     tokens::api,
     admin::api,

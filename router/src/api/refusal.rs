@@ -16,7 +16,7 @@ pub(crate) fn refuser_of(request: &Request) -> Refuse {
     match request.headers().get(header::CONTENT_TYPE) {
         Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => as_grpc,
         _ if is_anthropic(request) => as_anthropic,
-        _ if path.starts_with("/v1/") || path == "/v2/rerank" => as_openai,
+        _ if path.starts_with("/v1/") || ["/v2/rerank", "/pooling", "/classify", "/score"].contains(&path) => as_openai,
         _ => as_tgi,
     }
 }

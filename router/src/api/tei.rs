@@ -1,4 +1,4 @@
-//! `/embed`, `/predict` and `/rerank`, as Hugging Face's text-embeddings-inference has them. Each also takes `model`.
+//! `/embed`, `/embed_all`, `/predict` and `/rerank`, as Hugging Face's text-embeddings-inference has them. Each also takes `model`.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use utoipa::{OpenApi, ToSchema};
 use super::{
     Api, cohere,
     http::{
-        body::{UnreadBody, required},
+        body::{Body, UnreadBody, required},
         encode::{Embeddable, TruncationFields, With, embeddable, respond},
     },
     tgi::Failure,
@@ -25,17 +25,18 @@ use crate::{
     error::Error,
     tasks::{
         Tasks,
-        encode::{self, EmbedParams, EncodeOutput, Input, Inputs, Scored},
+        encode::{self, Activation, EmbedParams, EncodeOutput, Input, Inputs, Scored},
     },
 };
 
 #[derive(OpenApi)]
-#[openapi(paths(embed, predict, rerank))]
+#[openapi(paths(embed, embed_all, predict, rerank))]
 struct Paths;
 
 pub(super) fn api() -> Api {
     let routes = axum::Router::new()
         .route("/embed", post(embed))
+        .route("/embed_all", post(embed_all))
         .route("/predict", post(predict))
         .route("/rerank", post(rerank));
     Api { routes, document: Paths::openapi }
@@ -65,13 +66,38 @@ async fn embed(
     Extension(context): Extension<RequestContext>,
     body: UnreadBody,
 ) -> Result<Response, Failure> {
-    let body = body.read()?;
-    let EmbedRequest { model, inputs, normalize, dimensions, prompt_name } = body.parse()?;
-    let inputs = Inputs::new("inputs", embeddable("inputs", inputs)?, TruncationFields::parse(&body)?);
-    drop(body);
-    let params = EmbedParams { normalize: normalize.or(Some(true)), dimensions, prompt_name };
-    let EncodeOutput { items, info } = encode::embed(&tasks, &context, model.as_deref(), inputs, params).await?;
-    Ok(respond(&context, info, items.iter().map(Vec::len).sum(), |_| items).await)
+    Ok(serve_embed(&tasks, &context, body.read()?).await?)
+}
+
+impl EmbedRequest {
+    fn read(body: Body, normalizes: bool) -> Result<(Option<String>, Inputs, EmbedParams), Error> {
+        let Self { model, inputs, normalize, dimensions, prompt_name } = body.parse()?;
+        let inputs = Inputs::new("inputs", embeddable("inputs", inputs)?, TruncationFields::parse(&body)?);
+        Ok((model, inputs, EmbedParams { normalize: normalize.or(Some(normalizes)), dimensions, prompt_name }))
+    }
+}
+
+pub(super) async fn serve_embed(tasks: &Tasks, context: &RequestContext, body: Body) -> Result<Response, Error> {
+    let (model, inputs, params) = EmbedRequest::read(body, true)?;
+    let EncodeOutput { items, info } = encode::embed(tasks, context, model.as_deref(), inputs, params).await?;
+    Ok(respond(context, info, items.iter().map(Vec::len).sum(), |_| items).await)
+}
+
+/// Gives a vector for each token, before any pooling.
+///
+/// Here `normalize` is false by default.
+#[utoipa::path(post, path = "/embed_all", tag = "encoders", request_body = With<EmbedRequest>, responses(
+    (status = 200, description = "For each input, a vector for each token", body = Vec<Vec<Vec<f32>>>),
+    (status = "default", description = "Refused", body = Failure),
+))]
+async fn embed_all(
+    State(tasks): State<Arc<Tasks>>,
+    Extension(context): Extension<RequestContext>,
+    body: UnreadBody,
+) -> Result<Response, Failure> {
+    let (model, inputs, params) = EmbedRequest::read(body.read()?, false)?;
+    let EncodeOutput { items, info } = encode::embed_tokens(&tasks, &context, model.as_deref(), inputs, params).await?;
+    Ok(respond(&context, info, items.iter().flatten().map(Vec::len).sum(), |_| items).await)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -143,7 +169,8 @@ async fn predict(
     let inputs = Inputs::new("inputs", list, TruncationFields::parse(&body)?);
     drop(body);
     let EncodeOutput { items, info } =
-        encode::classify(&tasks, &context, model.as_deref(), inputs, raw_scores == Some(true)).await?;
+        encode::classify(&tasks, &context, model.as_deref(), inputs, Activation::unless(raw_scores == Some(true)))
+            .await?;
     let reply = respond(&context, info, items.iter().map(Vec::len).sum(), move |_| {
         let prediction = |Scored { subject, score }| Prediction { score, label: subject };
         let mut lists = items.into_iter().map(|labels| labels.into_iter().map(prediction).collect());
@@ -163,6 +190,8 @@ struct RankRequest {
     /// Gives logits instead of their sigmoids.
     raw_scores: Option<bool>,
     return_text: Option<bool>,
+    /// What to rank by, for a model that takes that, as Qwen3-Reranker does. Others ignore it.
+    instruction: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -189,20 +218,24 @@ async fn rerank(
     if body.has("documents") && !body.has("texts") {
         return Ok(cohere::serve(&tasks, &context, body).await.into_response());
     }
+    Ok(serve_rerank(&tasks, &context, body).await?)
+}
+
+pub(super) async fn serve_rerank(tasks: &Tasks, context: &RequestContext, body: Body) -> Result<Response, Error> {
     if body.has("top_n") {
-        return Err(Error::invalid("top_n", "needs `documents` in place of `texts`, as on /v1/rerank").into());
+        return Err(Error::invalid("top_n", "needs `documents` in place of `texts`, as on /v1/rerank"));
     }
-    let RankRequest { model, query, texts, raw_scores, return_text } = body.parse()?;
+    let RankRequest { model, query, texts, raw_scores, return_text, instruction } = body.parse()?;
     let (query, texts) = (required("query", query)?, required("texts", texts)?);
     let mut kept = if return_text == Some(true) { texts.clone() } else { Vec::new() };
-    let inputs = Inputs::ranking("texts", query, texts, TruncationFields::parse(&body)?);
+    let inputs = Inputs { instruction, ..Inputs::ranking("texts", query, texts, TruncationFields::parse(&body)?) };
     drop(body);
     let EncodeOutput { items, info } =
-        encode::rerank(&tasks, &context, model.as_deref(), inputs, raw_scores == Some(true)).await?;
+        encode::rerank(tasks, context, model.as_deref(), inputs, raw_scores == Some(true)).await?;
     let rank = move |Scored { subject: index, score }: Scored<usize>| Rank {
         index,
         text: kept.get_mut(index).map(std::mem::take),
         score,
     };
-    Ok(respond(&context, info, items.len(), |_| items.into_iter().map(rank).collect::<Vec<_>>()).await)
+    Ok(respond(context, info, items.len(), |_| items.into_iter().map(rank).collect::<Vec<_>>()).await)
 }

@@ -4,6 +4,7 @@ mod adapters;
 mod defaults;
 mod lifecycle;
 mod model;
+mod pictures;
 mod snapshot;
 mod task;
 
@@ -21,8 +22,9 @@ pub use defaults::GenerationDefaults;
 pub use lifecycle::{Launch, Lifecycle, LifecycleError, ModelHandle, ReplicaHandle};
 pub(crate) use model::Model;
 pub use model::{AdapterOpener, ModelSpec};
+pub use pictures::{PictureRules, Pictures};
 pub(crate) use task::Purpose;
-pub use task::{Pipeline, Task};
+pub use task::{PairPrompt, Pipeline, Task};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 

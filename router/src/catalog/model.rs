@@ -11,7 +11,11 @@ use std::{
 use futures_util::future::BoxFuture;
 use shardfleet_tokenizer::{AsyncTokenizer, Input, Tokenizer};
 
-use super::{defaults::GenerationDefaults, task::Task};
+use super::{
+    defaults::GenerationDefaults,
+    pictures::{PictureRules, Pictures},
+    task::Task,
+};
 use crate::{
     chat::ChatFormat,
     clock::unix_seconds,
@@ -40,6 +44,8 @@ pub struct ModelSpec {
     /// The `model_name` that it was launched with.
     pub title: Option<String>,
     pub task: Task,
+    pub pictures: Pictures,
+    pub picture_rules: PictureRules,
     pub tokenizer: Tokenizer,
     /// Tokenizes prompts off the async threads, here or at --tokenizer-url.
     pub async_tokenizer: AsyncTokenizer,
@@ -58,6 +64,8 @@ pub(crate) struct Model {
     pub prompts: PromptIdentity,
     pub title: Option<String>,
     pub task: Task,
+    pub pictures: Pictures,
+    pub picture_rules: PictureRules,
     pub tokenizer: Tokenizer,
     pub async_tokenizer: AsyncTokenizer,
     pub end_tokens: Vec<u32>,
@@ -86,6 +94,8 @@ impl Model {
             prompts,
             title,
             task,
+            pictures,
+            picture_rules,
             tokenizer,
             async_tokenizer,
             end_tokens,
@@ -105,6 +115,8 @@ impl Model {
             prompts,
             title,
             task,
+            pictures,
+            picture_rules,
             tokenizer_fault: Mutex::new(
                 async_tokenizer.is_remote().then(|| "the tokenizer has not answered yet".into()),
             ),
@@ -130,6 +142,10 @@ impl Model {
     /// Its name, and then its aliases.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         [&self.key.name].into_iter().chain(&self.aliases).map(String::as_str)
+    }
+
+    pub fn takes_pictures(&self) -> bool {
+        matches!(self.pictures, Pictures::Taken(_))
     }
 
     /// Refuses new requests with `reason`, and tells other routers to send none.

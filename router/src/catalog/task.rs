@@ -17,13 +17,27 @@ pub enum Task {
         /// Texts to put before an input, by name.
         prompts: BTreeMap<String, String>,
         default_prompt: Option<String>,
+        /// Whether it also guesses masked tokens.
+        fills_masks: bool,
     },
     /// A logit for each label; with only one, it reranks. They are `independent` where several may be true at once.
     Label {
         names: Vec<String>,
         independent: bool,
+        pair_prompt: Option<PairPrompt>,
     },
+    /// A logit for each of these labels, at each token.
+    TokenLabels(Vec<String>),
     Image(Pipeline),
+}
+
+/// The text in which a reranker must be given a query and a document.
+#[derive(Clone, Copy)]
+pub struct PairPrompt {
+    /// Before the instruction, the query and the document, and after the document.
+    pub parts: [&'static str; 4],
+    /// For a request that gives none.
+    pub instruction: &'static str,
 }
 
 /// What the router must know of a model that makes images. The model's own tokenizer is T5's.
@@ -44,6 +58,9 @@ pub(crate) enum Purpose {
     Embed,
     Classify,
     Rerank,
+    TokenClassify,
+    /// No model has this alone.
+    FillMask,
     Image,
 }
 
@@ -54,22 +71,31 @@ impl Purpose {
             Self::Embed => "embed",
             Self::Classify => "classify",
             Self::Rerank => "rerank",
+            Self::TokenClassify => "token_classify",
+            Self::FillMask => "fill_mask",
             Self::Image => "image",
         }
     }
 
     /// Completes "it cannot ...".
     pub(super) fn verb(self) -> &'static str {
-        if self == Self::Image { "make images" } else { self.name() }
+        match self {
+            Self::TokenClassify => "label tokens",
+            Self::FillMask => "fill masks",
+            Self::Image => "make images",
+            _ => self.name(),
+        }
     }
 
     /// Completes "it ...".
-    pub(super) fn ability(self) -> &'static str {
+    pub fn ability(self) -> &'static str {
         match self {
             Self::Generate => "generates text, at /v1/chat/completions, /v1/completions and /generate",
             Self::Embed => "embeds text, at /v1/embeddings and /embed",
             Self::Classify => "classifies text, at /predict",
             Self::Rerank => "reranks texts, at /v1/rerank and /rerank, and scores pairs at /predict",
+            Self::TokenClassify => "labels tokens, at / and /pooling",
+            Self::FillMask => "fills masks, at /",
             Self::Image => "makes images, at /v1/images/generations",
         }
     }
@@ -82,12 +108,18 @@ impl Task {
             Self::Embed { .. } => Purpose::Embed,
             Self::Label { names, .. } if names.len() == 1 => Purpose::Rerank,
             Self::Label { .. } => Purpose::Classify,
+            Self::TokenLabels(_) => Purpose::TokenClassify,
             Self::Image(_) => Purpose::Image,
         }
     }
 
-    pub(super) fn serves(&self, purpose: Purpose) -> bool {
-        self.purpose() == purpose || (self.purpose(), purpose) == (Purpose::Rerank, Purpose::Classify)
+    pub(crate) fn serves(&self, purpose: Purpose) -> bool {
+        match (self, purpose) {
+            (Self::Label { .. }, Purpose::Classify) | (Self::Embed { fills_masks: true, .. }, Purpose::FillMask) => {
+                true
+            }
+            _ => self.purpose() == purpose,
+        }
     }
 
     /// Whether these shards give what this task reads. A router and its --shards are each told their model.
@@ -95,7 +127,7 @@ impl Task {
         let width = match self {
             Self::Generate | Self::Image(_) => 0,
             Self::Embed { dimensions, .. } => *dimensions,
-            Self::Label { names, .. } => names.len(),
+            Self::Label { names, .. } | Self::TokenLabels(names) => names.len(),
         };
         let other = "the shards run another kind of model than the router: give both the same --model-id";
         let agrees = group.row_width as usize == width && group.makes_images == matches!(self, Self::Image(_));

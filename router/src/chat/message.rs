@@ -4,7 +4,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::tools::CUSTOM_INPUT;
+use super::{
+    content::{self, Picture},
+    tools::CUSTOM_INPUT,
+};
 use crate::{
     error::Error,
     validate::{excerpt, json::parse},
@@ -22,10 +25,13 @@ pub(crate) struct Message {
     #[serde(flatten)]
     #[schema(ignore)]
     other: Map<String, Value>,
+    /// Those whose markers are in `content`.
+    #[serde(skip)]
+    pictures: Vec<Picture>,
 }
 
 #[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string or a list of text parts")]
+#[serde(untagged, expecting = "expected a string or a list of parts")]
 #[schema(as = MessageContent)]
 enum Content {
     Text(String),
@@ -34,10 +40,13 @@ enum Content {
 
 #[derive(Deserialize, ToSchema)]
 struct Part {
-    #[schema(value_type = String, pattern = "^text$")]
+    #[schema(value_type = String, pattern = "^(text|image_url)$")]
     r#type: Option<String>,
     text: Option<String>,
     refusal: Option<String>,
+    /// `{"url": ...}`, with a `data:` URL or one of --allowed-media-domains.
+    #[schema(value_type = Option<Object>)]
+    image_url: Option<Value>,
     /// A thought as Mistral and Anthropic return it: a string, or a list of text parts.
     #[schema(ignore)]
     thinking: Option<Value>,
@@ -65,8 +74,15 @@ struct PastCustom {
 }
 
 impl Message {
-    pub fn new(role: &str, text: String) -> Self {
-        Self { role: Some(role.into()), content: Some(Content::Text(text)), tool_calls: None, other: Map::new() }
+    pub fn new(role: &str, content: impl Into<content::Content>) -> Self {
+        let content::Content { text, pictures } = content.into();
+        Self {
+            role: Some(role.into()),
+            content: Some(Content::Text(text)),
+            tool_calls: None,
+            other: Map::new(),
+            pictures,
+        }
     }
 
     /// Sets another key for the template, unless `value` is empty.
@@ -79,8 +95,9 @@ impl Message {
         Self { tool_calls: Some(calls), ..self }
     }
 
-    /// With a role that templates know, plain text as content, and each call's arguments as an object.
-    pub(super) fn normalise(mut self, index: usize) -> Result<Value, Error> {
+    /// With a role that templates know, plain text as content, and each call's arguments as an object. Its pictures join
+    /// `pictures`.
+    pub(super) fn normalise(mut self, index: usize, pictures: &mut Vec<Picture>) -> Result<Value, Error> {
         let invalid = |key: &str, problem: &str| Error::invalid(format!("messages[{index}].{key}"), problem);
         let role = match self.role.as_deref() {
             Some("developer") => "system",
@@ -90,18 +107,19 @@ impl Message {
             Some(other) => return Err(invalid("role", &format!("is {:?}, but must be {ROLES}", excerpt(other)))),
             None => return Err(invalid("role", &format!("must be {ROLES}"))),
         };
-        let (mut texts, mut thoughts) = (Vec::new(), Vec::new());
+        let (mut said, mut thoughts) = (Vec::new(), Vec::new());
         match self.content {
-            Some(Content::Text(text)) => texts.push(text),
+            Some(Content::Text(text)) => said.push(content::Part::Text(text)),
             Some(Content::Parts(parts)) => {
                 for (at, part) in parts.into_iter().enumerate() {
-                    part.add_to(&mut texts, &mut thoughts).map_err(|why| invalid(&format!("content[{at}]"), &why))?;
+                    said.extend(part.read(|| format!("messages[{index}].content[{at}]"), &mut thoughts)?);
                 }
             }
             None if matches!(role, "assistant" | "tool") => {}
-            None => return Err(invalid("content", "must be a string or a list of text parts")),
+            None => return Err(invalid("content", "must be a string or a list of parts")),
         }
-        let content = if texts.len() == 1 { texts.remove(0) } else { texts.join("\n") };
+        let content::Content { text: content, pictures: own } = said.into_iter().collect();
+        pictures.extend(own.into_iter().chain(self.pictures));
         let mut message = Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())]);
         let old = self.other.shift_remove("function_call").and_then(|call| serde_json::from_value(call).ok());
         let calls = match self.tool_calls.filter(|calls| !calls.is_empty()) {
@@ -124,20 +142,31 @@ impl Message {
 }
 
 impl Part {
-    fn add_to(self, texts: &mut Vec<String>, thoughts: &mut Vec<String>) -> Result<(), String> {
+    /// A thought says nothing, and joins `thoughts`.
+    fn read(self, field: impl Fn() -> String, thoughts: &mut Vec<String>) -> Result<Option<content::Part>, Error> {
         match (self.r#type.as_deref(), self.text.or(self.refusal)) {
-            (Some("text" | "refusal" | "input_text" | "output_text"), Some(text)) => texts.push(text),
+            (Some("text" | "refusal" | "input_text" | "output_text"), Some(text)) => {
+                Ok(Some(content::Part::Text(text)))
+            }
+            (Some("image_url" | "input_image"), _) => {
+                let mut given = self.image_url.unwrap_or_default();
+                match given.get_mut("url").map(Value::take).unwrap_or(given) {
+                    Value::String(url) => Ok(Some(content::Part::Picture(Picture::of_url(field(), url)?))),
+                    _ => Err(Error::invalid(field(), "needs an `image_url` with a `url`")),
+                }
+            }
             (Some("thinking" | "reasoning" | "redacted_thinking"), text) => {
                 let thinking = self.thinking.unwrap_or_default();
                 let parts = thinking.as_array().into_iter().flatten().filter_map(|part| part["text"].as_str());
                 thoughts.extend(parts.chain(thinking.as_str()).map(String::from).chain(text));
+                Ok(None)
             }
-            (Some("text") | None, _) => return Err("needs a `type` and a `text`".into()),
+            (Some("text") | None, _) => Err(Error::invalid(field(), "needs a `type` and a `text`")),
             (Some(other), _) => {
-                return Err(format!("has the type {:?}, but only text parts are supported", excerpt(other)));
+                let problem = format!("has the type {:?}, but only text and image_url are supported", excerpt(other));
+                Err(Error::invalid(field(), problem))
             }
         }
-        Ok(())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Conversations, whichever API they came by: messages and tools on the way in, and reasoning, content and tool calls
 //! on the way out.
 
+mod content;
 mod format;
 mod grammar;
 mod history;
@@ -16,6 +17,7 @@ mod tools;
 
 use std::sync::Arc;
 
+pub(crate) use content::{Content, Part, Picture, PictureSource};
 pub(crate) use format::{ChatFormat, UNREAD_CALLS};
 pub(crate) use message::{Message, PastCall};
 pub(crate) use parser::{MessageDelta, Parser, Piece, ToolCallDelta};
@@ -44,6 +46,7 @@ pub(crate) struct Conversation {
     chat: Chat,
     tools: Tools,
     reasoning: Reasoning,
+    pictures: Vec<Picture>,
 }
 
 impl Conversation {
@@ -59,7 +62,8 @@ impl Conversation {
                 "cannot be true together with `add_generation_prompt`",
             ));
         }
-        let messages = messages.into_iter().enumerate().map(|(index, message)| message.normalise(index));
+        let mut pictures = Vec::new();
+        let messages = messages.into_iter().enumerate().map(|(index, message)| message.normalise(index, &mut pictures));
         let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
         if let Some(postscript) = postscript
             && let Some(Value::String(text)) = messages.last_mut().and_then(|last| last.get_mut("content"))
@@ -70,16 +74,28 @@ impl Conversation {
             chat: Chat { messages, tools: None, variables, add_generation_prompt, continue_final_message },
             tools,
             reasoning,
+            pictures,
         })
     }
 
+    pub fn pictures(&self) -> &[Picture] {
+        &self.pictures
+    }
+
     /// Fits it to a model, and has `encode` render and tokenize it. Gives the prompt, and what to expect of the reply.
+    /// In the prompt, each picture's marker follows what the template wrote for it.
     pub async fn encode<Encoding: Future<Output = Result<Encoded, Error>>>(
         self,
         chat_format: &Arc<ChatFormat>,
         encode: impl Fn(Chat) -> Encoding,
     ) -> Result<(Encoded, ReplyFormat), Error> {
-        let Self { mut chat, tools, reasoning } = self;
+        let Self { mut chat, tools, reasoning, pictures } = self;
+        let encode = |mut chat: Chat| {
+            if !pictures.is_empty() {
+                chat.messages.iter_mut().for_each(|message| content::into_parts(message, &pictures));
+            }
+            encode(chat)
+        };
         let definitions = || Vec::from_iter(tools.all.iter().map(|tool| tool.definition.clone()));
         let (spare, continues) = ((!tools.all.is_empty()).then(|| chat.clone()), chat.continue_final_message);
         let budget = chat_format.fit(&mut chat, (&tools, definitions()), reasoning)?;

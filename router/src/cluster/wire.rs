@@ -2,15 +2,28 @@
 
 use std::sync::Arc;
 
-use shardfleet_proto::shard::{Advance, EncodeInput, ForwardEvent, ForwardRequest, forward_event::Kind, payload::Task};
-use shardfleet_scheduler::{Finish, Request, Resume, Stages};
+use shardfleet_proto::shard::{Advance, ForwardEvent, ForwardRequest, PlacedTile, forward_event::Kind, payload::Task};
+use shardfleet_scheduler::{Finish, Placeholder, Request, Resume, Stages};
 
-use crate::sequence::{Event, Fingerprint, Payload, Scheduling, SequenceSpec, Submission, Update, next_request_id};
+use crate::sequence::{
+    Event, Fingerprint, Payload, Scheduling, SequenceSpec, Submission, Tile, Update, next_request_id,
+};
 
 pub(super) fn encode_submission(replica: &str, submission: Submission) -> ForwardRequest {
-    let Submission { id: _, spec: SequenceSpec { scheduling, payload }, resume } = submission;
+    let Submission { id: _, spec: SequenceSpec { scheduling, payload, tiles }, resume } = submission;
     let Scheduling { fingerprint, request, adapter } = scheduling;
-    let Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole, stages } = request;
+    let Request {
+        prompt,
+        max_tokens,
+        end_tokens,
+        score_prompt,
+        priority,
+        cache_salt,
+        owner,
+        whole,
+        stages,
+        placeholders,
+    } = request;
     let Resume { output, scored, stages: stages_done, crashes } = resume;
     // The other router may be of a release that reads only these.
     let (rules, second_segment) = Payload::flatten(payload.to_wire());
@@ -36,7 +49,25 @@ pub(super) fn encode_submission(replica: &str, submission: Submission) -> Forwar
         second_segment,
         adapter: adapter.as_deref().map(Into::into),
         payload: Some(payload.to_wire()),
+        tiles: placeholders.into_iter().zip(tiles).map(encode_tile).collect(),
     }
+}
+
+fn encode_tile(
+    (Placeholder { start, len: _, key, stages, stage_tokens, whole }, tile): (Placeholder, Tile),
+) -> PlacedTile {
+    let [start, stages, stage_tokens] = [start, stages, stage_tokens].map(|it| it as u32);
+    PlacedTile { tile: Some(tile), start, key: key.into(), stages, stage_tokens, whole }
+}
+
+fn decode_tile(
+    PlacedTile { tile, start, key, stages, stage_tokens, whole }: PlacedTile,
+) -> Option<(Placeholder, Tile)> {
+    let (tile, key) = (tile?, key.try_into().ok()?);
+    let [start, stages, stage_tokens] = [start, stages, stage_tokens].map(|it| it as usize);
+    let len = tile.columns as usize * tile.rows as usize;
+    (len > 0 && stages > 0 && stage_tokens > 0)
+        .then_some((Placeholder { start, len, key, stages, stage_tokens, whole }, tile))
 }
 
 /// The sender has validated it. This refuses only what would break the scheduler's own rules.
@@ -49,16 +80,31 @@ pub(super) fn decode_submission(request: ForwardRequest) -> Option<Submission> {
     {
         return None;
     }
-    let task = match request.payload {
-        Some(payload) => payload.task?,
-        None if whole => Task::Encode(EncodeInput { second_segment: request.second_segment }),
-        None => Task::Generate(request.rules?),
+    let (placeholders, tiles): (Vec<_>, _) = request.tiles.into_iter().map(decode_tile).collect::<Option<_>>()?;
+    if !placeholders.iter().flat_map(|it| [it.start, it.end()]).chain([prompt.len()]).is_sorted() {
+        return None;
+    }
+    let payload = match request.payload {
+        Some(payload) => payload.task.is_some().then(|| payload.into())?,
+        None if whole => Payload::encode(request.second_segment, None),
+        None => Task::Generate(request.rules?).into(),
     };
     let adapter = request.adapter.map(|adapter| Arc::new(adapter.into()));
     let priority = request.priority.try_into().ok()?;
     let stages = (count > 0).then_some(Stages { count, tokens });
-    let request = Request { prompt, max_tokens, end_tokens, score_prompt, priority, cache_salt, owner, whole, stages };
-    let spec = SequenceSpec { scheduling: Scheduling { fingerprint, request, adapter }, payload: task.into() };
+    let request = Request {
+        prompt,
+        max_tokens,
+        end_tokens,
+        score_prompt,
+        priority,
+        cache_salt,
+        owner,
+        whole,
+        stages,
+        placeholders,
+    };
+    let spec = SequenceSpec { scheduling: Scheduling { fingerprint, request, adapter }, payload, tiles };
     Some(Submission { id: next_request_id(), spec, resume: Resume { output, scored, stages: done, crashes } })
 }
 
@@ -113,7 +159,7 @@ mod tests {
     #[test]
     fn a_payload_reaches_a_router_of_either_release_whole() {
         let generate = Payload::generate(SamplingParams { top_k: 5, ..SamplingParams::GREEDY }).with_seed(7);
-        for (payload, whole) in [(generate, false), (Payload::encode(Some(2)), true)] {
+        for (payload, whole) in [(generate, false), (Payload::encode(Some(2), None), true)] {
             let request = Request { prompt: vec![1, 2, 3], whole, ..Request::default() };
             let spec = SequenceSpec::new(&Group::default(), request, payload.clone());
             let sent = encode_submission("r", Submission { id: next_request_id(), spec, resume: Resume::default() });

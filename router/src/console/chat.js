@@ -3,6 +3,7 @@
 import { call, events } from "./api.js";
 import { byId, format, h, offer } from "./dom.js";
 import { generates } from "./fleet.js";
+import { attach, hasPictures, takePictures, thumbnail } from "./pictures.js";
 
 const [transcript, input, form] = ["transcript", "message", "chat-form"].map(byId);
 let history = [];
@@ -58,13 +59,15 @@ async function receive(messages, thought, answer, signal) {
   ].filter(Boolean).join(" · ");
 }
 
-async function send(content) {
-  const conversation = history;
+async function send(text) {
+  const [conversation, pictures] = [history, takePictures()];
+  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = parts.length ? [...parts, { type: "text", text }] : text;
   const [asked, thought, answer] = [{ role: "user", content }, new Text(), new Text()];
   const note = h("small", {}, "…");
   const reply = h("div", { class: "turn assistant", "aria-busy": true },
     h("p", { class: "thought" }, thought), h("p", { class: "text" }, answer), note);
-  transcript.append(h("div", { class: "turn user" }, h("p", { class: "text" }, content)), reply);
+  transcript.append(h("div", { class: "turn user" }, pictures.map(thumbnail), h("p", { class: "text" }, text)), reply);
   transcript.scrollTop = transcript.scrollHeight;
   [input.value, byId("send").textContent, streaming] = ["", "Stop", new AbortController()];
   let outcome;
@@ -75,7 +78,10 @@ async function send(content) {
     outcome = wasStopped ? "Stopped" : error.message;
     if (!wasStopped) note.className = "error";
     // A message that got no answer is not lost.
-    if (!wasStopped && !answer.data) input.value ||= content;
+    if (!wasStopped && !answer.data) {
+      input.value ||= text;
+      pictures.forEach(attach);
+    }
   }
   if (answer.data) conversation.push(asked, { role: "assistant", content: answer.data });
   following(() => (note.textContent = outcome));
@@ -86,7 +92,7 @@ async function send(content) {
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   if (streaming) streaming.abort();
-  else if (input.value.trim()) send(input.value);
+  else if (input.value.trim() || hasPictures()) send(input.value);
 });
 // A browser cannot point at a wrong value that is folded away.
 form.addEventListener("invalid", () => (byId("options").open = true), true);
@@ -99,5 +105,6 @@ byId("playground").addEventListener("keydown", (event) => event.key === "Escape"
 byId("clear").addEventListener("click", () => {
   streaming?.abort();
   history = [];
+  takePictures();
   transcript.replaceChildren();
 });

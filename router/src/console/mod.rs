@@ -21,6 +21,7 @@ const FILES: &[(&str, &str, &str)] = &[
     ("fleet.js", SCRIPT, include_str!("fleet.js")),
     ("charts.js", SCRIPT, include_str!("charts.js")),
     ("chat.js", SCRIPT, include_str!("chat.js")),
+    ("pictures.js", SCRIPT, include_str!("pictures.js")),
     ("images.js", SCRIPT, include_str!("images.js")),
     ("admin.js", SCRIPT, include_str!("admin.js")),
 ];

@@ -140,16 +140,14 @@ async fn probe(link: &mut Link, backlog: Duration) -> Result<(), Loss> {
         sample,
         ..Work::default()
     };
-    link.send(Step { work: vec![work], ..Default::default() });
+    link.send(Step { work: vec![work], ..Default::default() }, 0);
     link.extend_deadline(backlog);
     for stage in 1..stages {
         link.next_result().await?;
-        link.send(Step {
-            work: vec![Work { sequence: PROBE, stage, count: 1, ..Work::default() }],
-            ..Default::default()
-        });
+        let work = vec![Work { sequence: PROBE, stage, count: 1, ..Work::default() }];
+        link.send(Step { work, ..Default::default() }, 0);
     }
-    link.send(Step { release: vec![PROBE], ..Default::default() });
+    link.send(Step { release: vec![PROBE], ..Default::default() }, 0);
     let is_empty = |it: &SequenceResult| it.tokens.is_empty() && it.row.is_empty() && it.pixels.is_empty();
     if link.next_result().await?.sequences.iter().all(is_empty) {
         return Err(Loss::Broken("the shards answered the probe without a token, a row or an image".into()));

@@ -131,12 +131,13 @@ impl Link {
         self.ranks.iter().map(|rank| rank.adapters.clone()).collect()
     }
 
-    /// Gives `step` its id and deadline, and sends it to every rank.
-    pub fn send(&mut self, mut step: Step) {
+    /// Gives `step` its id and deadline, and sends it to every rank. Its encodings cost as much as `encoding_tokens`.
+    pub fn send(&mut self, mut step: Step, encoding_tokens: usize) {
         if !self.ranks.iter().all(|rank| rank.reads_payload) {
             wire::flatten_payloads(&mut step);
         }
-        let expected = self.ranks.iter().map(|rank| expected_seconds(&rank.cost, &step)).fold(0.0, f64::max);
+        let expected =
+            self.ranks.iter().map(|rank| expected_seconds(&rank.cost, &step, encoding_tokens)).fold(0.0, f64::max);
         let seconds = self.step_timeout.as_secs_f64() + SLOWDOWN_ALLOWED * expected;
         step.deadline_ms = ((seconds * 1e3) as u32).max(1);
         step.id = self.head + self.allowed.len() as u64;
@@ -215,10 +216,10 @@ impl Link {
     }
 }
 
-fn expected_seconds(cost: &StepCost, step: &Step) -> f64 {
+fn expected_seconds(cost: &StepCost, step: &Step, encoding_tokens: usize) -> f64 {
     let work = step.work.iter().map(|work| {
         let (start, count) = (f64::from(work.start), f64::from(work.count));
         count * (cost.token_seconds + cost.attention_seconds * (start + (count + 1.0) / 2.0))
     });
-    cost.base_seconds + work.sum::<f64>()
+    cost.base_seconds + cost.token_seconds * encoding_tokens as f64 + work.sum::<f64>()
 }

@@ -87,7 +87,7 @@ impl Pump {
                     let Load { queued, running, .. } = self.sequences().load();
                     warn!(cause, requests = queued + running, "lost the shards");
                     self.shared.set_state(State::Restarting(cause));
-                    implicated.extend(in_flight.iter().flat_map(|step| &step.work).map(|work| work.request));
+                    implicated.extend(in_flight.iter().flat_map(Step::requests));
                     Duration::ZERO
                 }
             };
@@ -106,7 +106,7 @@ impl Pump {
             }
             self.sequences().swap_adapters(&mut stager);
             while let Some((step, message)) = self.sequences().plan() {
-                link.send(message);
+                link.send(message, step.encoding_tokens());
                 in_flight.push_back(step);
             }
             wanted_since = (!in_flight.is_empty()).then(|| wanted_since.unwrap_or_else(Instant::now));

@@ -18,12 +18,14 @@ use super::{
     wire,
 };
 use crate::{
-    sequence::{Event, Payload, Scheduling, SequenceSpec, Submission, Update},
+    sequence::{Event, Payload, Scheduling, SequenceSpec, Submission, Tile, Update},
     telemetry::{ReplicaMetrics, SequenceClock, StepFacts, StepRecorder},
 };
 
 struct Sequence {
     payload: Payload,
+    tiles: Vec<Tile>,
+    placeholders: Vec<shard::Placeholder>,
     adapter: Option<Lease>,
     started: bool,
     events: Events,
@@ -38,6 +40,15 @@ pub(super) struct Sequences {
     adapters: SlotTable<Arrival>,
     /// For each step in flight, the slots that it opens sequences in. They must hold even if those are cancelled.
     opening: VecDeque<Vec<Lease>>,
+}
+
+impl Sequence {
+    fn leave_queue(&mut self, recorder: &StepRecorder) {
+        if !std::mem::replace(&mut self.started, true) {
+            recorder.left_queue(&self.clock);
+            _ = self.events.send(Event::Started);
+        }
+    }
 }
 
 /// A sequence that the scheduler has not been given.
@@ -80,9 +91,10 @@ impl Sequences {
     }
 
     fn schedule(&mut self, Arrival { submission, events, clock }: Arrival, adapter: Option<Lease>) {
-        let Submission { id, spec: SequenceSpec { scheduling, payload }, resume } = submission;
+        let Submission { id, spec: SequenceSpec { scheduling, payload, tiles }, resume } = submission;
+        let placeholders = wire::encode_placeholders(&scheduling.request.placeholders, &tiles);
         if self.scheduler.submit(id, scheduling.request, resume).is_ok() {
-            self.open.insert(id, Sequence { payload, adapter, started: false, events, clock });
+            self.open.insert(id, Sequence { payload, tiles, placeholders, adapter, started: false, events, clock });
         }
     }
 
@@ -111,16 +123,18 @@ impl Sequences {
     /// The next step, and the message that asks the shards for it.
     pub fn plan(&mut self) -> Option<(Step, shard::Step)> {
         let (mut step, mut leases) = (self.scheduler.plan()?, Vec::new());
-        let message = wire::encode_step(&mut step, |id| {
+        let mut message = wire::encode_step(&mut step, |id| {
             let sequence = self.open.get_mut(&id).expect("the request is open");
-            if !std::mem::replace(&mut sequence.started, true) {
-                self.recorder.left_queue(&sequence.clock);
-                _ = sequence.events.send(Event::Started);
-            }
+            sequence.leave_queue(&self.recorder);
             leases.extend(sequence.adapter.clone());
-            let adapter = sequence.adapter.as_deref().cloned();
-            shard::Open { payload: Some(sequence.payload.to_wire()), adapter, ..shard::Open::default() }
+            let (adapter, placeholders) = (sequence.adapter.as_deref().cloned(), sequence.placeholders.clone());
+            shard::Open { payload: Some(sequence.payload.to_wire()), adapter, placeholders, ..shard::Open::default() }
         });
+        for encoding in &step.encodings {
+            let sequence = self.open.get_mut(&encoding.request).expect("the request is open");
+            sequence.leave_queue(&self.recorder);
+            message.encodings.push(wire::encode_stages(encoding, &sequence.tiles));
+        }
         self.opening.push_back(leases);
         Some((step, message))
     }
@@ -129,7 +143,8 @@ impl Sequences {
     pub fn commit(&mut self, step: Step, result: StepResult, facts: &StepFacts) -> Result<u64, String> {
         self.opening.pop_front();
         self.scheduler.record_time(&step, f64::from(result.busy_micros) / 1e6);
-        let mut results = wire::align_results(&step, result, &self.group)?;
+        let is_pooled = |id| self.open.get(&id).is_some_and(|it| !it.payload.has_token_output());
+        let mut results = wire::align_results(&step, result, &self.group, is_pooled)?;
         for (work, result) in step.work.iter().zip(&results) {
             if !result.error.is_empty() {
                 self.end(work.request, Event::Stuck(result.error.clone()));

@@ -1,9 +1,9 @@
 //! Converts between the scheduler's records and the shard protocol, and checks what comes back.
 
 use shardfleet_proto::shard::{self, Group, ScoredToken, SequenceResult, StepResult};
-use shardfleet_scheduler::{Limits, RequestId, Step};
+use shardfleet_scheduler::{Embedded, Encoding, Limits, Placeholder, RequestId, Step};
 
-use crate::sequence::Payload;
+use crate::sequence::{Payload, Tile};
 
 pub(super) fn limits(group: &Group) -> Limits {
     Limits {
@@ -15,12 +15,18 @@ pub(super) fn limits(group: &Group) -> Limits {
         window_tokens: group.window_tokens as usize,
         window_blocks: group.window_blocks as usize,
         state_slots: group.state_slots as usize,
+        embedding_rows: group.tower.map_or(0, |tower| tower.rows as usize),
     }
 }
 
 /// Moves the tokens of new sequences out of `step`. `rest` gives what the scheduler does not know of one, and the link
 /// sets the id and the deadline.
 pub(super) fn encode_step(step: &mut Step, mut rest: impl FnMut(RequestId) -> shard::Open) -> shard::Step {
+    let embedded = |it: &Embedded| shard::Embedded {
+        start: it.start as u32,
+        count: it.count as u32,
+        first_row: it.first_row as u32,
+    };
     let work = step.work.iter_mut().map(|work| shard::Work {
         sequence: work.sequence.0,
         open: work.open.take().map(|open| shard::Open {
@@ -45,8 +51,27 @@ pub(super) fn encode_step(step: &mut Step, mut rest: impl FnMut(RequestId) -> sh
         score: !work.scores.is_empty(),
         draft: work.draft.clone(),
         stage: work.stage.unwrap_or(0) as u32,
+        embedded: work.embedded.iter().map(embedded).collect(),
     });
     shard::Step { work: work.collect(), release: step.release.iter().map(|id| id.0).collect(), ..Default::default() }
+}
+
+pub(super) fn encode_placeholders(placeholders: &[Placeholder], tiles: &[Tile]) -> Vec<shard::Placeholder> {
+    let of = |(it, &Tile { columns, rows, .. }): (&Placeholder, _)| shard::Placeholder {
+        start: it.start as u32,
+        columns,
+        rows,
+    };
+    placeholders.iter().zip(tiles).map(of).collect()
+}
+
+/// `tiles` are those of its request.
+pub(super) fn encode_stages(
+    Encoding { placeholder, stages, first_row, .. }: &Encoding,
+    tiles: &[Tile],
+) -> shard::Encoding {
+    let tile = (stages.start == 0).then(|| tiles[*placeholder].clone());
+    shard::Encoding { tile, stages: stages.len() as u32, first_row: *first_row as u32 }
 }
 
 /// Rewrites a step for shards that know no `payload`.
@@ -57,7 +82,12 @@ pub(super) fn flatten_payloads(step: &mut shard::Step) {
 }
 
 /// One result for each work item, holding exactly what that item asked for. Beside an error, the token is void.
-pub(super) fn align_results(step: &Step, result: StepResult, group: &Group) -> Result<Vec<SequenceResult>, String> {
+pub(super) fn align_results(
+    step: &Step,
+    result: StepResult,
+    group: &Group,
+    is_pooled: impl Fn(RequestId) -> bool,
+) -> Result<Vec<SequenceResult>, String> {
     let Group { vocab_size, row_width, .. } = *group;
     let mut given = result.sequences.into_iter().peekable();
     let aligned = step.work.iter().map(|work| {
@@ -72,7 +102,7 @@ pub(super) fn align_results(step: &Step, result: StepResult, group: &Group) -> R
         if found != asked {
             return Err(format!("rank 0 answered step {} with {found:?} tokens and scores, not {asked:?}", result.id));
         }
-        if entry.row.len() != row_width as usize {
+        if entry.row.len() != row_width as usize && is_pooled(work.request) {
             return Err(format!(
                 "rank 0 answered step {} with a row of {}, not {row_width}",
                 result.id,

@@ -223,6 +223,9 @@ impl Flight {
                 None
             }
             Event::Stuck(problem) if self.spec.scheduling.request.stages.is_some() => Some(Err(Error::Failed(problem))),
+            Event::Stuck(problem) if self.spec.scheduling.request.whole => {
+                Some(Err(Error::invalid("model", format!("cannot answer this: {problem}"))))
+            }
             Event::Stuck(problem) => Some(Err(Error::invalid(self.grammar_field, problem))),
             Event::LacksAdapter => Some(Err(Error::Failed(
                 "the shards cannot read the adapter, whose files may have moved or changed: see the server's log, and load it again with `load_inplace`".into(),

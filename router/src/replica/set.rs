@@ -1,6 +1,7 @@
 //! The replicas of one model, and which of them a sequence should run on.
 
 use std::{
+    borrow::Cow,
     cmp::Reverse,
     sync::{
         Arc, Mutex, OnceLock,
@@ -9,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use shardfleet_scheduler::Request;
 use tokio::sync::watch;
 
 use super::{
@@ -140,8 +142,8 @@ impl ReplicaSet {
             let candidates: Vec<_> =
                 ready.iter().filter_map(|(replica, status)| candidate(replica, status, scheduling)).collect();
             // Nothing of a whole sequence or of an image is cached, so only load counts.
-            let prefix = if tokens.whole || tokens.stages.is_some() { &[] } else { &tokens.prompt[..] };
-            let choose = || lock(&self.balancer).choose(&candidates, &tokens.cache_salt, prefix);
+            let prefix = || if tokens.whole || tokens.stages.is_some() { Cow::default() } else { keyed_prompt(tokens) };
+            let choose = || lock(&self.balancer).choose(&candidates, &tokens.cache_salt, &prefix());
             return Placement::On(ready[if all.len() > 1 { choose() } else { 0 }].0.clone());
         }
         let hope = all.iter().find(|(_, status)| match status.state {
@@ -168,6 +170,8 @@ impl ReplicaSet {
             Some((_, ReplicaStatus { state: State::Ready, group: Some(group), .. })) => {
                 if scheduling.can_run_on(group) {
                     "the shards restarted with token limits that this request exceeds: see /info".into()
+                } else if !scheduling.has_tower_on(group) {
+                    "the shards restarted with no room for this request's pictures".into()
                 } else if scheduling.fingerprint.matches(group) {
                     "the shards restarted with no slot that takes the adapter: see --max-lora-rank".into()
                 } else {
@@ -178,6 +182,15 @@ impl ReplicaSet {
             None => "the model has no replica".into(),
         }))
     }
+}
+
+/// Every picture has the same tokens, so the start of each tile's key stands in for the first of them.
+fn keyed_prompt(request: &Request) -> Cow<'_, [u32]> {
+    let mut prompt = Cow::from(&request.prompt[..]);
+    for placeholder in &request.placeholders {
+        prompt.to_mut()[placeholder.start] = u32::from_le_bytes(placeholder.key.as_chunks().0[0]);
+    }
+    prompt
 }
 
 fn candidate<'a>(replica: &'a Replica, status: &ReplicaStatus, scheduling: &Scheduling) -> Option<Candidate<'a>> {

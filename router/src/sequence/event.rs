@@ -35,7 +35,7 @@ pub(crate) enum Event {
     Lost {
         implicated: bool,
     },
-    /// Its grammar cannot go on, or its image has failed, for this reason.
+    /// Its grammar cannot go on, its image has failed, or its encoder cannot give what it asks, for this reason.
     Stuck(String),
     /// It keeps crashing the shards.
     Poisonous,

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use prost::Message;
-use shardfleet_proto::shard::{self, EncodeInput, Group, ImageInput, SamplingRules, grammar, payload::Task};
+use shardfleet_proto::shard::{
+    self, EncodeInput, Group, ImageInput, SamplingRules, TokenOutput, grammar, payload::Task,
+};
 
 use super::sampling::{Grammar, LogprobKind, SamplingParams};
 
@@ -15,7 +17,7 @@ enum Kind {
     /// The choices of a request share their rules, which a grammar can make large, and differ in their seed.
     Generate { rules: Arc<SamplingRules>, seed: u64 },
     /// One that no other sequence shares.
-    Plain(Arc<Task>),
+    Plain(Arc<shard::Payload>),
 }
 
 /// The least work that shows that a group can serve.
@@ -32,8 +34,13 @@ impl Payload {
     }
 
     /// `second_segment` is where the second text of a pair starts.
-    pub fn encode(second_segment: Option<u32>) -> Self {
-        Task::Encode(EncodeInput { second_segment }).into()
+    pub fn encode(second_segment: Option<u32>, token_output: Option<TokenOutput>) -> Self {
+        shard::Payload { task: Some(Task::Encode(EncodeInput { second_segment })), token_output }.into()
+    }
+
+    /// Whether its row has a length that only its task knows.
+    pub fn has_token_output(&self) -> bool {
+        matches!(&self.0, Kind::Plain(payload) if payload.token_output.is_some())
     }
 
     /// With its number of stages: one encodes the prompt, one is each denoising step, and one decodes.
@@ -57,7 +64,7 @@ impl Payload {
         }
         let sample = group.row_width == 0;
         Probe {
-            payload: if sample { Self::generate(SamplingParams::GREEDY) } else { Self::encode(None) },
+            payload: if sample { Self::generate(SamplingParams::GREEDY) } else { Self::encode(None, None) },
             sample,
             stages: 1,
         }
@@ -75,18 +82,18 @@ impl Payload {
     pub fn wire_len(&self) -> usize {
         match &self.0 {
             Kind::Generate { rules, .. } => rules.encoded_len(),
-            Kind::Plain(task) => task.encoded_len(),
+            Kind::Plain(payload) => payload.encoded_len(),
         }
     }
 
     pub fn to_wire(&self) -> shard::Payload {
-        let task = match &self.0 {
+        match &self.0 {
             Kind::Generate { rules, seed } => {
-                Task::Generate(SamplingRules { seed: *seed, ..SamplingRules::clone(rules) })
+                let task = Task::Generate(SamplingRules { seed: *seed, ..SamplingRules::clone(rules) });
+                shard::Payload { task: Some(task), token_output: None }
             }
-            Kind::Plain(task) => Task::clone(task),
-        };
-        shard::Payload { task: Some(task) }
+            Kind::Plain(payload) => shard::Payload::clone(payload),
+        }
     }
 
     /// The fields `rules` and `second_segment`, for routers and shards that know no `payload`.
@@ -101,7 +108,13 @@ impl Payload {
 
 impl From<Task> for Payload {
     fn from(task: Task) -> Self {
-        Self(Kind::Plain(Arc::new(task)))
+        shard::Payload { task: Some(task), token_output: None }.into()
+    }
+}
+
+impl From<shard::Payload> for Payload {
+    fn from(payload: shard::Payload) -> Self {
+        Self(Kind::Plain(Arc::new(payload)))
     }
 }
 

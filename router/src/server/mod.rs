@@ -22,7 +22,7 @@ use crate::{
     memory::MemoryBudget,
     replica::Routing,
     sync::until,
-    tasks::{RequestLimits, Tasks, Workers},
+    tasks::{PictureStore, RequestLimits, Tasks, Workers},
     telemetry::{self, Sink},
 };
 
@@ -35,6 +35,8 @@ pub struct RouterOptions {
     pub payload_limit: usize,
     /// The memory for all bodies, parsed values, prompts and unwritten replies together.
     pub max_bytes_in_flight: usize,
+    /// The memory for pictures at a tower's size, in use or cached.
+    pub max_picture_bytes: usize,
     pub limits: RequestLimits,
     pub key_limits: KeyLimits,
     pub response_store: ResponseStoreLimits,
@@ -70,6 +72,7 @@ impl Router {
             share_prefix_cache: options.share_prefix_cache,
             max_queue_time: options.max_queue_time,
             workers: Workers::new(options.limits.validation_workers),
+            pictures: PictureStore::new(options.max_picture_bytes, options.payload_limit),
         };
         let memory = Arc::new(MemoryBudget::new(options.max_bytes_in_flight));
         let connections = Arc::new(Connections::new(memory.clone(), tasks.admission.clone()));
@@ -145,7 +148,7 @@ impl Router {
         }
     }
 
-    /// What the model of that name is for: "generate", "embed", "classify", "rerank" or "image".
+    /// What the model of that name is for: "generate", "embed", "classify", "rerank", "token_classify" or "image".
     pub fn task(&self, name: &str) -> Option<&'static str> {
         self.catalog.model(Some(name)).ok().map(|model| model.task.purpose().name())
     }

@@ -6,6 +6,7 @@ pub(crate) mod encode;
 pub(crate) mod generate;
 pub(crate) mod image;
 mod limits;
+mod pictures;
 mod prompt;
 pub(crate) mod tokenize;
 mod workers;
@@ -13,6 +14,7 @@ mod workers;
 use std::{sync::Arc, time::Duration};
 
 pub use limits::RequestLimits;
+pub(crate) use pictures::PictureStore;
 pub(crate) use prompt::Prompt;
 pub(crate) use workers::Workers;
 
@@ -35,6 +37,7 @@ pub(crate) struct Tasks {
     /// How long a request may wait to start.
     pub max_queue_time: Option<Duration>,
     pub workers: Workers,
+    pub pictures: PictureStore,
 }
 
 impl Tasks {

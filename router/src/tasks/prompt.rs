@@ -2,9 +2,14 @@
 
 use shardfleet_tokenizer::{Encoded, Error as TokenizerError, Input, MAX_TOKENS};
 
+use super::{
+    Tasks,
+    pictures::{self, Opened},
+};
 use crate::{
     catalog::Model,
     chat::{Conversation, ReplyFormat},
+    context::RequestContext,
     error::Error,
     sequence::Group,
     telemetry::RequestRecord,
@@ -36,15 +41,33 @@ fn too_long(field: &str, tokens: usize, in_words: &str, group: &Group) -> Error 
     Error::ContextLength { field: field.into(), problem, context, tokens, allowed }
 }
 
-/// Renders and tokenizes a conversation, and says what to expect of the reply.
+/// Renders and tokenizes a conversation. Says what to expect of the reply, and where the prompt has pictures.
 pub(super) async fn render(
+    tasks: &Tasks,
+    context: &RequestContext,
     model: &Model,
-    record: &RequestRecord,
     field: &str,
     conversation: Box<Conversation>,
     limit: TokenLimit<'_>,
-) -> Result<(Encoded, ReplyFormat), Error> {
-    conversation.encode(&model.chat_format, |chat| tokenize(model, record, field, Input::Chat(chat), limit)).await
+) -> Result<(Encoded, ReplyFormat, Vec<Opened>), Error> {
+    let mut opened = pictures::open(tasks, context, model, conversation.pictures()).await?;
+    let encode = |input| tokenize(model, &context.record, field, input, limit);
+    let (encoded, format) = conversation.encode(&model.chat_format, |chat| encode(Input::Chat(chat))).await?;
+    if opened.is_empty() {
+        return Ok((encoded, format, opened));
+    }
+    let tokens: usize = opened.iter().map(Opened::tokens).sum();
+    match limit {
+        TokenLimit::Prompt(group) if tokens > group.max_input_tokens as usize => {
+            return Err(too_long(field, tokens, &format!("pictures of {tokens}"), group));
+        }
+        _ if tokens > MAX_TOKENS => return Err(Error::encoding(field, TokenizerError::TooLong(MAX_TOKENS))),
+        _ => {}
+    }
+    let text = pictures::expand(&encoded.rendered.unwrap_or_default(), &mut opened)?;
+    let ids = encode(Input::Text { text: text.clone(), add_special_tokens: false }).await?.ids;
+    pictures::locate(&text, &ids, &mut opened)?;
+    Ok((Encoded { ids, rendered: Some(text) }, format, opened))
 }
 
 /// Tokenizes what the client gave in `field`, and refuses an empty text.

@@ -45,7 +45,7 @@ pub(crate) async fn tokenize(
             (prompt::tokenize_even_if_empty(&model, record, field, input, limit).await?.ids, text, add_special_tokens)
         }
         Prompt::Chat(conversation) => {
-            let (encoded, _) = prompt::render(&model, record, field, conversation, limit).await?;
+            let (encoded, ..) = prompt::render(tasks, context, &model, field, conversation, limit).await?;
             (encoded.ids, encoded.rendered.unwrap_or_default(), false)
         }
     };

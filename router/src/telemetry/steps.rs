@@ -35,7 +35,7 @@ pub(crate) struct StepFacts {
 
 impl StepFacts {
     pub fn new(step: &Step, busy: Duration, wanted: Duration, accepted: usize) -> Self {
-        let is_decode = step.work.iter().all(|work| work.count == 1 && work.sample);
+        let is_decode = step.encodings.is_empty() && step.work.iter().all(|work| work.count == 1 && work.sample);
         let drafted = step.work.iter().map(|work| work.draft.len() as u64).sum();
         Self { sequences: step.work.len(), is_decode, busy, wanted, drafted, accepted: accepted as u64 }
     }

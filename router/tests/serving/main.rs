@@ -80,6 +80,7 @@ impl Server {
         };
         adjust(&mut replica);
         let router = Router::new(RouterOptions {
+            max_picture_bytes: 1 << 30,
             max_concurrent_requests: Some(MAX_REQUESTS),
             payload_limit: PAYLOAD_LIMIT,
             max_bytes_in_flight: 256 << 20,
@@ -95,6 +96,8 @@ impl Server {
         let tokenizer = byte_tokenizer(dir.path());
         let async_tokenizer = AsyncTokenizer::local(tokenizer.clone());
         let spec = ModelSpec {
+            pictures: Default::default(),
+            picture_rules: Default::default(),
             key: ModelKey { name: "fake".into(), model_id: "fake".into(), ..ModelKey::default() },
             prompts: Default::default(),
             tokenizer,

@@ -70,6 +70,7 @@ pub struct Shards {
 impl Shards {
     pub async fn start(dir: &Path, size: u32, token: Option<ClusterToken>) -> Self {
         let group = Group {
+            tower: None,
             makes_images: false,
             text_encoders_on_host: false,
             row_width: 0,

@@ -17,6 +17,24 @@ pub struct Span {
     pub outputs: usize,
     /// The position at which the second text of a pair starts: rows before it are in segment 0, the rest in 1.
     pub second_segment: Option<usize>,
+    /// Whether each of its tokens sees all the others, even where attention is causal.
+    pub bidirectional: bool,
+}
+
+impl Span {
+    /// Plain text.
+    pub fn new(slot: Slot, start: usize, count: usize, outputs: usize) -> Self {
+        Self { slot, start, count, outputs, second_segment: None, bidirectional: false }
+    }
+}
+
+/// Consecutive rows of a batch whose embeddings were computed, and not looked up.
+#[derive(Clone, Copy, Debug)]
+pub struct Embedded {
+    pub row: usize,
+    pub count: usize,
+    /// The first of them in the buffer that holds them.
+    pub source: usize,
 }
 
 /// A row whose logits are wanted.
@@ -46,7 +64,7 @@ pub struct StateSave {
 }
 
 /// One step. Rows follow the order of the spans.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Batch {
     pub spans: Vec<Span>,
     /// One for each span, if the model has recurrent layers.
@@ -54,6 +72,10 @@ pub struct Batch {
     /// For each span, the slot of its adapter. Empty if no span has one.
     pub adapters: Vec<Option<usize>>,
     pub picks: Vec<Pick>,
+    /// In the order of the rows.
+    pub embedded: Vec<Embedded>,
+    /// For each row, the positions that RoPE turns it by: its time, row and column. Empty if all are the rows' own.
+    pub rotary: Vec<[u32; 3]>,
     /// How long to wait for the other ranks in any one collective.
     pub patience: Duration,
 }
@@ -61,10 +83,13 @@ pub struct Batch {
 impl Batch {
     /// An empty batch with room for the worst step, so that filling it never allocates.
     pub fn with_limits(limits: &crate::Limits) -> Self {
+        let rows = if limits.pictures { limits.step_tokens } else { 0 };
         Self {
-            spans: Vec::with_capacity(limits.sequences),
+            spans: Vec::with_capacity(limits.spans()),
             states: Vec::with_capacity(limits.sequences),
-            adapters: Vec::with_capacity(limits.sequences),
+            adapters: Vec::with_capacity(limits.spans()),
+            embedded: Vec::with_capacity(rows),
+            rotary: Vec::with_capacity(rows),
             picks: Vec::with_capacity(limits.step_tokens),
             patience: Duration::MAX,
         }

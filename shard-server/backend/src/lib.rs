@@ -12,6 +12,7 @@ mod footprint;
 pub mod fp4;
 pub mod fp8;
 mod images;
+mod pictures;
 mod quantize;
 mod quantize_fp8;
 mod quantized;
@@ -25,11 +26,12 @@ mod weights;
 use std::{f32::consts::LOG2_E, ops::Range};
 
 pub use adapters::{AdapterLayout, Adapters, LowRank, LowRankShape, MAX_MODULES, RANK_STEP, STRIP};
-pub use batch::{Batch, Pick, Slot, Span, StateSave, StateUse};
+pub use batch::{Batch, Embedded, Pick, Slot, Span, StateSave, StateUse};
 pub use collective::Collective;
 pub use delta_net::{DeltaHead, DeltaNetShape, HostDeltaNet, TAPS};
 pub use footprint::{Footprint, HeadShape, MatrixShape, Storage};
 pub use images::{Factors, FeatureMap, FullAttention, ImageOperations, MOMENT_PARTS, Placement, Window};
+pub use pictures::PictureOperations;
 pub use quantize::Rounded;
 pub use quantize_fp8::RoundedFp8;
 pub use quantized::{Codes, GROUP_SIZES, Grid, Layout, PADDING, Quantized, ROTATED_GROUP};
@@ -78,6 +80,8 @@ pub struct Limits {
     pub emitted_width: usize,
     /// Whether the model makes images. A step then has one sequence, so no batch can change its bits.
     pub images: bool,
+    /// Whether the model takes pictures. A sequence may then have several spans in a step.
+    pub pictures: bool,
     /// The part of the vocabulary that each rank holds, in rank order.
     pub vocab: Vec<Range<usize>>,
     /// The width of the sums that ranks exchange.
@@ -90,6 +94,11 @@ impl Limits {
     /// Whether steps end in sampling.
     pub fn samples(&self) -> bool {
         self.emitted_width == 0 && !self.images
+    }
+
+    /// The most in a step.
+    pub fn spans(&self) -> usize {
+        if self.pictures { self.step_tokens } else { self.sequences }
     }
 
     pub fn ranks(&self) -> usize {
@@ -119,7 +128,7 @@ pub struct AttentionShape {
     pub scale: Option<f32>,
     /// For each layer, how many keys a query sees, its own included. `None` is no limit.
     pub windows: Vec<Option<usize>>,
-    /// Whether a query sees only the keys up to its own, or those to the end of its span.
+    /// Whether a query sees only the keys up to its own, or as many after it as before, to the end of its span.
     pub causal: bool,
     /// For a pool of FP8, each layer's scales. Without them, keys and values have 16 bits.
     pub fp8_scales: Option<Vec<KvScales>>,
@@ -134,6 +143,21 @@ pub struct AttentionOptions {
     pub value_norm: bool,
     /// `[layer, query head]`, or empty: a logit that joins the softmax unscaled, and has no value.
     pub sinks: Vec<f32>,
+    /// `[query head, 2 * BIAS_REACH + 1]`, or empty: what is added to a score, by its key's position less its query's.
+    pub relative_bias: Vec<f32>,
+    /// With M-RoPE, how many pairs turn by a token's row and how many by its column. They take turns with the rest.
+    pub mrope_section: [usize; 2],
+}
+
+/// Keys that are further from their query have the bias of this distance.
+pub const BIAS_REACH: usize = 128;
+
+impl AttentionOptions {
+    /// Which of [`Batch::rotary`] a pair turns by.
+    pub fn axis(&self, pair: usize) -> usize {
+        let axis = pair % 3;
+        if axis > 0 && pair / 3 < self.mrope_section[axis - 1] { axis } else { 0 }
+    }
 }
 
 /// Which of a sequence's two block tables a KV pool goes by.
@@ -216,6 +240,8 @@ impl BufferKind {
 pub enum Usage {
     /// For products of up to so many rows, into buffers of this kind.
     Product { rows: usize, output: BufferKind },
+    /// For products of up to so many rows, all of one request. No batch can change their bits, in any order of sums.
+    Unbatched { rows: usize },
     /// For [`MixExperts::experts`]. This many of its kind are loaded in a row, from this one on.
     Expert { remaining: usize },
     /// For looking rows up, or for products whose speed does not matter.
@@ -242,6 +268,7 @@ pub enum Activation {
 pub enum Gate {
     /// `silu(g) * u`.
     Silu,
+    Gelu,
     GeluTanh,
     /// The same times `factor`, for a product that would outgrow float16.
     ScaledGeluTanh {

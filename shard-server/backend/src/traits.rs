@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::{
     Activation, Adapters, AttentionShape, Batch, BlockTable, BufferKind, Gate, Graph, HostDeltaNet, HostLinear,
-    HostMatrix, ImageOperations, Masks, Norm, Pooling, Result, Routing, SamplingRules, ScoredToken, Slot, Tensors,
-    Usage,
+    HostMatrix, ImageOperations, Masks, Norm, PictureOperations, Pooling, Result, Routing, SamplingRules, ScoredToken,
+    Slot, Tensors, Usage,
 };
 
 /// A device that can do every job, and one rank's share of a replica on it.
@@ -16,6 +16,7 @@ pub trait Backend:
     + MixExperts
     + Recurrence
     + ImageOperations
+    + PictureOperations
     + Adapters
     + Sampling
     + Pooler
@@ -30,6 +31,7 @@ impl<B> Backend for B where
         + MixExperts
         + Recurrence
         + ImageOperations
+        + PictureOperations
         + Adapters
         + Sampling
         + Pooler

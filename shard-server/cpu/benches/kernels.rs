@@ -45,6 +45,7 @@ fn limits() -> Limits {
         widest_input: MLP,
         emitted_width: 0,
         images: false,
+        pictures: false,
         hidden_size: MLP,
         sum_tree: None,
         vocab,
@@ -131,7 +132,7 @@ fn attention(isa: Isa, heads: (usize, usize, usize), causal: bool, spans: &[(usi
         // Pages that were never written would all be one page, and always in the cache.
         for (start, count) in (0..start).step_by(512).map(|start| (start, 512)).chain([(start, count)]) {
             let mut batch = Batch::with_limits(&limits());
-            batch.spans.push(Span { slot: Slot(0), start, count, outputs: 0, second_segment: None });
+            batch.spans.push(Span::new(Slot(0), start, count, 0));
             cpu.begin(&batch)?;
             qkv.set_rows(count);
             (0..LAYERS).try_for_each(|layer| cpu.rotate_and_store(&mut qkv, None, &mut pool, layer))?;

@@ -51,6 +51,7 @@ impl PagedAttention for Cpu {
             let span = spans[index];
             Queries {
                 positions: span.start..span.start + span.count,
+                bidirectional: span.bidirectional,
                 blocks: &sequences[span.slot.0].tables[pool.table() as usize],
             }
         };

@@ -8,6 +8,7 @@ mod images;
 mod kernels;
 mod layers;
 mod memory;
+mod pictures;
 mod placement;
 mod profile;
 mod sampler;
@@ -92,13 +93,13 @@ impl Cpu {
             sequences: (0..limits.sequences).map(|_| Sequence::with_capacity(limits.sequence_tokens)).collect(),
             batch: Batch::with_limits(&limits),
             places: [(); 2].map(|()| Vec::with_capacity(limits.step_tokens)),
-            first_rows: Vec::with_capacity(limits.sequences),
+            first_rows: Vec::with_capacity(limits.spans()),
             mixers: Vec::new(),
             lookups: Vec::with_capacity(limits.step_tokens),
             scratch: Scratch::default(),
             adapters: AdapterSlots::default(),
             full_attention: FullAttention::default(),
-            attention: Attention::new(&mut arena, pool.threads(), limits.sequences, limits.sequence_tokens)?,
+            attention: Attention::new(&mut arena, pool.threads(), limits.spans(), limits.sequence_tokens)?,
             samplers: samplers.map(|_| Mutex::new(Sampler::new(isa, limits.vocab_size()))).collect(),
             all_logits: arena.resident_zeros(gathered_logits(rank, &limits))?,
             choices: Vec::with_capacity(limits.step_tokens),
@@ -150,8 +151,8 @@ impl Cpu {
     fn with_room_for_input(&mut self, matrix: Matrix, usage: Usage) -> Result<Matrix> {
         let Limits { step_tokens, widest_input, images, .. } = self.limits;
         self.scratch.reserve((&mut self.arena, self.pool.threads()), &matrix, step_tokens, widest_input)?;
-        // An image has more pixels than tokens.
-        if let (Usage::Product { rows, .. }, true) = (usage, images) {
+        // An image has more pixels than tokens, and a picture more patches.
+        if let (Usage::Product { rows, .. }, true) | (Usage::Unbatched { rows }, _) = (usage, images) {
             self.scratch.reserve((&mut self.arena, self.pool.threads()), &matrix, rows, matrix.inputs())?;
         }
         Ok(matrix)
@@ -411,16 +412,20 @@ impl Stepping for Cpu {
         self.batch.picks.clone_from(&batch.picks);
         self.batch.states.clone_from(&batch.states);
         self.batch.adapters.clone_from(&batch.adapters);
+        self.batch.embedded.clone_from(&batch.embedded);
         self.adapters.plan(self.isa, &batch.spans, &batch.adapters);
         self.places.iter_mut().for_each(Vec::clear);
         self.first_rows.clear();
         for span in &batch.spans {
-            self.first_rows.push(self.places[0].len());
+            let first_row = self.places[0].len();
+            self.first_rows.push(first_row);
             for (places, blocks) in
                 self.places.iter_mut().zip(&self.sequences[span.slot.0].tables).filter(|(_, it)| !it.is_empty())
             {
-                let positions = span.start..span.start + span.count;
-                places.extend(positions.map(|position| KvPosition { position, block: blocks[position / BLOCK_SIZE] }));
+                places.extend((span.start..span.start + span.count).zip(first_row..).map(|(position, row)| {
+                    let rotary = batch.rotary.get(row).copied().unwrap_or([position as u32; 3]);
+                    KvPosition { position, block: blocks[position / BLOCK_SIZE], rotary }
+                }));
             }
         }
         self.choices.resize(if self.rank == 0 { batch.picks.len() } else { 0 }, ScoredToken::default());

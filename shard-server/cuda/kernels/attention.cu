@@ -21,7 +21,8 @@ constexpr float NO_SCORE = -1e30f;
 template <int D> using HeadRow = half_t[D + ROW_PADDING];
 
 // How a block works on heads of size D. With two STAGES, the next step's keys and values load during all of this one.
-template <int D_, int QUERY_WARPS_, int COLUMN_WARPS_, int STAGES_, bool LEAN = false> struct Shape {
+template <int D_, int QUERY_WARPS_, int COLUMN_WARPS_, int STAGES_, bool LEAN = false, bool BIASED_ = false> struct Shape {
+    static constexpr bool BIASED = BIASED_;
     static constexpr int D = D_, QUERY_WARPS = QUERY_WARPS_, COLUMN_WARPS = COLUMN_WARPS_, STAGES = STAGES_;
     static constexpr int WARPS = QUERY_WARPS * COLUMN_WARPS;
     // Where registers are short, queries stay in shared memory.
@@ -234,14 +235,24 @@ template <class S> struct WarpAttention {
         }
     }
 
+    DEVICE void add_bias(u32 first_key) {
+        const u32 heads[2] = {own_query(0).head, own_query(1).head};
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; ++i) {
+            const u32 key = BIAS_REACH + first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2, r = i % 4 / 2;
+            scores[i / 4][i % 4] += p.bias[heads[r] * (2 * BIAS_REACH + 1) + min(key - min(key, position[r]), 2 * BIAS_REACH)];
+        }
+    }
+
     // Hides the keys that each query does not see.
     DEVICE void mask(u32 first_key) {
+        if constexpr (S::BIASED) add_bias(first_key);
         const u32 all_see_from = first_key_seen(p, tile.position + tile.tokens - 1);
-        if (first_key >= all_see_from && first_key + KEYS <= min(tile.position + 1 + p.keys_ahead, tile.key_end)) return;
+        if (first_key >= all_see_from && first_key + KEYS <= min(tile.position + 1 + tile.keys_ahead, tile.key_end)) return;
 #pragma unroll
         for (int i = 0; i < KEYS / 2; ++i) {
             const u32 key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2, own = position[i % 4 / 2];
-            const bool seen = key >= first_key_seen(p, own) && key < min(own + 1 + p.keys_ahead, tile.key_end);
+            const bool seen = key >= first_key_seen(p, own) && key < min(own + 1 + tile.keys_ahead, tile.key_end);
             if (!seen) scores[i / 4][i % 4] = -infinity();
         }
     }
@@ -417,6 +428,8 @@ ATTENTION_KERNEL(prefill, 32, 4, 1, 1, 3)
 #if !defined(ONLY_HEAD) || ONLY_HEAD == 64
 ATTENTION_KERNEL(decode, 64, 1, 4, 1, 3)
 ATTENTION_KERNEL(prefill, 64, 4, 1, 1, 2)
+// Only encoders have a bias. A text of one token has one key, whose weight no bias changes, so `decode` needs none.
+KERNEL_RESIDENT(biased_attention_64, WARP * 4, 2, AttentionParams) { attend<Shape<64, 4, 1, 1, false, true>>(p); }
 ATTENTION_KERNEL(pipelined, 64, 4, 1, 2, 2)
 ATTENTION_KERNEL(pipelined_wide, 64, 8, 1, 2, 1)
 #endif

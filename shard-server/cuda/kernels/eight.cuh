@@ -61,6 +61,8 @@ DEVICE void store_eight(const Target& to, u64 index, const Eight& x) {
 // factor * sigmoid(x)
 DEVICE float times_sigmoid(float factor, float x) { return __fdividef(factor, 1 + __expf(-x)); }
 
+DEVICE float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
+
 DEVICE float gate(float g, float up, const Gating& gating) {
     float x = g;
     if (gating.kind == GATE_GELU_TANH) {
@@ -72,14 +74,14 @@ DEVICE float gate(float g, float up, const Gating& gating) {
         x = gating.alpha * g;
         up = fminf(fmaxf(up, -gating.limit), gating.limit) + 1;
     }
-    const float product = times_sigmoid(g, x) * up;
+    const float product = (gating.kind == GATE_GELU ? gelu(g) : times_sigmoid(g, x)) * up;
     // This is where a model trained in bfloat16 is likeliest to outgrow float16.
     return HALF_IS_BF16 ? product : fminf(fmaxf(product, -65504.0f), 65504.0f);
 }
 
 // Each takes zero to zero, so a row's padding stays as it is.
 DEVICE float activate(float x, u32 activation) {
-    if (activation == GELU) return 0.5f * x * (1 + erff(x * 0.70710678f));
+    if (activation == GELU) return gelu(x);
     if (activation == GELU_TANH) return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
     if (activation == SILU) return times_sigmoid(x, x);
     if (activation == QUICK_GELU) return times_sigmoid(x, 1.702f * x);

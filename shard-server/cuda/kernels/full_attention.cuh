@@ -6,7 +6,9 @@
 #include "block.cuh"
 #include "params.cuh"
 
-template <int D, int COLUMNS, int WARPS, int TILES, int KEYS> struct FullAttention {
+// In shared memory a HEAD is padded with zeros to D, which the tensor cores take 16 at a time.
+template <int HEAD, int COLUMNS, int WARPS, int TILES, int KEYS> struct FullAttention {
+    static constexpr int D = (HEAD + 15) / 16 * 16;
     static constexpr int QUERIES = WARPS * TILES * WARP_QUERIES, THREADS = WARPS * WARP;
     static constexpr float LOG2_E = 1.44269504f;
     using KeyRow = half_t[D + ROW_PADDING];
@@ -29,13 +31,16 @@ template <int D, int COLUMNS, int WARPS, int TILES, int KEYS> struct FullAttenti
 
     // Starts copying ROWS rows of the queries, keys or values, by `part`. Rows past the end repeat the last.
     template <int ROWS, int WIDTH> DEVICE void fetch(half_t (*to)[WIDTH + ROW_PADDING], u32 part, u32 first) const {
-        constexpr int RUNS = WIDTH / 8, AT_ONCE = THREADS / RUNS;
-        static_assert(THREADS % RUNS == 0 && ROWS % AT_ONCE == 0, "");
-        const u32 own = threadIdx.x / RUNS, column = threadIdx.x % RUNS * 8, stride = 3 * p.heads * D;
-        const half_t* from = p.qkv + (part * p.heads + head()) * D + (part == 2 ? first_column() : 0) + column;
+        constexpr int RUNS = WIDTH / 8, AT_ONCE = HEAD == D ? THREADS / RUNS : 8;
+        static_assert(ROWS % AT_ONCE == 0 && AT_ONCE * RUNS <= THREADS && (HEAD < D || THREADS % RUNS == 0), "");
+        const u32 own = threadIdx.x / RUNS, column = threadIdx.x % RUNS * 8, stride = 3 * p.heads * HEAD;
+        const bool present = HEAD == D || column < HEAD;
+        const half_t* from = p.qkv + (part * p.heads + head()) * HEAD + (part == 2 ? first_column() : 0) + present * column;
+        if (HEAD == D || own < AT_ONCE) {
 #pragma unroll(instruction::has_sm80() ? 16 : 4)
-        for (u32 i = 0; i < ROWS; i += AT_ONCE) {
-            copy_async(&to[own + i][column], from + u64(min(first + own + i, p.rows - 1)) * stride);
+            for (u32 i = 0; i < ROWS; i += AT_ONCE) {
+                copy_async(&to[own + i][column], from + u64(min(first + own + i, p.rows - 1)) * stride, present);
+            }
         }
         copy_commit();
     }
@@ -131,9 +136,9 @@ template <int D, int COLUMNS, int WARPS, int TILES, int KEYS> struct FullAttenti
             const int t = query / 2, r = query % 2;
             const float factor = __fdividef(1, warp_reduce<4>(mass[t][r].total, Sum{}));
             if (own_query(t, r) >= p.rows) continue;
-            half_t* out = p.out + (u64(own_query(t, r)) * p.heads + head()) * D + first_column() + lane_index() % 4 * 2;
+            half_t* out = p.out + (u64(own_query(t, r)) * p.heads + head()) * HEAD + first_column() + lane_index() % 4 * 2;
 #pragma unroll
-            for (int i = 0; i < COLUMNS / 8; ++i) {
+            for (int i = 0; i < (COLUMNS + HEAD - D) / 8; ++i) {
                 *reinterpret_cast<u32*>(out + 8 * i) = pack_pair(sums[t][i][2 * r] * factor, sums[t][i][2 * r + 1] * factor);
             }
         }
@@ -170,6 +175,8 @@ template <int D, int COLUMNS, int WARPS, int TILES, int KEYS> struct FullAttenti
     }
 
 FULL_ATTENTION_KERNEL(biased, 64, 64, 4, 1, 64, true)
+FULL_ATTENTION_KERNEL(lean, 64, 64, 4, 1, 64, false)
+FULL_ATTENTION_KERNEL(lean, 72, 80, 4, 1, 64, false)
 FULL_ATTENTION_KERNEL(lean, 128, 128, 4, 1, 64, false)
 FULL_ATTENTION_KERNEL(lean, 512, 128, 2, 1, 16, false)
 // These need more shared memory than a GPU has before sm_80.

@@ -1,7 +1,9 @@
-// The module of a model that makes images: what lies between the products of its transformer and of its convolutions.
+// The module of a model that makes images or takes pictures: what lies between the products of its transformers and of
+// its convolutions.
 #include "block.cuh"
 #include "eight.cuh"
 #include "full_attention.cuh"
+#include "pictures.cuh"
 
 // sums += gate * delta. Grid: (row, 8 * ROW_THREADS columns).
 KERNEL(add_gated, ROW_THREADS, GatedSumParams) {

@@ -144,7 +144,8 @@ template <int LANES, int RUNS> DEVICE void rotate_and_store_heads(const RotatePa
     Float2* turns = shared_memory<Float2>();
     if (threadIdx.x < p.pairs) {
         float sine, cosine;
-        sincosf(float(row.position) * p.inverse_frequencies[threadIdx.x], &sine, &cosine);
+        const u32 position = p.rows[blockIdx.x].rotary[p.axes[threadIdx.x]];
+        sincosf(float(position) * p.inverse_frequencies[threadIdx.x], &sine, &cosine);
         turns[threadIdx.x] = {cosine * p.rotation_scale, sine * p.rotation_scale};
     }
     // It also lets every lane read its partners before any is overwritten.

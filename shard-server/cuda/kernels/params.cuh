@@ -19,6 +19,8 @@ constexpr u32 ROW_PADDING = 8;
 constexpr u32 TILE_KEYS = 64;
 constexpr u32 NARROW_HEAD = 128;
 constexpr u32 SEGMENT_KEYS = 256;
+// Keys that are further from their query have the relative bias of this distance.
+constexpr u32 BIAS_REACH = 128;
 // Queries, counted as (token, head) pairs, of a warp.
 constexpr u32 WARP_QUERIES = 16;
 constexpr u32 SUM_DEPTH = 7;
@@ -36,6 +38,7 @@ constexpr u32 QUICK_GELU = 6;
 constexpr u32 GATE_SILU = 0;
 constexpr u32 GATE_GELU_TANH = 1;
 constexpr u32 GATE_CLAMPED = 2;
+constexpr u32 GATE_GELU = 3;
 constexpr u32 MAP_COPY = 0;
 constexpr u32 MAP_MULTIPLY = 1;
 constexpr u32 MAP_SIGMOID = 2;
@@ -74,6 +77,8 @@ struct Row {
     u32 slot;
     u32 position;
     u32 segment;
+    u32 rotary[3];  // The positions that RoPE turns it by: its time, row and column.
+    u32 embedding;  // The row that a vision tower has made for it, or NONE.
 };
 
 // Query heads that read one KV head, at most WARP_QUERIES of them.
@@ -91,6 +96,7 @@ struct Tile {
     u32 position;
     u32 key_start;  // A multiple of TILE_KEYS.
     u32 key_end;
+    u32 keys_ahead;  // How many keys a query sees after its own.
     u32 partial;  // Where results wait for `merge_splits`, as [segment, token], or NONE if these are all of the keys.
     u32 folds;    // Whether its segments leave one result for each token. Only a row's first keys may.
 };
@@ -503,6 +509,7 @@ struct RotateParams {
     const Row* rows;
     const u32* page_tables;  // [slot, sequence_pages]
     const float* inverse_frequencies;
+    const u32* axes;  // For each pair, which of a row's rotary positions it turns by.
     const float* query_norm;  // Null, as is the next, if heads have no norm.
     const float* key_norm;
     half_t* qkv;  // [row, heads + 2 * kv_heads, head_dim]
@@ -533,12 +540,12 @@ struct AttentionParams {
     float* partial_sums;  // [partial, head, head_dim]
     Mass* partial_masses;
     const float* sinks;  // For each head, a score in base 2. It may be null.
+    const float* bias;   // [head, BIAS_REACH + key - query], in the units of the unscaled scores.
     u32 sequence_pages;
     u32 heads;
     u32 kv_heads;
     u32 group_count;
-    u32 keys_behind;  // How many keys a query sees before its own, and after it.
-    u32 keys_ahead;
+    u32 keys_behind;  // How many keys a query sees before its own.
     u32 fp8;
     u32 segment_mask;  // A segment ends at each position that has none of these bits.
     float scale;       // log2(e) times the scale of the scores and that of the keys.
@@ -570,6 +577,28 @@ struct HeadNormParams {
     const float* turns;  // [row, pair, cosine and sine], or null.
     u32 heads;
     float epsilon;
+};
+
+struct TurnParams {
+    half_t* qkv;         // [row, 3, heads, head_dim]
+    const float* turns;  // [row, cosines then sines]
+    u32 heads;
+    u32 head_dim;
+};
+
+struct AverageParams {
+    const float* input;
+    float* out;
+    u32 stride;
+    u32 run;
+};
+
+struct EmbeddedParams {
+    const Row* rows;
+    const half_t* embeddings;
+    float* sums;
+    u32 stride;
+    u32 add;
 };
 
 struct FullAttentionParams {

@@ -16,7 +16,7 @@ use crate::{
         RotateParams, SEGMENT_KEYS, Split, TILE_KEYS, Tile, WARP_QUERIES,
     },
     step::Step,
-    tiling::{TileCapacity, Tiler, Tiling, head_groups},
+    tiling::{EVERY_KEY, TileCapacity, Tiler, Tiling, head_groups},
     tuning::Tuning,
     upload::Uploader,
 };
@@ -28,9 +28,6 @@ const HEAD_SIZES: [usize; 6] = [32, 64, 96, 128, 256, 512];
 /// default: three fit at once.
 pub const DECODING_BLOCKS: [(&str, usize); 3] = [("blocks-3", 3), ("blocks-2", 2), ("blocks-6", 6)];
 
-/// More keys than any sequence has, and few enough to add to a position.
-const EVERY_KEY: usize = 1 << 30;
-
 /// Whether the kernels suit heads of this size, of which so many columns are rotated.
 pub fn check_heads(head_dim: usize, rotated: usize, interleaved: bool) -> std::result::Result<(), String> {
     // A thread has eight columns, and its partners must be all its own or all one other thread's.
@@ -41,6 +38,14 @@ pub fn check_heads(head_dim: usize, rotated: usize, interleaved: bool) -> std::r
         Err(format!("GPUs rotate a multiple of {step} columns of a head, and this model rotates {rotated}"))
     } else {
         Ok(())
+    }
+}
+
+/// Whether they suit heads of this size that have a bias by distance.
+pub fn check_biased_heads(head_dim: usize) -> std::result::Result<(), String> {
+    match head_dim {
+        64 => Ok(()),
+        _ => Err(format!("GPUs add a relative bias to heads of size 64, and this model's is {head_dim}")),
     }
 }
 
@@ -179,6 +184,9 @@ pub struct Attention {
     shape: AttentionShape,
     groups: Array<HeadGroup>,
     inverse_frequencies: Array<f32>,
+    axes: Array<u32>,
+    /// It may be empty.
+    bias: Array<f32>,
     /// `[layer, query head]`, in base two. It may be empty.
     sinks: Array<f32>,
     windows: Vec<Window>,
@@ -209,7 +217,11 @@ impl Attention {
             let mut sound = ranking.into_iter().filter(|timing| timing.same_bits);
             sound.find_map(|timing| names.iter().position(|name| *name == timing.variant)).unwrap_or(0)
         };
-        let variants = Variant::for_prompts(head_dim, context.shared_bytes()?);
+        let mut variants = Variant::for_prompts(head_dim, context.shared_bytes()?);
+        if !shape.options.relative_bias.is_empty() {
+            check_biased_heads(head_dim).map_err(Error::Device)?;
+            variants = vec![Variant { name: "biased", ..variants[0] }];
+        }
         let prefill = variants[fastest("prefill", &variants.iter().map(|it| it.name).collect::<Vec<_>>())];
         let (blocks_name, blocks) = DECODING_BLOCKS[fastest("decode", &DECODING_BLOCKS.map(|(name, _)| name))];
         tracing::debug!("attention runs the variants {} and {blocks_name}", prefill.name);
@@ -229,11 +241,16 @@ impl Attention {
                 causal: shape.causal,
                 keys_behind,
             };
-            let room = tiler.room(limits.sequences, limits.step_tokens);
+            let room = tiler.room(limits.spans(), limits.step_tokens);
             windows.push(Window { tiler, whole: Plan::new(context, &room)?, kept: Plan::new(context, &room)? });
         }
         let rotate = if head_dim > NARROW_HEAD as usize { "rotate_and_store_wide" } else { "rotate_and_store" };
+        let axes: Vec<_> = (0..pairs).map(|pair| shape.options.axis(pair) as u32).collect();
+        let bias: Vec<_> =
+            shape.options.relative_bias.iter().map(|bias| bias * LOG2_E / shape.base_two_scale()).collect();
         let this = Self {
+            axes: uploader.table(context, &axes)?,
+            bias: uploader.table(context, &bias)?,
             groups: Array::unset(context, groups.len())?,
             inverse_frequencies: Array::unset(context, pairs)?,
             sinks: uploader
@@ -289,6 +306,7 @@ impl Attention {
             rows: step.row_table.ptr(),
             page_tables: step.page_tables[self.shape.options.table as usize].ptr(),
             inverse_frequencies: self.inverse_frequencies.ptr(),
+            axes: self.axes.ptr(),
             qkv: qkv.halves(step.rows),
             pool: pool.addresses.range(layer, 1),
             fp8: self.shape.fp8_scales.is_some().into(),
@@ -341,7 +359,7 @@ impl Attention {
             kv_heads: self.shape.kv_heads() as u32,
             group_count: self.groups.len() as u32,
             keys_behind: keys_behind as u32,
-            keys_ahead: if self.shape.causal { 0 } else { EVERY_KEY as u32 },
+            bias: self.bias.ptr(),
             fp8: self.shape.fp8_scales.is_some().into(),
             segment_mask: if tiler.in_order { SEGMENT_KEYS - 1 } else { u32::MAX },
             scale: self.shape.base_two_scale() * scales.key,

@@ -39,6 +39,7 @@ const SOURCES: &[(&str, &str)] = &sources![
     "layers.cu",
     "packed.cuh",
     "params.cuh",
+    "pictures.cuh",
     "primitives.cuh",
     "probe.cu",
     "products.cu",

@@ -29,10 +29,11 @@ impl Graphs {
     }
 
     /// The rows of the graph that runs `batch`, if each sequence has one token or a draft, and needs every output.
+    /// No graph puts a picture's rows in place.
     pub fn bucket(&self, batch: &Batch) -> Option<usize> {
         let decoding = batch.spans.iter().all(|span| span.count <= MOST_ROWS_A_SPAN && span.outputs == span.count);
         let needed = batch.rows();
-        self.buckets.iter().copied().find(|&rows| decoding && rows >= needed)
+        self.buckets.iter().copied().find(|&rows| decoding && batch.embedded.is_empty() && rows >= needed)
     }
 }
 

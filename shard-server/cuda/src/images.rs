@@ -7,18 +7,12 @@ use shardfleet_backend::{Error, Precision, Result};
 use crate::{
     compiler::{self, Unit},
     devices::Capability,
-    ffi::{
-        driver::{Context, Kernel, Module},
-        memory::Pinned,
-    },
+    ffi::driver::{Context, Kernel, Module},
     params::{
-        FullAttentionParams, GatedSumParams, HeadNormParams, MOMENT_THREADS, MomentParams, PlaceParams, ROTATED_HEAD,
-        ROW_PADDING, ROW_THREADS, WARP_QUERIES, WindowParams,
+        AverageParams, EmbeddedParams, FullAttentionParams, GatedSumParams, HeadNormParams, MOMENT_THREADS,
+        MomentParams, PlaceParams, ROTATED_HEAD, ROW_PADDING, ROW_THREADS, TurnParams, WARP_QUERIES, WindowParams,
     },
 };
-
-/// What one copy brings back from the GPU.
-pub const READ_BYTES: usize = 8 << 20;
 
 /// One of the kernels of kernels/full_attention.cuh, and how it divides its work.
 #[derive(Clone, Copy)]
@@ -36,8 +30,10 @@ const fn variant(kind: &'static str, [head_dim, columns, warps, tiles, keys]: [u
 }
 
 /// For each size of head, the fastest comes first.
-const VARIANTS: [Variant; 5] = [
+const VARIANTS: [Variant; 7] = [
     variant("biased", [64, 64, 4, 1, 64]),
+    variant("lean", [64, 64, 4, 1, 64]),
+    variant("lean", [72, 80, 4, 1, 64]),
     variant("wide", [128, 128, 4, 2, 64]),
     variant("lean", [128, 128, 4, 1, 64]),
     variant("wide", [512, 256, 4, 1, 16]),
@@ -50,11 +46,12 @@ impl Variant {
     }
 
     fn shared_bytes(self) -> u32 {
-        2 * ((self.queries() + self.keys) * (self.head_dim + ROW_PADDING) + self.keys * (self.columns + ROW_PADDING))
+        let depth = self.head_dim.next_multiple_of(16);
+        2 * ((self.queries() + self.keys) * (depth + ROW_PADDING) + self.keys * (self.columns + ROW_PADDING))
     }
 
     pub fn grid(self, rows: usize, heads: usize) -> [usize; 2] {
-        [rows.div_ceil(self.queries() as usize), heads * (self.head_dim / self.columns) as usize]
+        [rows.div_ceil(self.queries() as usize), heads * self.head_dim.div_ceil(self.columns) as usize]
     }
 }
 
@@ -73,7 +70,21 @@ pub fn check_image_shapes(text_heads: &[usize], head_dim: usize, widths: &[usize
     }
 }
 
+/// Whether the kernels suit a vision tower with heads of this size.
+pub fn check_tower_heads(head_dim: usize) -> std::result::Result<(), String> {
+    match [64, 72, 128].contains(&head_dim) {
+        true => Ok(()),
+        false => Err(format!(
+            "GPUs run vision towers with head size 64, 72 or 128, and this model's is {head_dim}; \
+             --language-model-only leaves the tower out"
+        )),
+    }
+}
+
 pub struct Images {
+    pub rotate_halves: Kernel<TurnParams>,
+    pub average_rows: Kernel<AverageParams>,
+    pub embed_rows: Kernel<EmbeddedParams>,
     pub add_gated: Kernel<GatedSumParams>,
     pub norm_and_rotate: Kernel<HeadNormParams>,
     pub channel_moments: Kernel<MomentParams>,
@@ -81,7 +92,6 @@ pub struct Images {
     pub place_pixels: Kernel<PlaceParams>,
     /// Those whose shared memory the GPU has.
     attention: Vec<(Variant, Kernel<FullAttentionParams>)>,
-    pub received: Pinned,
 }
 
 impl Images {
@@ -93,13 +103,15 @@ impl Images {
             attention.push((it, module.kernel(&name, 32 * it.warps, it.shared_bytes())?));
         }
         Ok(Self {
+            rotate_halves: module.kernel("rotate_halves", ROW_THREADS, 0)?,
+            average_rows: module.kernel("average_rows", ROW_THREADS, 0)?,
+            embed_rows: module.kernel("embed_rows", ROW_THREADS, 0)?,
             add_gated: module.kernel("add_gated", ROW_THREADS, 0)?,
             norm_and_rotate: module.kernel("norm_and_rotate", ROW_THREADS, 0)?,
             channel_moments: module.kernel("channel_moments", MOMENT_THREADS, 64 * MOMENT_THREADS)?,
             gather_patches: module.kernel("gather_patches", ROW_THREADS, 0)?,
             place_pixels: module.kernel("place_pixels", ROW_THREADS, 0)?,
             attention,
-            received: Pinned::new(context, READ_BYTES)?,
         })
     }
 

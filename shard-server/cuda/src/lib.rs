@@ -34,12 +34,12 @@ mod upload;
 
 use std::path::PathBuf;
 
-pub use attention::check_heads;
+pub use attention::{check_biased_heads, check_heads};
 pub use backend::Cuda;
 pub use delta_net::check_delta_heads;
 pub use ffi::nccl::invitation;
 pub use footprint::{CudaFootprint, NCCL_BYTES};
-pub use images::check_image_shapes;
+pub use images::{check_image_shapes, check_tower_heads};
 use shardfleet_backend::{Error, Precision, Result};
 
 use crate::devices::Gpu;

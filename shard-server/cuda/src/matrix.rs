@@ -136,6 +136,8 @@ pub struct Matrix {
     pub(crate) scales: Array<f32>,
     pub(crate) epilogue: Epilogue,
     pub(crate) plan: Option<Rc<Plan>>,
+    /// Whether it was loaded for [`shardfleet_backend::Usage::Unbatched`].
+    pub(crate) is_unbatched: bool,
     /// Its index among the matrices that have slots for adapters.
     pub(crate) adaptable: Option<usize>,
 }
@@ -209,7 +211,19 @@ impl Matrix {
         let scales = Array::unset(context, values.len())?;
         uploader.write(&scales, 0, &values);
         uploader.flush()?;
-        Ok(Self { memory, bytes, storage, dimensions, order, bias, scales, epilogue, plan: None, adaptable: None })
+        Ok(Self {
+            memory,
+            bytes,
+            storage,
+            dimensions,
+            order,
+            bias,
+            scales,
+            epilogue,
+            plan: None,
+            is_unbatched: false,
+            adaptable: None,
+        })
     }
 
     pub(crate) fn weights(&self) -> Weights {

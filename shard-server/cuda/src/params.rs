@@ -15,6 +15,7 @@ const _: () = assert!(SUM_DEPTH as usize == shardfleet_backend::MAX_SUM_DEPTH);
 const _: () = assert!(DELTA_TAPS as usize == shardfleet_backend::TAPS);
 const _: () = assert!(TILE_KEYS as usize == shardfleet_backend::WINDOW_ALIGNMENT);
 
+const _: () = assert!(BIAS_REACH as usize == shardfleet_backend::BIAS_REACH);
 const _: () = assert!(STRIP as usize == shardfleet_backend::STRIP);
 const _: () = assert!(RANK_STEP as usize == shardfleet_backend::RANK_STEP);
 const _: () = assert!(MAX_MODULES as usize == shardfleet_backend::MAX_MODULES);
@@ -44,6 +45,7 @@ impl From<Gate> for Gating {
     fn from(gate: Gate) -> Self {
         match gate {
             Gate::Silu => Self { kind: GATE_SILU, ..Self::default() },
+            Gate::Gelu => Self { kind: GATE_GELU, ..Self::default() },
             Gate::GeluTanh => Gate::ScaledGeluTanh { factor: 1.0 }.into(),
             Gate::ScaledGeluTanh { factor } => Self { kind: GATE_GELU_TANH, alpha: factor, limit: 0.0 },
             Gate::Clamped { alpha, limit } => Self { kind: GATE_CLAMPED, alpha, limit },

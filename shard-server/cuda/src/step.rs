@@ -62,7 +62,7 @@ impl Step {
             span_ends: Array::unset(context, if limits.samples() { 0 } else { sequences })?,
             picks: Array::unset(context, step_tokens)?,
             pick_rows: Array::unset(context, step_tokens)?,
-            words: Vec::with_capacity(3 * step_tokens),
+            words: Vec::with_capacity(size_of::<Row>() / size_of::<u32>() * step_tokens),
             rows: 0,
             bucket: None,
             kept: None,
@@ -90,12 +90,16 @@ impl Step {
         (self.rows, self.bucket, self.pick_count) = (bucket.unwrap_or(rows), bucket, batch.picks.len());
         (self.kept, self.has_dropped_rows) = ((outputs < rows).then_some(outputs), false);
 
-        let real = batch.spans.iter().flat_map(|span| {
-            (span.start..span.start + span.count).map(|at| Row {
-                slot: span.slot.0 as u32,
-                position: at as u32,
-                segment: span.second_segment.is_some_and(|first| at >= first).into(),
-            })
+        let positions =
+            batch.spans.iter().flat_map(|span| (span.start..span.start + span.count).map(move |at| (span, at)));
+        let mut embedded =
+            batch.embedded.iter().flat_map(|it| (it.row..it.row + it.count).zip(it.source as u32..)).peekable();
+        let real = positions.enumerate().map(|(row, (span, at))| Row {
+            slot: span.slot.0 as u32,
+            position: at as u32,
+            segment: span.second_segment.is_some_and(|first| at >= first).into(),
+            rotary: batch.rotary.get(row).copied().unwrap_or([at as u32; 3]),
+            embedding: embedded.next_if(|next| next.0 == row).map_or(NONE, |(_, source)| source),
         });
         let padding = std::iter::repeat_n(Row { slot: NONE, ..Row::default() }, self.rows - rows);
         write_all(uploader, &mut self.words, &self.row_table, real.chain(padding));

@@ -9,6 +9,8 @@ use shardfleet_backend::Span;
 use crate::params::{HeadGroup, NONE, SEGMENT_KEYS, Split, TILE_KEYS, Tile, WARP_QUERIES};
 
 const SEGMENT: usize = SEGMENT_KEYS as usize;
+/// More keys than any sequence has, and few enough to add to a position.
+pub const EVERY_KEY: usize = 1 << 30;
 
 /// Cuts each KV head's query heads into groups that fit a warp.
 pub fn head_groups(groups: &[Range<usize>]) -> Vec<HeadGroup> {
@@ -68,7 +70,8 @@ impl Tiler {
         decode.clear();
         splits.clear();
         let mut row = 0;
-        for Span { slot, start, count, .. } in spans {
+        for Span { slot, start, count, bidirectional, .. } in spans {
+            let keys_ahead = if self.causal { EVERY_KEY * usize::from(bidirectional) } else { self.keys_behind };
             let tile = |skipped: usize| {
                 let (position, tokens) = (start + skipped, self.tokens.min(count - skipped));
                 Tile {
@@ -77,7 +80,8 @@ impl Tiler {
                     tokens: tokens as u32,
                     position: position as u32,
                     key_start: position.saturating_sub(self.keys_behind) as u32 / TILE_KEYS * TILE_KEYS,
-                    key_end: if self.causal { position + tokens } else { start + count } as u32,
+                    key_end: (start + count).min(position + tokens + keys_ahead) as u32,
+                    keys_ahead: keys_ahead as u32,
                     partial: NONE,
                     folds: 1,
                 }
@@ -149,7 +153,7 @@ mod tests {
         Tiler { tokens: 16, shares: 49, partials: 10_000, in_order: true, causal: true, keys_behind: 1 << 30 };
 
     fn span(slot: usize, start: usize, count: usize) -> Span {
-        Span { slot: Slot(slot), start, count, outputs: 0, second_segment: None }
+        Span::new(Slot(slot), start, count, 0)
     }
 
     fn tiled(tiler: Tiler, spans: &[Span]) -> Tiling {

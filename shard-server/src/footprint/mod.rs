@@ -12,12 +12,13 @@ use shardfleet_backend::{
 };
 use shardfleet_checkpoint::{
     Activation, AdapterSlots, DType, ExpertLayout, ExpertsSpec, Fp4Format, ModelConfig, NormKind, NormSpec,
-    Quantization, Slice, Task,
+    Quantization, Slice, Task, VisionSpec,
 };
+use shardfleet_cpu::CpuFootprint;
 
 use crate::{
     Budgets, Failure, SidePools,
-    assignment::Widths,
+    assignment::{PictureRoom, Widths},
     loader::{Adaptable, Builder, ExpertsSlice, Role, Rows, WeightSlice, precision},
     models::{Decoder, Encoder},
 };
@@ -29,6 +30,8 @@ pub struct RankFootprint {
     counter: Counter,
     /// The heads of each KV pool, its layers, and its block table.
     pools: Vec<(HeadShape, usize, BlockTable)>,
+    /// With the decoder's width.
+    vision: Option<(VisionSpec, usize)>,
 }
 
 struct Counter {
@@ -64,7 +67,19 @@ impl RankFootprint {
         let shrunk =
             counter.adaptable.first().map(|matrix| (Rows::Tokens, matrix.layout.shrunk_width(), BufferKind::Sums));
         counter.buffers.extend(shrunk);
-        Self { rank, widths: Widths::of(config, slice), counter, pools }
+        let vision = config.vision().map(|spec| (spec.clone(), config.hidden_size));
+        if let Some((spec, width)) = &vision {
+            let (least, device) = (PictureRoom { tile: 1, rows: 1 }, CpuFootprint { threads: 1 });
+            let tower = PipelineFootprint::of_tower((&spec.tower, *width, dtype), least, &device);
+            counter.weights_bytes += tower.weights_bytes as usize;
+        }
+        Self { rank, widths: Widths::of(config, slice), counter, pools, vision }
+    }
+
+    /// What its vision tower takes, which is part of its weights and its workspace.
+    pub fn tower(&self, device: &dyn Footprint, budgets: &Budgets) -> Option<PipelineFootprint> {
+        let ((spec, width), dtype) = (self.vision.as_ref()?, self.counter.dtype);
+        Some(PipelineFootprint::of_tower((&spec.tower, *width, dtype), PictureRoom::of(spec, budgets), device))
     }
 
     /// Its slice of every matrix, its norms and biases in f32, and its slots for adapters.
@@ -113,7 +128,8 @@ impl RankFootprint {
             buffers.map(|&(rows, width, kind)| device.buffer_bytes(rows.count(&limits, max_picks), width, kind));
         let overhead = device.overhead_bytes(self.rank, &limits, &self.counter.matrices, &heads);
         let mixing = device.mixing_bytes(&limits, &self.counter.experts, is_act_order(self.counter.quantization));
-        buffers.fold(overhead + mixing, usize::saturating_add) as u64
+        let tower = self.tower(device, budgets).map_or(0, |tower| tower.workspace_bytes as usize);
+        buffers.fold(overhead + mixing + tower, usize::saturating_add) as u64
     }
 }
 
@@ -210,16 +226,20 @@ impl Builder<Self> for Counter {
     }
 
     fn norm(&mut self, _: Option<usize>, spec: &NormSpec, width: usize) -> Result<Norm<()>, Failure> {
-        let centred = spec.kind == NormKind::Layer;
-        self.count_floats((1 + usize::from(centred)) * width);
-        Ok(Norm { weight: (), bias: centred.then_some(()), centred, in_place: false, epsilon: spec.epsilon })
+        let (bias, centred) = ((spec.kind == NormKind::Layer).then_some(()), spec.kind.is_centred());
+        self.count_floats((1 + bias.iter().len()) * width);
+        Ok(Norm { weight: (), bias, centred, in_place: false, epsilon: spec.epsilon })
     }
 
     fn kv_scales(&mut self, _: usize, _: &str) -> Result<KvScales, Failure> {
         Ok(KvScales::default())
     }
 
-    fn floats(&mut self, _: usize, _: &str, shape: &[usize]) -> Result<Vec<f32>, Failure> {
+    fn has(&self, _: &str, _: &str) -> bool {
+        true
+    }
+
+    fn floats(&mut self, _: Option<usize>, _: &str, shape: &[usize]) -> Result<Vec<f32>, Failure> {
         let count = shape.iter().product();
         self.count_floats(count);
         Ok(vec![0.0; count])

@@ -1,17 +1,20 @@
-//! The same for a pipeline, whose buffers follow from its largest image.
+//! The same for a pipeline or a vision tower, whose buffers follow from the largest image or tile.
 
 use std::ops::Range;
 
 use shardfleet_backend::{BufferKind, Footprint, Limits};
-use shardfleet_checkpoint::{Component, DType, ModelConfig, Quantization, Slice};
+use shardfleet_checkpoint::{Component, DType, ModelConfig, Quantization, Slice, TowerSpec};
 use shardfleet_cpu::CpuFootprint;
 
 use super::Counter;
 use crate::{
     Budgets, Failure,
-    assignment::Widths,
+    assignment::{PictureRoom, Widths},
     loader::{HostTable, PipelineBuilder, Product, Then, WeightSlice},
-    models::flux::{Layout, Pipeline, TextEncoders},
+    models::{
+        Tower,
+        flux::{Layout, Pipeline, TextEncoders},
+    },
 };
 
 /// What one rank of a pipeline allocates on its device.
@@ -26,6 +29,8 @@ struct Survey<'a> {
     device: &'a dyn Footprint,
     buffer_bytes: usize,
     attention_bytes: usize,
+    /// The most values in the input of an unbatched product so far.
+    largest_input: usize,
 }
 
 impl PipelineFootprint {
@@ -48,6 +53,17 @@ impl PipelineFootprint {
         survey.finish(slice.rank(), &Widths::of(config, slice).limits(budgets))
     }
 
+    /// A tower that feeds a decoder of this width. Every rank has all of it.
+    pub fn of_tower(
+        (spec, width, dtype): (&TowerSpec, usize, DType),
+        room: PictureRoom,
+        device: &dyn Footprint,
+    ) -> Self {
+        let mut survey = Survey::new(dtype, device);
+        Tower::build(&mut survey, spec, width, room).expect("counting cannot fail");
+        survey.with_overhead(0)
+    }
+
     /// What the text encoders take of the host, where they are kept there.
     pub fn of_text_encoders(config: &ModelConfig, dtype: DType, budgets: &Budgets) -> Self {
         let (whole, device) = (Slice::of(config, 0, 1).expect("any model fits one rank"), CpuFootprint { threads: 1 });
@@ -59,11 +75,15 @@ impl PipelineFootprint {
 
 impl<'a> Survey<'a> {
     fn new(dtype: DType, device: &'a dyn Footprint) -> Self {
-        Self { counter: Counter::new(dtype, None), device, buffer_bytes: 0, attention_bytes: 0 }
+        Self { counter: Counter::new(dtype, None), device, buffer_bytes: 0, attention_bytes: 0, largest_input: 0 }
     }
 
     fn finish(self, rank: usize, limits: &Limits) -> PipelineFootprint {
         let overhead = self.device.overhead_bytes(rank, limits, &self.counter.matrices, &[]);
+        self.with_overhead(overhead)
+    }
+
+    fn with_overhead(self, overhead: usize) -> PipelineFootprint {
         PipelineFootprint {
             parameters: self.counter.parameters as u64,
             weights_bytes: self.counter.weights_bytes as u64,
@@ -80,7 +100,25 @@ impl PipelineBuilder<Counter> for Survey<'_> {
     fn matrix(&mut self, _: &str, parts: &[WeightSlice], product: Product) -> Result<(), Failure> {
         let is_gated = matches!(product.then, Then::Gate(_));
         self.counter.count_matrix(parts, is_gated, product.quantize.map(Quantization::OnLoad));
+        // The CPU rounds inputs to 16 bits, in room that it takes anew each time that it has too little.
+        let input = product.rows * parts[0].inputs.len();
+        if product.is_unbatched && self.device.is_host() && input > self.largest_input {
+            (self.largest_input, self.buffer_bytes) = (input, self.buffer_bytes + input * size_of::<i16>());
+        }
         Ok(())
+    }
+
+    fn tensor(&mut self, _: &str, shape: &[usize], transposed: bool, product: Product) -> Result<(), Failure> {
+        let [first, rest] = [shape[0], shape[1..].iter().product()];
+        self.matrix(
+            "",
+            &[WeightSlice::whole("", if transposed { [rest, first] } else { [first, rest] }, false)],
+            product,
+        )
+    }
+
+    fn root(&self, roots: &[&'static str]) -> &'static str {
+        roots[0]
     }
 
     fn kernel(&mut self, _: &str, [outputs, inputs, size]: [usize; 3], _: usize) -> Result<(), Failure> {
@@ -121,7 +159,7 @@ impl PipelineBuilder<Counter> for Survey<'_> {
         Ok(())
     }
 
-    fn check_unread(&self) -> Result<(), Failure> {
+    fn check_unread(&self, _: &str) -> Result<(), Failure> {
         Ok(())
     }
 }

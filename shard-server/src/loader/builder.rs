@@ -19,8 +19,10 @@ pub trait Builder<B: Tensors> {
     fn norm(&mut self, layer: Option<usize>, spec: &NormSpec, width: usize) -> Result<Norm<B::Vector>, Failure>;
     /// Those that a checkpoint may have for an FP8 cache, in the attention `module` of a layer.
     fn kv_scales(&mut self, layer: usize, module: &str) -> Result<KvScales, Failure>;
-    /// The values of a small tensor of a layer.
-    fn floats(&mut self, layer: usize, name: &str, shape: &[usize]) -> Result<Vec<f32>, Failure>;
+    /// The values of a small tensor of a layer, or of the model.
+    fn floats(&mut self, layer: Option<usize>, name: &str, shape: &[usize]) -> Result<Vec<f32>, Failure>;
+    /// Whether a module of the model has this tensor.
+    fn has(&self, module: &str, tensor: &str) -> bool;
     /// How the checkpoint stores that layer's experts.
     fn expert_layout(&self, layer: usize, spec: &ExpertsSpec) -> ExpertLayout;
     fn experts(&mut self, slice: &ExpertsSlice<'_>, routing: Routing) -> Result<B::Experts, Failure>;
@@ -37,6 +39,7 @@ pub enum Rows {
     Sequences,
     /// One for each pick whose logits exist at once.
     Picks,
+    Fixed(usize),
 }
 
 impl Rows {
@@ -45,6 +48,7 @@ impl Rows {
             Self::Tokens => limits.step_tokens,
             Self::Sequences => limits.sequences,
             Self::Picks => max_picks,
+            Self::Fixed(rows) => rows,
         }
     }
 }
@@ -110,8 +114,22 @@ pub(super) fn part(loader: &Loader, config: &ModelConfig, role: Role, slice: &We
     }
 }
 
+pub fn ungated(activation: Activation) -> backend::Activation {
+    match activation {
+        Activation::Gelu => backend::Activation::Gelu,
+        Activation::GeluTanh => backend::Activation::GeluTanh,
+        Activation::Relu => backend::Activation::Relu,
+        Activation::Silu => backend::Activation::Silu,
+        Activation::Tanh => backend::Activation::Tanh,
+        Activation::GatedSilu | Activation::GatedGelu | Activation::GatedGeluTanh | Activation::GatedClamped { .. } => {
+            unreachable!("a gate takes two matrices")
+        }
+    }
+}
+
 fn gate(activation: Activation) -> Gate {
     match activation {
+        Activation::GatedGelu => Gate::Gelu,
         Activation::GatedGeluTanh => Gate::GeluTanh,
         Activation::GatedClamped { alpha, limit } => Gate::Clamped { alpha, limit },
         _ => Gate::Silu,
@@ -140,17 +158,10 @@ impl<B: Backend> CheckpointBuilder<'_, B> {
             }
             Role::Gate(_) | Role::EncoderTable(_) | Role::Other => None,
         };
-        let activation = match then {
-            Some(gated @ (Activation::GatedSilu | Activation::GatedGeluTanh | Activation::GatedClamped { .. })) => {
-                return gated_matrix(self.backend, &parts, quantize, gate(gated), usage);
-            }
-            Some(Activation::Gelu) => backend::Activation::Gelu,
-            Some(Activation::GeluTanh) => backend::Activation::GeluTanh,
-            Some(Activation::Relu) => backend::Activation::Relu,
-            Some(Activation::Tanh) => backend::Activation::Tanh,
-            None => backend::Activation::Identity,
-        };
-        matrix(self.backend, parts, quantize, activation, usage)
+        match then {
+            Some(gated) if gated.is_gated() => gated_matrix(self.backend, &parts, quantize, gate(gated), usage),
+            _ => matrix(self.backend, parts, quantize, then.map_or(backend::Activation::Identity, ungated), usage),
+        }
     }
 }
 
@@ -174,8 +185,12 @@ impl<B: Backend> Builder<B> for CheckpointBuilder<'_, B> {
         self.loader.kv_scales(&path(self.config, Some(layer), module))
     }
 
-    fn floats(&mut self, layer: usize, name: &str, shape: &[usize]) -> Result<Vec<f32>, Failure> {
-        self.loader.floats(&path(self.config, Some(layer), name), shape)
+    fn floats(&mut self, layer: Option<usize>, name: &str, shape: &[usize]) -> Result<Vec<f32>, Failure> {
+        self.loader.floats(&path(self.config, layer, name), shape)
+    }
+
+    fn has(&self, module: &str, tensor: &str) -> bool {
+        self.loader.has(module, tensor)
     }
 
     fn expert_layout(&self, layer: usize, spec: &ExpertsSpec) -> ExpertLayout {

@@ -49,8 +49,12 @@ impl Builder<Self> for Checker<'_> {
         self.loader.kv_scales(&path(self.config, Some(layer), module))
     }
 
-    fn floats(&mut self, layer: usize, name: &str, shape: &[usize]) -> Result<Vec<f32>, Failure> {
-        self.loader.floats(&path(self.config, Some(layer), name), shape)
+    fn floats(&mut self, layer: Option<usize>, name: &str, shape: &[usize]) -> Result<Vec<f32>, Failure> {
+        self.loader.floats(&path(self.config, layer, name), shape)
+    }
+
+    fn has(&self, module: &str, tensor: &str) -> bool {
+        self.loader.has(module, tensor)
     }
 
     fn expert_layout(&self, layer: usize, spec: &ExpertsSpec) -> ExpertLayout {

@@ -24,6 +24,17 @@ impl Loader {
             let name = match layout.experts {
                 ExpertNames::Separate(list, [gate, ..]) => &format!("{list}.0.{gate}"),
                 ExpertNames::Stacked(input, _) | ExpertNames::Interleaved(input, _) => input,
+                // Only their shapes tell it from the layout that is not transposed.
+                ExpertNames::StackedTransposed(input, output) => {
+                    return [(input, config.hidden_size), (output, spec.intermediate_size)].iter().all(
+                        |(name, inputs)| {
+                            let name = self.find(&path(config, Some(layer), name), "weight");
+                            name.is_some_and(|name| {
+                                self.weights.shape(&name).is_some_and(|it| it.get(1) == Some(inputs))
+                            })
+                        },
+                    );
+                }
             };
             self.has_weight(&path(config, Some(layer), name))
         };
@@ -39,7 +50,7 @@ impl ExpertsSlice<'_> {
             let mut outputs = self.columns.clone();
             match self.layout.experts {
                 ExpertNames::Separate(..) => {}
-                ExpertNames::Stacked(..) => {
+                ExpertNames::Stacked(..) | ExpertNames::StackedTransposed(..) => {
                     (module.outputs, outputs) = (2 * width, which * width + outputs.start..which * width + outputs.end);
                 }
                 ExpertNames::Interleaved(..) => module.parity = Some(which),
@@ -71,7 +82,9 @@ impl ExpertsSlice<'_> {
     fn module(&self, config: &ModelConfig, expert: usize, which: usize) -> Module {
         let (name, stack) = match self.layout.experts {
             ExpertNames::Separate(list, modules) => (format!("{list}.{expert}.{}", modules[which]), None),
-            ExpertNames::Stacked(input, output) | ExpertNames::Interleaved(input, output) => {
+            ExpertNames::Stacked(input, output)
+            | ExpertNames::StackedTransposed(input, output)
+            | ExpertNames::Interleaved(input, output) => {
                 (if which < 2 { input } else { output }.to_owned(), Some((expert, self.spec.count)))
             }
         };
@@ -80,7 +93,10 @@ impl ExpertsSlice<'_> {
             outputs: self.spec.intermediate_size,
             inputs: self.hidden,
             bias: self.spec.bias,
-            transposed: matches!(self.layout.experts, ExpertNames::Interleaved(..)),
+            transposed: matches!(
+                self.layout.experts,
+                ExpertNames::StackedTransposed(..) | ExpertNames::Interleaved(..)
+            ),
             stack,
             parity: None,
         }

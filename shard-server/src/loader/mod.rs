@@ -22,7 +22,7 @@ use shardfleet_checkpoint::{DType, ModelConfig, NormKind, NormSpec, Quantization
 
 use crate::Failure;
 pub use adaptable::Adaptable;
-pub use builder::{Builder, CheckpointBuilder, Rows};
+pub use builder::{Builder, CheckpointBuilder, Rows, ungated};
 pub use check::Checker;
 use dense::Dense;
 pub use experts::ExpertsSlice;
@@ -113,6 +113,10 @@ impl Loader {
         Self { nesting, weights, load_as, quantization, prefix, wanted: RefCell::default() }
     }
 
+    pub fn has(&self, module: &str, tensor: &str) -> bool {
+        self.find(module, tensor).is_some()
+    }
+
     pub fn has_weight(&self, module: &str) -> bool {
         self.find(module, "weight").is_some() || packed::is_packed(self, module) || fp4::is_fp4(self, module)
     }
@@ -201,7 +205,6 @@ impl Loader {
         width: usize,
         NormSpec { kind, epsilon, .. }: NormSpec,
     ) -> Result<Norm<V>, Failure> {
-        let centred = kind == NormKind::Layer;
         let mut vector = |tensor| {
             let row = self.row(module, tensor, width)?;
             load(if kind == NormKind::RmsPlusOne {
@@ -213,7 +216,8 @@ impl Loader {
         // The first BERT checkpoints kept TensorFlow's names.
         let [weight, bias] = if self.find(module, "gamma").is_some() { ["gamma", "beta"] } else { ["weight", "bias"] };
         let weight = vector(weight)?;
-        Ok(Norm { weight, bias: centred.then(|| vector(bias)).transpose()?, centred, in_place: false, epsilon })
+        let bias = (kind == NormKind::Layer).then(|| vector(bias)).transpose()?;
+        Ok(Norm { weight, bias, centred: kind.is_centred(), in_place: false, epsilon })
     }
 
     /// The scales of an FP8 cache that an attention module holds, under any of their names. Those it lacks are 1.

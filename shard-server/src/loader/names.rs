@@ -25,7 +25,7 @@ pub(super) struct Nesting(&'static str, bool);
 impl Nesting {
     pub fn of(weights: &Weights) -> Self {
         let is_used = |nesting: &Self| weights.names().any(|name| name.starts_with(nesting.0));
-        [Self("model.language_model.", false), Self("language_model.", true)]
+        [Self("model.language_model.", false), Self("model.text_model.", false), Self("language_model.", true)]
             .into_iter()
             .find(is_used)
             .unwrap_or(Self("", true))
@@ -73,6 +73,11 @@ impl Loader {
         let is_bare =
             ["weight", "blocks", "bias"].iter().any(|tensor| self.find_name(&bare_name(module, tensor)).is_some());
         self.take_name(&if is_bare { bare_name(module, tensor) } else { format!("{module}.{tensor}") })
+    }
+
+    /// Has the tensors whose names start otherwise count as read.
+    pub(super) fn ignore_all_but(&self, start: &str) {
+        self.wanted.borrow_mut().extend(self.weights.names().filter(|name| !name.starts_with(start)).map(String::from));
     }
 
     /// Refuses tensors that went unread where the family knows all that may, and otherwise logs them. Only rank 0 asks

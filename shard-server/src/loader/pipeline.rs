@@ -1,9 +1,10 @@
-//! How the parts of a pipeline ask for their weights and buffers. A shard loads them, and the planner counts them.
+//! How the parts of a pipeline, and a vision tower, ask for their weights and buffers.
+//! A shard loads them, and the planner counts them.
 
 use std::{ops::Range, path::Path};
 
 use shardfleet_backend::{Activation, Backend, BufferKind, Gate, Norm, Tensors, Usage};
-use shardfleet_checkpoint::{Component, DType, Quantize, Weights};
+use shardfleet_checkpoint::{Component, DType, ModelConfig, Quantize, Weights};
 
 use super::{Dense, Loader, Module, Part, Weight, WeightSlice, gated_matrix, matrix};
 use crate::Failure;
@@ -23,11 +24,17 @@ pub struct Product {
     pub rows: usize,
     pub then: Then,
     pub quantize: Option<Quantize>,
+    /// See [`Usage::Unbatched`].
+    pub is_unbatched: bool,
 }
 
 impl Product {
     pub fn new(rows: usize, quantize: Option<Quantize>) -> Self {
-        Self { rows, then: Then::Activate(Activation::Identity), quantize }
+        Self { rows, then: Then::Activate(Activation::Identity), quantize, is_unbatched: false }
+    }
+
+    pub fn unbatched(rows: usize) -> Self {
+        Self { is_unbatched: true, ..Self::new(rows, None) }
     }
 
     pub fn then(self, activation: Activation) -> Self {
@@ -55,6 +62,11 @@ pub trait PipelineBuilder<B: Tensors> {
     fn matrix(&mut self, path: &str, parts: &[WeightSlice], product: Product) -> Result<B::Matrix, Failure>;
     /// A convolution's weight, `[outputs, inputs, size, size]`, as a matrix for so many rows of patches.
     fn kernel(&mut self, name: &str, shape: [usize; 3], rows: usize) -> Result<B::Matrix, Failure>;
+    /// A tensor of this `shape` as a matrix. Its outputs are its first dimension, or if it is `transposed`, the rest.
+    fn tensor(&mut self, name: &str, shape: &[usize], transposed: bool, product: Product)
+    -> Result<B::Matrix, Failure>;
+    /// The first of these that the name of some tensor starts with.
+    fn root(&self, roots: &[&'static str]) -> &'static str;
     /// These rows of the first of `names` that is there.
     fn table(&mut self, names: &[&str], shape: [usize; 2], rows: Range<usize>) -> Result<HostTable, Failure>;
     /// The values of a small tensor.
@@ -63,8 +75,8 @@ pub trait PipelineBuilder<B: Tensors> {
     fn zeros(&mut self, len: usize) -> Result<B::Vector, Failure>;
     fn buffer(&mut self, rows: usize, width: usize, kind: BufferKind) -> Result<B::Buffer, Failure>;
     fn prepare_attention(&mut self, rows: usize, head_dim: usize) -> Result<(), Failure>;
-    /// Refuses the open component if it has a tensor that nothing has asked for.
-    fn check_unread(&self) -> Result<(), Failure>;
+    /// Refuses the open component if nothing has asked for some tensor whose name starts so.
+    fn check_unread(&self, start: &str) -> Result<(), Failure>;
 
     /// An RMS norm, or if it is `centred`, a layer norm.
     fn norm(&mut self, module: &str, width: usize, centred: bool, epsilon: f32) -> Result<Norm<B::Vector>, Failure> {
@@ -104,7 +116,8 @@ pub trait Destination<B: Tensors> {
 
 impl<B: Backend> Destination<B> for &mut B {
     fn matrix(&mut self, parts: Vec<Part>, product: Product, output: BufferKind) -> Result<B::Matrix, Failure> {
-        let usage = Usage::Product { rows: product.rows, output };
+        let rows = product.rows;
+        let usage = if product.is_unbatched { Usage::Unbatched { rows } } else { Usage::Product { rows, output } };
         match product.then {
             Then::Activate(activation) => matrix(*self, parts, product.quantize, activation, usage),
             Then::Gate(gate) => gated_matrix(*self, &parts, product.quantize, gate, usage),
@@ -155,6 +168,11 @@ impl<'a, D> PipelineLoader<'a, D> {
         Self { device, dir, dtype, loader: None }
     }
 
+    /// With a decoder's checkpoint open, for its tower.
+    pub fn of_tower(device: D, dir: &'a Path, config: &ModelConfig, dtype: DType) -> Result<Self, Failure> {
+        Ok(Self { device, dir, dtype, loader: Some(Loader::new(Weights::open(dir)?, dtype, config.quantization, "")) })
+    }
+
     fn loader(&self) -> &Loader {
         self.loader.as_ref().expect("a component was opened")
     }
@@ -189,6 +207,25 @@ impl<B: Tensors, D: Destination<B>> PipelineBuilder<B> for PipelineLoader<'_, D>
         )
     }
 
+    fn tensor(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        transposed: bool,
+        product: Product,
+    ) -> Result<B::Matrix, Failure> {
+        let loader = self.loader();
+        let tensor = loader.weights.tensor(&loader.take_name(name), shape)?;
+        let dense = Dense::new(tensor, [shape[0], shape[1..].iter().product()], loader.load_as);
+        let weight = Weight::Dense(if transposed { dense.transposed() } else { dense });
+        self.device.matrix(vec![Part { name: name.into(), weight, bias: None }], product, BufferKind::Sums)
+    }
+
+    fn root(&self, roots: &[&'static str]) -> &'static str {
+        let is_used = |root: &&str| self.loader().weights.names().any(|name| name.starts_with(root));
+        roots.iter().copied().find(is_used).unwrap_or(roots[0])
+    }
+
     fn table(&mut self, names: &[&str], shape: [usize; 2], rows: Range<usize>) -> Result<HostTable, Failure> {
         let loader = self.loader();
         let name = names.iter().find(|name| loader.has_weight(name)).unwrap_or(&names[0]);
@@ -217,7 +254,8 @@ impl<B: Tensors, D: Destination<B>> PipelineBuilder<B> for PipelineLoader<'_, D>
         self.device.prepare_attention(rows, head_dim)
     }
 
-    fn check_unread(&self) -> Result<(), Failure> {
+    fn check_unread(&self, start: &str) -> Result<(), Failure> {
+        self.loader().ignore_all_but(start);
         self.loader().check_unread_beyond(Some(&[]), false)
     }
 }

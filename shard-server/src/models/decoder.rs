@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use shardfleet_backend::{self as backend, Batch, BufferKind, Graph, Masks, Norm, Sampling, Stepping, Tensors};
+use shardfleet_backend::{
+    self as backend, Batch, BufferKind, Graph, Masks, Norm, PictureOperations, Sampling, Stepping, Tensors,
+};
 use shardfleet_checkpoint::{DecoderSpec, ModelConfig, Slice};
 
 use super::layers::{LayerInputs, LayerOperations, Stack, Style, scale};
@@ -66,11 +68,20 @@ impl<B: Tensors> Decoder<B> {
     }
 }
 
-impl<B: LayerOperations + Sampling + Stepping> Decoder<B> {
+impl<B: LayerOperations + PictureOperations + Sampling + Stepping> Decoder<B> {
     /// Queues a step as far as its first logits, which is all that does not depend on the step before it.
-    pub fn begin(&mut self, backend: &mut B, kv: &mut [B::KvPool], batch: &Batch) -> backend::Result<()> {
+    ///
+    /// The batch's embedded rows come from the first of `embeddings`. Each of the others is added to them after a layer.
+    pub fn begin(
+        &mut self,
+        backend: &mut B,
+        kv: &mut [B::KvPool],
+        batch: &Batch,
+        embeddings: &[B::Buffer],
+    ) -> backend::Result<()> {
+        let embeddings = if batch.embedded.is_empty() { &[] } else { embeddings };
         backend.begin(batch)?;
-        backend.run(Graph::Layers, |backend| self.forward(backend, kv))?;
+        backend.run(Graph::Layers, |backend| self.forward(backend, kv, embeddings))?;
         runs(batch, backend.max_picks()).take(1).try_for_each(|picks| self.logits(backend, picks))
     }
 
@@ -94,12 +105,13 @@ impl<B: LayerOperations + Sampling + Stepping> Decoder<B> {
         })
     }
 
-    fn forward(&mut self, backend: &mut B, kv: &mut [B::KvPool]) -> backend::Result<()> {
+    fn forward(&mut self, backend: &mut B, kv: &mut [B::KvPool], embeddings: &[B::Buffer]) -> backend::Result<()> {
         let Stack { layers, buffers, .. } = &mut self.stack;
         let (residual, last) = (&mut buffers.residual, layers.len() - 1);
         backend.embed(&self.embedding, residual)?;
         backend.all_reduce(residual)?;
         scale(backend, residual, self.embedding_scale)?;
+        embeddings.first().map_or(Ok(()), |rows| backend.embed_rows(rows, false, residual))?;
         if let Some(positions) = &self.positions {
             backend.add_positions(positions, None, residual)?;
         }
@@ -120,6 +132,7 @@ impl<B: LayerOperations + Sampling + Stepping> Decoder<B> {
             buffers.add_norm(backend, &layer.mlp_residual.norm)?;
             layer.mlp.forward(backend, buffers)?;
             layer.mlp_residual.finish(backend, buffers)?;
+            embeddings.get(index + 1).map_or(Ok(()), |rows| backend.embed_rows(rows, true, &mut buffers.delta))?;
 
             layer.input.iter().try_for_each(|input| input.forward(backend, buffers))?;
             scale(backend, &mut buffers.residual, layer.scalar)?;

@@ -5,9 +5,13 @@
 
 mod decoder;
 mod encoder;
+mod encoder_heads;
 pub mod flux;
 mod layers;
+mod relative_bias;
+mod tower;
 
 pub use decoder::Decoder;
 pub use encoder::Encoder;
 pub use layers::KvGroup;
+pub use tower::{Tile, Tower};

@@ -13,10 +13,11 @@ use shardfleet_checkpoint::Task;
 use shardfleet_grammar::Grammars;
 pub use state::RunnerState;
 pub use step::{
-    AdapterUse, Constraint, Halt, ImageInput, NewSequence, Output, Payload, SequenceResult, Step, StepCost, Work,
+    AdapterUse, Constraint, Embedded, Encoding, Halt, ImageInput, NewSequence, Output, Payload, Placeholder,
+    SequenceResult, Step, StepCost, TokenOutput, Work,
 };
 
-pub use crate::models::flux::Grid;
+pub use crate::models::{Tile, flux::Grid};
 use crate::{Assignment, Failure, speculation::Speculation};
 
 /// A model on a device. Where the device queues work, a step may begin before the one before it is collected.
@@ -82,7 +83,7 @@ impl RunnerType {
     pub fn plain_sequence(self, tokens: Vec<u32>) -> NewSequence {
         let payload = match self {
             Self::Generate => Payload::Generate { rules: SamplingRules::default(), grammar: None },
-            Self::Encode => Payload::Encode { second_segment: None },
+            Self::Encode => Payload::Encode { second_segment: None, token_output: None },
             Self::Image => Payload::Image(ImageInput::plain(tokens.len(), Grid { columns: 1, rows: 1 })),
         };
         NewSequence { prompt_length: tokens.len(), tokens, payload }

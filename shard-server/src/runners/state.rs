@@ -6,7 +6,7 @@ use shardfleet_backend::{
     AttentionShape, BLOCK_SIZE, Batch, BlockTable, Limits, PagedAttention, SamplingRules, Slot, Stepping,
 };
 
-use super::step::{NewSequence, Step, Work};
+use super::step::{NewSequence, Placeholder, Step, Work};
 use crate::{Assignment, Failure, assignment::SidePools, models::KvGroup};
 
 /// What is needed to check a sequence's work. Its tokens are on the device.
@@ -18,6 +18,7 @@ pub struct Sequence {
     pub prompt_length: usize,
     /// The slot of its adapter.
     pub adapter: Option<usize>,
+    pub placeholders: Vec<Placeholder>,
     blocks: usize,
     window_blocks: usize,
 }
@@ -96,6 +97,11 @@ impl<B: PagedAttention + Stepping> RunnerState<B> {
         self.sequences.len()
     }
 
+    /// One that has been extended.
+    pub(super) fn sequence_and_batch(&mut self, sequence: u64) -> (&Sequence, &mut Batch) {
+        (&self.sequences[&sequence], &mut self.batch)
+    }
+
     pub(super) fn is_open(&self, sequence: u64) -> bool {
         self.sequences.contains_key(&sequence)
     }
@@ -111,6 +117,8 @@ impl<B: PagedAttention + Stepping> RunnerState<B> {
         self.batch.states.clear();
         self.batch.adapters.clear();
         self.batch.picks.clear();
+        self.batch.embedded.clear();
+        self.batch.rotary.clear();
         self.batch.patience = step.deadline.unwrap_or(Duration::MAX);
     }
 
@@ -134,7 +142,16 @@ impl<B: PagedAttention + Stepping> RunnerState<B> {
         self.backend.open(slot, &new.tokens, prompt_length, rules);
         self.sequences.insert(
             id,
-            Sequence { slot, length, undecided: 0, prompt_length, adapter: None, blocks: 0, window_blocks: 0 },
+            Sequence {
+                slot,
+                length,
+                undecided: 0,
+                prompt_length,
+                adapter: None,
+                placeholders: Vec::new(),
+                blocks: 0,
+                window_blocks: 0,
+            },
         );
         Ok(())
     }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use shardfleet_backend::{LowRank, SamplingRules, ScoredToken, StateSave, StateUse};
 use shardfleet_grammar::Grammar;
 
-use crate::{SidePools, models::flux::Grid};
+use crate::{
+    SidePools,
+    models::{Tile, flux::Grid},
+};
 
 /// One forward pass. A step without work only resets or releases.
 #[derive(Default)]
@@ -13,8 +16,31 @@ pub struct Step {
     /// Closes every open sequence first.
     pub reset: bool,
     pub release: Vec<u64>,
+    pub encodings: Vec<Encoding>,
     pub work: Vec<Work>,
     pub deadline: Option<Duration>,
+}
+
+/// Consecutive stages of one tile in the tower.
+pub struct Encoding {
+    pub tile: Option<Tile>,
+    pub stages: usize,
+    pub first_row: usize,
+}
+
+/// The tokens that stand for a tile.
+#[derive(Clone, Copy)]
+pub struct Placeholder {
+    pub start: usize,
+    pub grid: Grid,
+}
+
+/// Consecutive tokens of one placeholder, and where their embeddings lie.
+#[derive(Clone, Copy)]
+pub struct Embedded {
+    pub start: usize,
+    pub count: usize,
+    pub first_row: usize,
 }
 
 /// Consecutive tokens of one sequence to compute.
@@ -23,8 +49,10 @@ pub struct Work {
     pub sequence: u64,
     /// Present the first time that the sequence appears.
     pub open: Option<NewSequence>,
-    /// Read only with `open`.
+    /// Read only with `open`, as is the next.
     pub adapter: Option<AdapterUse>,
+    pub placeholders: Vec<Placeholder>,
+    pub embedded: Vec<Embedded>,
     pub new_blocks: Vec<u32>,
     /// A model that has no window pool ignores these, as one that is not recurrent does the next.
     pub new_window_blocks: Vec<u32>,
@@ -71,8 +99,14 @@ pub struct NewSequence {
 /// The part of a sequence that depends on its task.
 pub enum Payload {
     Generate { rules: SamplingRules, grammar: Option<Constraint> },
-    Encode { second_segment: Option<usize> },
+    Encode { second_segment: Option<usize>, token_output: Option<TokenOutput> },
     Image(ImageInput),
+}
+
+/// What an encoder gives for single tokens, in place of one row for the text.
+pub enum TokenOutput {
+    Each,
+    Guesses { mask_token: u32, top_k: usize, targets: Vec<u32> },
 }
 
 #[derive(Clone)]
@@ -129,8 +163,8 @@ pub enum Output {
         /// How long its masks took.
         host_time: Duration,
     },
-    /// The pooled state of the sequence, or the logit of each label.
-    Row(Vec<f32>),
+    /// From an encoder. Or why it cannot give what was asked.
+    Row(Result<Vec<f32>, String>),
     /// From the last stage of an image its pixels, and from the others none. Or why it cannot go on.
     Stage(Result<Vec<u8>, String>),
 }

@@ -4,7 +4,7 @@ use shardfleet_backend::{BLOCK_SIZE, MAX_ALTERNATIVES};
 use shardfleet_checkpoint::{Weights, digest_of};
 use shardfleet_proto::shard as proto;
 
-use crate::{Assignment, Failure, ShardOptions, runners::RunnerType};
+use crate::{Assignment, Failure, ShardOptions, assignment::PictureRoom, runners::RunnerType};
 
 pub struct Group(pub(super) proto::Group);
 
@@ -27,6 +27,9 @@ impl Group {
         };
         tracing::info!(fingerprint = %identity, "loaded the model");
         let pools = assignment.side_pools();
+        // A tower is no part of the identity, so replicas may differ in its settings.
+        let arithmetic =
+            config.vision().map_or(arithmetic.to_owned(), |it| format!("{arithmetic}, {:?}", it.tower.normalization));
         Ok(Self(proto::Group {
             id: rand::random(),
             size: *size as u32,
@@ -54,6 +57,7 @@ impl Group {
             sum_parts: config.sum_parts.unwrap_or(0) as u32,
             adapter_slots: config.adapter_slots.map_or(0, |slots| slots.count as u32),
             max_adapter_rank: config.adapter_slots.map_or(0, |slots| slots.rank as u32),
+            tower: tower(assignment),
             makes_images: config.image().is_some(),
             text_encoders_on_host: assignment.text_encoders_on_host,
         }))
@@ -75,6 +79,23 @@ impl Group {
     pub fn max_draft_tokens(&self) -> usize {
         self.0.max_draft_tokens as usize
     }
+}
+
+fn tower(assignment: &Assignment) -> Option<proto::Tower> {
+    let (spec, [decoder, _]) = (assignment.config.vision()?, assignment.config.multiply_adds());
+    let room = PictureRoom::of(spec, &assignment.budgets);
+    // Ranks divide the decoder's work, and each does all of the tower's.
+    let cost = |multiply_adds: usize| (1e6 * (multiply_adds * assignment.size) as f64 / decoder as f64) as u64;
+    let [for_token, for_pair] = spec.tower.multiply_adds();
+    Some(proto::Tower {
+        layers: spec.tower.layers as u32,
+        rows: room.rows as u32,
+        max_tile_tokens: room.tile as u32,
+        token_pixels: spec.preprocessing.token_pixels as u32,
+        bidirectional: spec.bidirectional,
+        token_cost: cost(for_token),
+        pair_cost: cost(for_pair),
+    })
 }
 
 /// A group's arithmetic, from its ranks' in order. Where all agree it is theirs, whatever their number.

@@ -8,15 +8,18 @@ use shardfleet_proto::shard::{self as proto, LogprobKind, grammar::Kind, payload
 use tonic::Status;
 
 use crate::runners::{
-    AdapterUse, Constraint, Grid, Halt, ImageInput, NewSequence, Output, Payload, RunnerType, SequenceResult, Step,
-    StepCost, Work,
+    AdapterUse, Constraint, Embedded, Encoding, Grid, Halt, ImageInput, NewSequence, Output, Payload, Placeholder,
+    RunnerType, SequenceResult, Step, StepCost, Tile, TokenOutput, Work,
 };
 
 /// Refuses a step with a sequence that `runner` cannot run.
 pub fn step(step: proto::Step, runner: RunnerType) -> Result<Step, Status> {
     let work = step.work.into_iter().map(|mut work| {
         let adapter = work.open.as_mut().and_then(|open| open.adapter.take());
+        let placeholders = work.open.iter().flat_map(|open| &open.placeholders).map(placeholder).collect();
         Ok(Work {
+            placeholders,
+            embedded: work.embedded.iter().map(embedded).collect(),
             sequence: work.sequence,
             adapter: adapter.map(|it| AdapterUse { slot: it.slot as usize, digest: it.digest, matrices: None }),
             open: work.open.map(|open| new_sequence(open, runner)).transpose()?,
@@ -34,8 +37,30 @@ pub fn step(step: proto::Step, runner: RunnerType) -> Result<Step, Status> {
     Ok(Step {
         reset: step.reset,
         release: step.release,
+        encodings: step.encodings.into_iter().map(encoding).collect(),
         work: work.collect::<Result<_, Status>>()?,
         deadline: (step.deadline_ms > 0).then(|| Duration::from_millis(step.deadline_ms.into())),
+    })
+}
+
+fn placeholder(&proto::Placeholder { start, columns, rows }: &proto::Placeholder) -> Placeholder {
+    Placeholder { start: start as usize, grid: Grid { columns: columns as usize, rows: rows as usize } }
+}
+
+fn embedded(&proto::Embedded { start, count, first_row }: &proto::Embedded) -> Embedded {
+    Embedded { start: start as usize, count: count as usize, first_row: first_row as usize }
+}
+
+fn encoding(proto::Encoding { tile, stages, first_row }: proto::Encoding) -> Encoding {
+    let tile = tile.map(|it| Tile { columns: it.columns as usize, rows: it.rows as usize, pixels: it.pixels });
+    Encoding { tile, stages: stages as usize, first_row: first_row as usize }
+}
+
+fn token_output(proto::TokenOutput { mask_token, top_k, targets }: proto::TokenOutput) -> TokenOutput {
+    mask_token.map_or(TokenOutput::Each, |mask_token| TokenOutput::Guesses {
+        mask_token,
+        top_k: top_k as usize,
+        targets,
     })
 }
 
@@ -49,8 +74,9 @@ fn state_use(state: proto::StateUse, count: u32) -> Result<StateUse, Status> {
     }
 }
 
-fn new_sequence(open: proto::Open, runner: RunnerType) -> Result<NewSequence, Status> {
-    let encode = |at: Option<u32>| Payload::Encode { second_segment: at.map(|at| at as usize) };
+fn new_sequence(mut open: proto::Open, runner: RunnerType) -> Result<NewSequence, Status> {
+    let token_output = open.payload.as_mut().and_then(|payload| payload.token_output.take()).map(token_output);
+    let encode = |at: Option<u32>| Payload::Encode { second_segment: at.map(|at| at as usize), token_output };
     let payload = match (runner, open.payload.map(|payload| payload.task)) {
         (RunnerType::Generate, Some(Some(Task::Generate(rules)))) => generate(Some(rules))?,
         (RunnerType::Encode, Some(Some(Task::Encode(input)))) => encode(input.second_segment),
@@ -134,9 +160,11 @@ pub fn result(SequenceResult { sequence, output }: SequenceResult) -> proto::Seq
             pixels: Vec::new(),
             host_micros: host_time.as_micros().try_into().unwrap_or(u32::MAX),
         },
-        Output::Row(row) => proto::SequenceResult { sequence, row, ..proto::SequenceResult::default() },
+        Output::Row(Ok(row)) => proto::SequenceResult { sequence, row, ..proto::SequenceResult::default() },
         Output::Stage(Ok(pixels)) => proto::SequenceResult { sequence, pixels, ..Default::default() },
-        Output::Stage(Err(error)) => proto::SequenceResult { sequence, error, ..Default::default() },
+        Output::Row(Err(error)) | Output::Stage(Err(error)) => {
+            proto::SequenceResult { sequence, error, ..Default::default() }
+        }
     }
 }
 
@@ -156,7 +184,7 @@ mod tests {
     /// The flat fields differ from the payload's, to show which were read.
     fn payload(task: Option<Option<Task>>, runner: RunnerType) -> Result<Payload, tonic::Code> {
         let rules = Some(proto::SamplingRules { seed: 1, ..Default::default() });
-        let payload = task.map(|task| proto::Payload { task });
+        let payload = task.map(|task| proto::Payload { task, token_output: None });
         let open = proto::Open { rules, second_segment: Some(1), payload, ..Default::default() };
         new_sequence(open, runner).map(|new| new.payload).map_err(|status| status.code())
     }
@@ -178,7 +206,7 @@ mod tests {
         }
         for (task, at) in [(None, 1), (Some(encoding()), 2)] {
             assert!(
-                matches!(payload(task, RunnerType::Encode), Ok(Payload::Encode { second_segment }) if second_segment == Some(at))
+                matches!(payload(task, RunnerType::Encode), Ok(Payload::Encode { second_segment, .. }) if second_segment == Some(at))
             );
         }
     }

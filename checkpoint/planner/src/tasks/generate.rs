@@ -1,6 +1,6 @@
 //! A decoder's budgets. Each follows from the size of the KV pool, and memory grows with it, so one search finds all.
 
-use shardfleet_checkpoint::{AdapterSlots, AttentionSpec, DecoderSpec, RopeScaling, Size};
+use shardfleet_checkpoint::{AdapterSlots, AttentionSpec, DecoderSpec, RopeScaling, Size, Vision};
 use shardfleet_cpu::CpuFootprint;
 use shardfleet_shard::SidePools;
 
@@ -204,6 +204,13 @@ fn notes(problem: &Problem<'_>, plan: &Plan, pool_reason: &str) -> Vec<String> {
     if let Some(AdapterSlots { count, rank }) = problem.config.adapter_slots {
         let bytes = Size(problem.counted.ranks(problem.config, problem.dtype, plan.num_shard).adapter_bytes());
         notes.push(format!("the weights include {bytes} for adapters: --max-loras {count} of --max-lora-rank {rank}"));
+    }
+    let ranks = problem.counted.ranks(problem.config, problem.dtype, plan.num_shard);
+    if let Some(tower) = problem.hardware.with_footprint(1, |device| ranks.first().tower(device, budgets)) {
+        let bytes = Size(tower.weights_bytes + tower.workspace_bytes);
+        notes.push(format!("the model takes pictures, for {bytes} on each shard; --language-model-only saves that"));
+    } else if let Vision::Unused(reason) = &problem.config.vision {
+        notes.push(format!("the model takes no pictures, since {reason}"));
     }
     if options.max_total_tokens.is_none() && budgets.max_total_tokens < context {
         notes.push(format!(

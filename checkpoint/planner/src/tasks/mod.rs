@@ -12,7 +12,7 @@ use crate::solve::Budgeting;
 pub(crate) fn budgeting(config: &ModelConfig) -> &dyn Budgeting {
     match &config.task {
         Task::Generate(decoder) => decoder,
-        Task::Encode(encoder) => encoder,
+        Task::Encode(encoder) => &**encoder,
         Task::Image(pipeline) => &**pipeline,
     }
 }

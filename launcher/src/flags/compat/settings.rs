@@ -39,7 +39,6 @@ const NO_TUNNEL: Handling = Refused(&[], "there is no built-in tunnel; run ngrok
 const CHUNKS: Handling = Unneeded("a long prompt is always split over steps, and its reply is the same");
 const NO_COMPILER: Handling = Unneeded("no graph is compiled, and on a GPU every batch size is recorded");
 const ONE_KERNEL: Handling = Unneeded("there is one attention kernel");
-const TEXT_ONLY: Handling = Unneeded("only the text model of a checkpoint is loaded");
 const EXPERTS: Handling = Unneeded("every shard holds a part of every expert, so their load is always even");
 const NO_CODE: Handling = Unneeded("no code from a checkpoint ever runs");
 const NO_PLUGINS: Handling = Refused(&[], "no Python runs; put such code in a proxy in front of the server");
@@ -106,13 +105,9 @@ pub const FLAGS_ONLY: &[Setting] = &[
     ("seed", Value, Unneeded("each request has its own seed; send `seed` for a repeatable reply")),
     ("logprobs-mode", Value, Refused(&["raw_logprobs"], "the OpenAI routes give raw log-probabilities; drop it")),
     ("logits-processors", List, NO_PLUGINS),
-    ("limit-mm-per-prompt", Json, TEXT_ONLY),
-    ("mm-processor-kwargs", Json, TEXT_ONLY),
-    ("mm-processor-cache-gb", Value, TEXT_ONLY),
-    ("mm-encoder-tp-mode", Value, TEXT_ONLY),
-    ("allowed-local-media-path", Value, TEXT_ONLY),
-    ("allowed-media-domains", List, TEXT_ONLY),
-    ("language-model-only", Switch, TEXT_ONLY),
+    ("mm-processor-cache-gb", Value, Unneeded("--max-picture-bytes bounds pictures, in use or cached")),
+    ("mm-encoder-tp-mode", Value, Unneeded("every shard holds the whole vision tower")),
+    ("allowed-local-media-path", Value, Unneeded("no request can name a file here; send pictures as data URLs")),
     ("max-cpu-loras", Value, Unneeded("an adapter that has no slot is read from its files again")),
     ("lora-dtype", Value, Refused(&["auto", "float16", "bfloat16"], "adapters are held in 16 bits; drop it")),
     ("lora-extra-vocab-size", Value, Unneeded("an adapter that adds tokens is refused by name")),

@@ -3,10 +3,12 @@
 //! A crash takes the router's path. The scheduler forgets every request and hands it back to its client, which submits
 //! it again with the tokens and scores that it has received, and with a count of the crashes that it had work in.
 
+mod pictures;
 mod properties;
 mod shard;
 mod side_caches;
 mod side_pools;
+mod tower;
 mod traces;
 
 use std::collections::{HashSet, VecDeque};
@@ -94,9 +96,14 @@ impl Simulation {
 
     fn plan(&mut self) -> bool {
         let Some(step) = self.scheduler.plan() else { return false };
-        let outputs = self.shard.run(&step);
+        let outputs = self.shard.run(&step, &Vec::from_iter(self.clients.iter().map(|client| &client.request)));
         let load = self.scheduler.load();
-        assert_eq!((load.running, load.blocks_used), (self.shard.open_sequences(), self.shard.blocks_held()));
+        // One prompt may hold its blocks while its first placeholder is encoded, before any step opens it.
+        if load.running == self.shard.open_sequences()
+            || self.clients.iter().all(|it| it.request.placeholders.is_empty())
+        {
+            assert_eq!((load.running, load.blocks_used), (self.shard.open_sequences(), self.shard.blocks_held()));
+        }
         let releases = step.release.iter().map(|id| format!("release s{}", id.0));
         self.trace.push(releases.chain(step.work.iter().map(describe)).collect::<Vec<_>>().join(" | "));
         self.in_flight.push_back((step, outputs));
@@ -111,7 +118,10 @@ impl Simulation {
         });
         let sampled: Vec<_> = sampled.collect();
         if let Some(seconds) = self.token_seconds {
-            self.scheduler.record_time(&step, seconds * step.work.iter().map(|work| work.count).sum::<usize>() as f64);
+            self.scheduler.record_time(
+                &step,
+                seconds * (step.work.iter().map(|work| work.count).sum::<usize>() + step.encoding_tokens()) as f64,
+            );
         }
         for progress in self.scheduler.commit(step, &sampled) {
             let client = &mut self.clients[progress.request.0 as usize];
@@ -142,8 +152,8 @@ impl Simulation {
     /// The same, but leaves the requests in `handed_back`.
     fn lose_shard(&mut self, limits: Limits) {
         self.trace.push("  crash".into());
-        let in_flight = self.in_flight.drain(..).flat_map(|(step, _)| step.work);
-        for id in in_flight.map(|work| work.request).collect::<HashSet<_>>() {
+        let in_flight = self.in_flight.drain(..).flat_map(|(step, _)| Vec::from_iter(step.requests()));
+        for id in in_flight.collect::<HashSet<_>>() {
             self.clients[id.0 as usize].crashes += 1;
         }
         let speculate = self.shard.speculate;

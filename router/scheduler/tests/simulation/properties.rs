@@ -6,7 +6,7 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},
 };
-use shardfleet_scheduler::{Limits, Request, RequestId};
+use shardfleet_scheduler::{Limits, Placeholder, Request, RequestId};
 
 use crate::{Simulation, shard::VOCABULARY};
 
@@ -37,17 +37,40 @@ fn limits() -> impl Strategy<Value = Limits> {
             window_tokens: window.0,
             window_blocks: usize::div_ceil(window.1, block_size),
             state_slots,
+            embedding_rows: 6 + tokens % 12,
         },
     )
 }
 
+/// Few keys, at places that often agree. A key decides all else about its placeholder.
+fn placeholders() -> impl Strategy<Value = Vec<Placeholder>> {
+    prop_oneof![Just(Vec::new()), vec((0..3_usize, 0..6_u8), 1..4)].prop_map(|gaps_and_keys| {
+        let mut end = 0;
+        let placeholder = |(gap, key): (usize, u8)| {
+            let (start, size) = (end + 2 * gap, usize::from(key));
+            end = start + 2 + size;
+            Placeholder {
+                start,
+                len: 2 + size,
+                key: [key; 32],
+                stages: 1 + size % 3,
+                stage_tokens: 1 + 2 * size,
+                whole: key % 2 == 1,
+            }
+        };
+        gaps_and_keys.into_iter().map(placeholder).collect()
+    })
+}
+
 /// Prompts are one of three stems and a tail, so that they often share blocks.
 fn request() -> impl Strategy<Value = Request> {
-    let prompt = (0..3_u32, 0..28_u32, vec(0..2_u32, 1..6))
-        .prop_map(|(stem, length, tail)| (0..length).map(|at| (at + stem) % VOCABULARY).chain(tail).collect());
-    (prompt, 0..28_usize, vec(0..VOCABULARY, 0..2), prop::bool::weighted(0.25), -1..2_i16, 0..2_usize).prop_map(
-        |(prompt, max_tokens, end_tokens, score_prompt, priority, salt)| {
+    let prompt = (0..3_u32, 0..28_u32, vec(0..2_u32, 1..6)).prop_map(|(stem, length, tail)| {
+        (0..length).map(|at| (at + stem) % VOCABULARY).chain(tail).collect::<Vec<_>>()
+    });
+    (prompt, placeholders(), 0..28_usize, vec(0..VOCABULARY, 0..2), prop::bool::weighted(0.25), -1..2_i16, 0..2_usize)
+        .prop_map(|(prompt, mut placeholders, max_tokens, end_tokens, score_prompt, priority, salt)| {
             let cache_salt = "s".repeat(salt);
+            placeholders.retain(|it| it.end() <= prompt.len());
             let owner = max_tokens as u64 % 3;
             Request {
                 prompt,
@@ -59,9 +82,9 @@ fn request() -> impl Strategy<Value = Request> {
                 owner,
                 whole: false,
                 stages: None,
+                placeholders,
             }
-        },
-    )
+        })
 }
 
 fn event() -> impl Strategy<Value = Event> {

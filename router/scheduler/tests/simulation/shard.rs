@@ -5,7 +5,10 @@ use std::collections::{HashMap, HashSet};
 
 use shardfleet_scheduler::{BlockId, Limits, Request, SeqId, Step, Token, Work};
 
-use crate::side_caches::SideCaches;
+use crate::{
+    side_caches::SideCaches,
+    tower::{Tower, embed},
+};
 
 pub const VOCABULARY: u32 = 24;
 
@@ -38,7 +41,7 @@ pub struct Output {
 /// What a request gives with no scheduler and no paging.
 pub fn alone(request: &Request) -> Output {
     let (mut kv, mut output) = (Vec::new(), Output::default());
-    for &token in &request.prompt {
+    for token in embed(request) {
         if request.score_prompt && !kv.is_empty() {
             output.scores.push(attend(kv.iter().copied()));
         }
@@ -90,6 +93,7 @@ pub struct Shard {
     kv: Vec<u64>,
     sequences: HashMap<SeqId, Sequence>,
     side: SideCaches,
+    pub tower: Tower,
     /// The longest offer.
     pub speculate: usize,
 }
@@ -101,6 +105,7 @@ impl Shard {
             kv: vec![0; limits.num_blocks * limits.block_size],
             sequences: HashMap::new(),
             side: SideCaches::new(limits),
+            tower: Tower::new(limits),
             speculate: 0,
         }
     }
@@ -115,14 +120,16 @@ impl Shard {
     }
 
     /// The output of each work item.
-    pub fn run(&mut self, step: &Step) -> Vec<Output> {
+    pub fn run(&mut self, step: &Step, requests: &[&Request]) -> Vec<Output> {
+        self.tower.encode(step, requests);
         for id in &step.release {
             assert!(self.sequences.remove(id).is_some(), "{id:?} is not open");
         }
         let distinct: HashSet<_> = step.work.iter().map(|work| work.sequence).collect();
         assert_eq!(distinct.len(), step.work.len(), "a sequence appears twice");
         let mut written = HashSet::new();
-        let prefill: usize = step.work.iter().map(|work| self.write(work, &mut written)).sum();
+        let prefill: usize =
+            step.work.iter().map(|work| self.write(work, requests[work.request.0 as usize], &mut written)).sum();
         assert!(prefill <= self.limits.max_prefill_tokens);
         assert!(self.sequences.len() <= self.limits.max_sequences);
         let entries = |work: &Work| {
@@ -134,7 +141,7 @@ impl Shard {
     }
 
     /// Returns how many of the tokens count against the prefill budget.
-    fn write(&mut self, work: &Work, written: &mut HashSet<usize>) -> usize {
+    fn write(&mut self, work: &Work, request: &Request, written: &mut HashSet<usize>) -> usize {
         if let Some(open) = &work.open {
             let sequence = Sequence {
                 tokens: open.tokens.clone(),
@@ -147,6 +154,7 @@ impl Shard {
             assert!(self.sequences.insert(work.sequence, sequence).is_none());
         }
         let sequence = self.sequences.get_mut(&work.sequence).expect("the sequence is open");
+        self.tower.place(work, request, &mut sequence.tokens);
         sequence.table.extend(&work.new_blocks);
         sequence.reached = sequence.reached.max(sequence.tokens.len() + work.draft.len());
         assert_eq!(sequence.table.len(), sequence.reached.div_ceil(self.limits.block_size));

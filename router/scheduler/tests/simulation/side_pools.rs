@@ -13,6 +13,7 @@ const PLAIN: Limits = Limits {
     window_tokens: 0,
     window_blocks: 0,
     state_slots: 0,
+    embedding_rows: 0,
 };
 const WINDOWED: Limits = Limits { window_tokens: 8, window_blocks: 24, ..PLAIN };
 const RECURRENT: Limits = Limits { state_slots: 6, ..PLAIN };

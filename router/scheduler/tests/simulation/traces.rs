@@ -15,6 +15,7 @@ const LIMITS: Limits = Limits {
     window_tokens: 0,
     window_blocks: 0,
     state_slots: 0,
+    embedding_rows: 0,
 };
 
 fn request(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Request {
@@ -135,6 +136,7 @@ const ROOMY: Limits = Limits {
     window_tokens: 0,
     window_blocks: 0,
     state_slots: 0,
+    embedding_rows: 0,
 };
 
 #[test]

@@ -31,7 +31,7 @@ struct Model {
     name: String,
     /// The hub commit, or a digest of the folder's content.
     revision: Option<String>,
-    /// "generate", "embed", "classify", "rerank" or "image"; null until its files have been read.
+    /// "generate", "embed", "classify", "rerank", "token_classify" or "image"; null until its files have been read.
     task: Option<&'static str>,
     /// "downloading", "loading", "ready", "unavailable", "stopping" or "failed".
     state: &'static str,

@@ -44,7 +44,7 @@ pub(super) struct Model {
     object: &'static str,
     created: u64,
     owned_by: &'static str,
-    /// "generate", "embed", "classify", "rerank" or "image".
+    /// "generate", "embed", "classify", "rerank", "token_classify" or "image".
     task: &'static str,
     /// Null until the shards have told it.
     max_model_len: Option<u32>,
@@ -84,6 +84,7 @@ fn describe(model: &crate::catalog::Model) -> Model {
         model_ability: [if purpose == Purpose::Image { "text2image" } else { purpose.name() }]
             .into_iter()
             .chain(can_chat.then_some("chat"))
+            .chain(model.takes_pictures().then_some("vision"))
             .collect(),
         model_format: "pytorch",
         revision: model.key.revision.clone(),

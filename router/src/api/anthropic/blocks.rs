@@ -7,7 +7,7 @@ use crate::{
         skipped::SkippedTools,
         turns::{Turns, take, take_required_text, take_text},
     },
-    chat::{Message, PastCall},
+    chat::{Content, Message, Part, PastCall, Picture},
     error::Error,
     validate::excerpt,
 };
@@ -49,19 +49,20 @@ impl History<'_> {
         let (mut said, mut has_results) = (Vec::new(), false);
         for (field, mut block) in blocks {
             if block["type"] != "tool_result" {
-                said.push(text(block, &field)?);
+                said.push(part((field, block))?);
                 continue;
             }
             let id = take_required_text(&mut block, &field, "tool_use_id")?;
             let content = Some(take(&mut block, "content")).filter(|content| !content.is_null());
-            let result = texts(content.unwrap_or("".into()), &format!("{field}.content"))?.join("\n");
+            let parts = self::blocks(content.unwrap_or("".into()), &format!("{field}.content"))?.into_iter().map(part);
+            let result: Content = parts.collect::<Result<_, _>>()?;
             // No template has a place for the flag.
-            let result = if block["is_error"] == true { format!("Error: {result}") } else { result };
+            let result = if block["is_error"] == true { result.prefixed("Error: ") } else { result };
             self.turns.push(Message::new("tool", result).with("tool_call_id", id));
             has_results = true;
         }
         if !said.is_empty() || !has_results {
-            self.turns.push(Message::new("user", said.join("\n")));
+            self.turns.push(Message::new("user", Content::from_iter(said)));
         }
         Ok(())
     }
@@ -101,6 +102,19 @@ fn texts(content: Value, field: &str) -> Result<Vec<String>, Error> {
     blocks(content, field)?.into_iter().map(|(field, block)| text(block, &field)).collect()
 }
 
+fn part((field, mut block): (String, Value)) -> Result<Part, Error> {
+    if block["type"] != "image" {
+        return text(block, &field).map(Part::Text);
+    }
+    let (mut source, inner) = (take(&mut block, "source"), format!("{field}.source"));
+    match source["type"].as_str() {
+        Some("base64") => Picture::of_base64(field, &take_required_text(&mut source, &inner, "data")?),
+        Some("url") => Picture::of_url(field, take_required_text(&mut source, &inner, "url")?),
+        _ => Err(Error::invalid(inner, "must have the `type` base64 or url: this server stores no files")),
+    }
+    .map(Part::Picture)
+}
+
 fn text(mut block: Value, field: &str) -> Result<String, Error> {
     match block["type"].as_str() {
         Some("text") => take_required_text(&mut block, field, "text"),
@@ -108,9 +122,13 @@ fn text(mut block: Value, field: &str) -> Result<String, Error> {
         Some("document") if block["source"]["type"] == "text" => {
             take_required_text(&mut block["source"], &format!("{field}.source"), "data")
         }
-        Some(other) => {
-            Err(Error::invalid(field, format!("has the type {:?}, but only text is supported here", excerpt(other))))
-        }
+        Some(other) => Err(Error::invalid(
+            field,
+            format!(
+                "has the type {:?}, but only text is supported here, and images from the user or a tool",
+                excerpt(other)
+            ),
+        )),
         None => Err(Error::invalid(field, "must be an object with a `type`")),
     }
 }

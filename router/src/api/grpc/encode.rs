@@ -13,7 +13,7 @@ use crate::{
     error::Error,
     tasks::{
         Tasks,
-        encode::{self, EmbedParams, EncodeOutput, Input, Inputs, Scored, Truncation},
+        encode::{self, Activation, EmbedParams, EncodeOutput, Input, Inputs, Scored, Truncation},
     },
 };
 
@@ -50,7 +50,13 @@ impl Encoding for Service {
     async fn predict(&self, request: Request<PredictRequest>) -> Result<Response<PredictResponse>, Status> {
         let (deadline, context) = (Deadline::of(&request), context_of(&request)?);
         let PredictRequest { model, inputs: given, truncation, raw_scores } = request.into_inner();
-        let answer = encode::classify(&self.0, &context, Some(&model), inputs(given, truncation)?, raw_scores);
+        let answer = encode::classify(
+            &self.0,
+            &context,
+            Some(&model),
+            inputs(given, truncation)?,
+            Activation::unless(raw_scores),
+        );
         let EncodeOutput { items, info } = deadline.bound(answer).await??;
         let label = |Scored { subject, score }| v1::Label { label: subject, score };
         let prediction = |labels: Vec<_>| v1::Prediction { labels: labels.into_iter().map(label).collect() };
@@ -60,8 +66,9 @@ impl Encoding for Service {
 
     async fn rerank(&self, request: Request<RerankRequest>) -> Result<Response<RerankResponse>, Status> {
         let (deadline, context) = (Deadline::of(&request), context_of(&request)?);
-        let RerankRequest { model, query, documents, truncation, raw_scores, top_n } = request.into_inner();
-        let inputs = Inputs::ranking("documents", query, documents, cut(truncation));
+        let RerankRequest { model, query, documents, truncation, raw_scores, top_n, instruction } =
+            request.into_inner();
+        let inputs = Inputs { instruction, ..Inputs::ranking("documents", query, documents, cut(truncation)) };
         let EncodeOutput { items, info } =
             deadline.bound(encode::rerank(&self.0, &context, Some(&model), inputs, raw_scores)).await??;
         let best = items.into_iter().take(if top_n == 0 { usize::MAX } else { top_n as usize });

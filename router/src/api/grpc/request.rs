@@ -1,10 +1,10 @@
 //! Translates gRPC requests.
 
 use serde_json::{Map, Value, json};
-use shardfleet_proto::v1::{self, GenerateRequest, constraint::Kind, generate_request::Input, prompt};
+use shardfleet_proto::v1::{self, GenerateRequest, constraint::Kind, generate_request::Input, picture, prompt};
 
 use crate::{
-    chat::{Conversation, Message, PastCall, Rendering, ToolChoice, Tools},
+    chat::{Content, Conversation, Message, Part, PastCall, Picture, PictureSource, Rendering, ToolChoice, Tools},
     error::Error,
     sequence::{LogprobKind, SamplingOptions},
     structured_output::Constraint,
@@ -71,9 +71,9 @@ pub(super) fn conversation(given: v1::Messages) -> Result<Prompt, Error> {
         continue_final_message: given.continue_final_message,
         ..Rendering::default()
     };
-    let (messages, tools) =
-        (given.messages.into_iter().map(message), Tools::of_chat(tools, choice, given.parallel_tool_calls)?);
-    Ok(Prompt::Chat(Box::new(Conversation::new(messages.collect(), tools, rendering)?)))
+    let tools = Tools::of_chat(tools, choice, given.parallel_tool_calls)?;
+    let messages = given.messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?;
+    Ok(Prompt::Chat(Box::new(Conversation::new(messages, tools, rendering)?)))
 }
 
 /// A JSON object, or nothing for an empty string.
@@ -99,13 +99,34 @@ fn tool(given: v1::Tool) -> Result<Value, Error> {
     Ok(json!({"type": "function", "function": function}))
 }
 
-fn message(given: v1::Message) -> Message {
+fn message((index, given): (usize, v1::Message)) -> Result<Message, Error> {
     let call = |call: v1::ToolCall| PastCall::function(present(call.id), call.name, Some(call.arguments_json.into()));
-    Message::new(&given.role, given.content)
+    Ok(Message::new(&given.role, content(index, &given.content, given.pictures)?)
         .with_calls(given.tool_calls.into_iter().map(call).collect())
         .with("name", given.name)
         .with("tool_call_id", given.tool_call_id)
-        .with("reasoning", given.reasoning)
+        .with("reasoning", given.reasoning))
+}
+
+fn content(index: usize, text: &str, pictures: Vec<v1::Picture>) -> Result<Content, Error> {
+    let (mut parts, mut done) = (Vec::new(), 0);
+    for (at, v1::Picture { source, offset }) in pictures.into_iter().enumerate() {
+        let field = format!("messages[{index}].pictures[{at}]");
+        let Some(before) = text.get(done..offset as usize) else {
+            return Err(Error::invalid(
+                field,
+                "needs an `offset` between characters of `content`, and none below the last",
+            ));
+        };
+        let picture = match source {
+            Some(picture::Source::Data(file)) => Picture::new(field, PictureSource::File(file.into())),
+            Some(picture::Source::Url(url)) => Picture::of_url(field, url)?,
+            None => return Err(Error::invalid(field, "needs `data` or a `url`")),
+        };
+        parts.extend([Part::Text(before.into()), Part::Picture(picture)]);
+        done = offset as usize;
+    }
+    Ok(parts.into_iter().chain([Part::Text(text[done..].into())]).collect())
 }
 
 fn constraint(given: Kind) -> Result<Constraint, Error> {

@@ -57,8 +57,16 @@ fn is_placeholder(key: &str, value: &Value) -> bool {
 pub(crate) struct Body(Value);
 
 impl Body {
-    pub fn has(&self, key: &str) -> bool {
-        !self.0[key].is_null()
+    fn at(&self, dotted_path: &str) -> &Value {
+        dotted_path.split('.').fold(&self.0, |value, key| &value[key])
+    }
+
+    pub fn has(&self, dotted_path: &str) -> bool {
+        !self.at(dotted_path).is_null()
+    }
+
+    pub fn set(&mut self, key: &str, text: String) {
+        self.0[key] = text.into();
     }
 
     /// Reads the fields of the object `key` as if they were the body's own. It may be JSON inside a string.
@@ -93,7 +101,7 @@ impl Body {
     /// Refuses the first of `fields` that asks for something.
     pub fn refuse(&self, fields: &[Unsupported]) -> Result<(), Error> {
         for (path, neutral) in fields {
-            let value = path.split('.').fold(&self.0, |value, key| &value[key]);
+            let value = self.at(path);
             if !value.is_null() && !neutral.iter().any(|text| same(value, text)) {
                 let or_neutral = neutral.first().map(|value| format!(", or send {value}")).unwrap_or_default();
                 return Err(Error::invalid(*path, format!("is not supported: leave it out{or_neutral}")));

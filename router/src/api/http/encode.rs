@@ -74,6 +74,27 @@ pub(crate) enum Embeddable {
     TokenLists(Vec<Vec<u32>>),
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a text or a list of texts")]
+#[schema(as = EncoderTexts)]
+pub(crate) enum Texts {
+    One(String),
+    List(Vec<String>),
+}
+
+impl Texts {
+    pub fn is_list(&self) -> bool {
+        matches!(self, Self::List(_))
+    }
+
+    pub fn into_list(self) -> Vec<String> {
+        match self {
+            Self::One(text) => vec![text],
+            Self::List(texts) => texts,
+        }
+    }
+}
+
 /// Reads an [`Embeddable`].
 pub(crate) fn embeddable(field: &str, value: Option<Value>) -> Result<Vec<Input>, Error> {
     let id = |item: &Value| item.as_u64()?.try_into().ok();

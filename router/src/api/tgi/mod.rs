@@ -41,7 +41,6 @@ pub(super) fn api() -> Api {
     let routes = axum::Router::new()
         .route("/generate", post(generate))
         .route("/generate_stream", post(generate_stream))
-        .route("/", post(root))
         .route("/info", get(info::info));
     Api { routes, document: Paths::openapi }
 }
@@ -83,20 +82,21 @@ async fn generate_stream(
 /// Continues text, streamed if `stream` is true.
 ///
 /// Here `return_full_text` is true by default. With `Accept: image/png`, or where the model makes images, the answer is
-/// an image of `inputs`, and `parameters` has the fields of `/v1/images/generations`.
+/// an image of `inputs`, and `parameters` has the fields of `/v1/images/generations`. Where the default model is an
+/// encoder, this is `/models/{name}`.
 #[utoipa::path(post, path = "/", tag = "tgi", request_body = Request, responses(
     (status = 200, description = "A list of one reply, or server-sent events",
         content((Vec<Whole> = "application/json"), (Event = "text/event-stream"))),
     (status = "default", description = "Refused", body = Failure),
 ))]
-async fn root(
-    State(tasks): State<Arc<Tasks>>,
-    Extension(context): Extension<RequestContext>,
+pub(super) async fn root(
+    tasks: &Arc<Tasks>,
+    context: &RequestContext,
     headers: HeaderMap,
     body: UnreadBody,
 ) -> Result<Response, Failure> {
-    if text_to_image::is_asked_for(&tasks, &headers) {
-        let answer = text_to_image::serve(&tasks, &context, &headers, body.read()?).await;
+    if text_to_image::is_asked_for(tasks, &headers) {
+        let answer = text_to_image::serve(tasks, context, &headers, body.read()?).await;
         return answer.map_err(|error| match Failure::from(error) {
             // That task's servers know no 422.
             it @ Failure { status: StatusCode::UNPROCESSABLE_ENTITY, .. } => {
@@ -105,7 +105,7 @@ async fn root(
             failure => failure,
         });
     }
-    serve(&tasks, &context, body.read()?, Route::Root).await
+    serve(tasks, context, body.read()?, Route::Root).await
 }
 
 pub(super) async fn serve(

@@ -2,8 +2,9 @@
 
 use shardfleet_tokenizer::{EncodedPassage, Passage, Passages, Tokenizer};
 
+use super::pair_prompt;
 use crate::{
-    catalog::Model,
+    catalog::{Model, Task},
     error::Error,
     sequence::Group,
     tasks::RequestLimits,
@@ -38,12 +39,14 @@ pub(crate) struct Inputs {
     pub query: Option<String>,
     /// Goes before each lone text.
     pub prompt: String,
+    /// What to rank by, for a reranker that has a prompt.
+    pub instruction: Option<String>,
     pub cut: Truncation,
 }
 
 impl Inputs {
     pub fn new(field: &'static str, list: Vec<Input>, cut: Truncation) -> Self {
-        Self { field, list, query: None, prompt: String::new(), cut }
+        Self { field, list, query: None, prompt: String::new(), instruction: None, cut }
     }
 
     pub fn ranking(field: &'static str, query: String, documents: Vec<String>, cut: Truncation) -> Self {
@@ -85,7 +88,8 @@ impl Inputs {
         group: &Group,
         limits: &RequestLimits,
     ) -> Result<Vec<EncodedPassage>, Error> {
-        let Self { field, list, query, prompt, cut } = self;
+        let Self { field, list, query, prompt, instruction, cut } = self;
+        let pair_prompt = if let Task::Label { pair_prompt, .. } = model.task { pair_prompt } else { None };
         let (count, longest) = (list.len(), i64::from(group.max_input_tokens));
         let length = cut.length.filter(|&length| length != -1).unwrap_or(longest);
         let max_tokens = within("truncate_prompt_tokens", length, 1..=longest)? as u32;
@@ -123,7 +127,12 @@ impl Inputs {
         }
         let mut passages = Vec::new();
         if !request.passages.is_empty() {
-            let encoded = record.during("tokenize", model.async_tokenizer.encode_passages(request)).await;
+            let encoded = match pair_prompt {
+                Some(prompt) => {
+                    record.during("tokenize", pair_prompt::encode(model, prompt, instruction, request)).await
+                }
+                None => record.during("tokenize", model.async_tokenizer.encode_passages(request)).await,
+            };
             passages = encoded.map_err(|error| Error::encoding(field, error))?;
         }
         given.into_iter().for_each(|(at, passage)| passages.insert(at, passage));
@@ -131,6 +140,8 @@ impl Inputs {
         for (at, EncodedPassage { ids, full_length, .. }) in passages.iter().enumerate() {
             let problem = if ids.is_empty() {
                 "has no tokens, but at least 1 is needed".to_owned()
+            } else if ids.len() > max_tokens as usize && pair_prompt.is_some() {
+                format!("cannot be cut to {max_tokens} tokens, since the query and the model's prompt have more")
             } else if ids.len() > max_tokens as usize {
                 format!("cannot be cut to {max_tokens} tokens, since the tokenizer's own are {}", ids.len())
             } else if *full_length > max_tokens && !may_cut {
@@ -150,7 +161,7 @@ impl Inputs {
     }
 }
 
-fn place(field: &str, index: usize, count: usize) -> String {
+pub(super) fn place(field: &str, index: usize, count: usize) -> String {
     if count == 1 { field.to_owned() } else { format!("{field}[{index}]") }
 }
 

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use shardfleet_proto::shard::TokenOutput;
 use shardfleet_scheduler::{Request, STEPS_IN_FLIGHT};
 use shardfleet_tokenizer::EncodedPassage;
 
@@ -22,6 +23,20 @@ pub(crate) struct EncodeOutput<T> {
     pub info: EncodeInfo,
 }
 
+impl<T> EncodeOutput<T> {
+    pub fn map<U>(self, change: impl FnMut(T) -> U) -> EncodeOutput<U> {
+        EncodeOutput { items: self.items.into_iter().map(change).collect(), info: self.info }
+    }
+}
+
+/// What the shards made of one input.
+#[derive(Clone, Default)]
+pub(super) struct Row {
+    /// The input, if the values are about single tokens.
+    pub ids: Vec<u32>,
+    pub values: Vec<f32>,
+}
+
 /// What an API needs, beside the items, to write a reply.
 pub(crate) struct EncodeInfo {
     pub model: String,
@@ -35,13 +50,15 @@ pub(crate) struct EncodeInfo {
     pub started: Instant,
 }
 
-/// A request takes one place among the open ones, however many inputs it has.
+/// A request takes one place among the open ones, however many inputs it has. `check` may refuse the ids of one.
 pub(super) async fn run(
     tasks: &Tasks,
     context: &RequestContext,
     model: &Arc<Model>,
     inputs: Inputs,
-) -> Result<EncodeOutput<Vec<f32>>, Error> {
+    asked: Option<TokenOutput>,
+    check: impl Fn(usize, &[u32]) -> Result<(), Error>,
+) -> Result<EncodeOutput<Row>, Error> {
     let received = Instant::now();
     inputs.check(&tasks.limits)?;
     let group = model.accepting()?;
@@ -49,14 +66,30 @@ pub(super) async fn run(
     let characters = inputs.characters();
     let passages = inputs.tokenize(model, &context.record, &group, &tasks.limits).await?;
     let tokens: usize = passages.iter().map(|passage| passage.ids.len()).sum();
-    context.memory.try_grow((tokens + passages.len() * group.row_width as usize) * size_of::<f32>())?;
+    passages.iter().enumerate().try_for_each(|(index, passage)| check(index, &passage.ids))?;
+    let values: usize = passages.iter().map(|passage| row_length(asked.as_ref(), &passage.ids, &group)).sum();
+    context.memory.try_grow((tokens + values) * size_of::<f32>())?;
     let mut charge = tasks.accept(context, tokens).await?;
 
     let queued = Instant::now();
-    let rows = compute(tasks, context, model, &group, passages).await;
+    let rows = compute(tasks, context, model, &group, passages, asked).await;
     let (items, started) = refund_if_refused(context, &mut charge, rows).await?;
     let (model, hardware, started) = (model.key.name.clone(), hardware(&group), started.unwrap_or(queued));
     Ok(EncodeOutput { items, info: EncodeInfo { model, tokens, characters, hardware, received, queued, started } })
+}
+
+pub(super) fn accept_all(_: usize, _: &[u32]) -> Result<(), Error> {
+    Ok(())
+}
+
+fn row_length(asked: Option<&TokenOutput>, ids: &[u32], group: &Group) -> usize {
+    match asked {
+        None => group.row_width as usize,
+        Some(TokenOutput { mask_token: None, .. }) => ids.len() * group.row_width as usize,
+        Some(TokenOutput { mask_token: Some(mask), top_k, .. }) => {
+            1 + 2 * *top_k as usize * ids.iter().filter(|&id| id == mask).count()
+        }
+    }
 }
 
 /// A row for each passage, and when the first left the queue.
@@ -66,21 +99,23 @@ async fn compute(
     model: &Model,
     group: &Group,
     passages: Vec<EncodedPassage>,
-) -> Result<(Vec<Vec<f32>>, Option<Instant>), Error> {
+    asked: Option<TokenOutput>,
+) -> Result<(Vec<Row>, Option<Instant>), Error> {
     let owner = context.caller.owner;
     let spec = |EncodedPassage { ids, second_segment, .. }| {
         let request = Request { prompt: ids, owner, whole: true, ..Request::default() };
-        SequenceSpec::new(group, request, Payload::encode(second_segment))
+        SequenceSpec::new(group, request, Payload::encode(second_segment, asked.clone()))
     };
     // Enough to keep every replica busy. The rest go to whichever frees up, and later requests can pass them.
     let mut room = (STEPS_IN_FLIGHT + 1) * group.max_batch_prefill_tokens as usize * model.replicas.all().len().max(1);
-    let mut items = vec![Vec::new(); passages.len()];
+    let mut items = vec![Row::default(); passages.len()];
     let (mut waiting, mut flying) = (passages.into_iter().enumerate().peekable(), FuturesUnordered::new());
     let mut started = None;
     loop {
         while let Some((index, passage)) = waiting.next_if(|(_, passage)| passage.ids.len() <= room) {
             let length = passage.ids.len();
             room -= length;
+            items[index].ids.extend(asked.iter().flat_map(|_| &passage.ids));
             let mut flight = Flight::new(model.replicas.clone(), spec(passage), None, context.record.clone());
             flight.launch();
             let patience = tasks.max_queue_time.filter(|_| index == 0);
@@ -96,8 +131,11 @@ async fn compute(
             let cause = "the model gave a value that is not finite: check its weights, or try another --dtype";
             return Err(Error::Failed(cause.into()));
         }
+        if row.len() != row_length(asked.as_ref(), &items[index].ids, group) {
+            return Err(Error::Unavailable("the shards give nothing for single tokens: update them".into()));
+        }
         started.get_or_insert(start);
-        (items[index], room) = (row, room + length);
+        (items[index].values, room) = (row, room + length);
     }
     Ok((items, started))
 }

@@ -22,6 +22,7 @@ use shardfleet_tokenizer::Input;
 
 use super::{
     Tasks, hardware,
+    pictures::{self, Opened},
     prompt::{Prompt, TokenLimit, check_length, render, tokenize},
     queued_too_long, refund_if_refused,
 };
@@ -32,7 +33,6 @@ use crate::{
     error::Error,
     replica::Flight,
     sequence::{Adapter, Group, SequenceSpec},
-    telemetry::RequestRecord,
 };
 
 #[derive(Default)]
@@ -41,6 +41,7 @@ struct Tokenized {
     characters: usize,
     /// Present for a conversation, which is then the only prompt.
     reply_format: Option<ReplyFormat>,
+    pictures: Vec<Opened>,
 }
 
 impl Tokenized {
@@ -70,8 +71,9 @@ pub(crate) async fn start(
     // Taken before tokenizing and compiling, so that it bounds their queues too.
     let permit = tasks.admission.admit(caller, &model, prompts.len() * counts.generated)?;
     let fitting = params.truncate.is_none().then_some(&*group);
-    let Tokenized { prompts, characters, reply_format } =
-        tokenize_all(&model, record, params.names.prompt, prompts, fitting).await?;
+    let Tokenized { prompts, characters, reply_format, pictures } =
+        tokenize_all(tasks, context, &model, params.names.prompt, prompts, fitting).await?;
+    let uncut = prompts.ids[0].len();
 
     let constraint = match &reply_format {
         Some(format) => format.constrain(params.constraint.take(), limits.grammars)?,
@@ -95,13 +97,16 @@ pub(crate) async fn start(
     let prompt_tokens = prompts.iter().map(Vec::len).sum();
     let mut charge = tasks.accept(context, prompt_tokens).await?;
     record.generates(sequences[0].0.scheduling.request.max_tokens, temperature, top_p);
+    let (cut, salt) = (uncut - prompts[0].len(), &sequences[0].0.scheduling.request.cache_salt);
+    let tiles = pictures::prepare(&tasks.pictures, pictures, cut, salt, &group).await;
+    let tiles = refund_if_refused(context, &mut charge, tiles).await?;
 
     let name = adapter.as_ref().map_or(&model.key.name, |adapter| &adapter.name).clone();
     let tokenizer = model.tokenizer.clone();
     let decoded = |(spec, seed): (SequenceSpec, u64)| {
         let (request, seed) = (&spec.scheduling.request, (temperature > 0.0).then_some(seed));
         let text = Detokenizer::new(&tokenizer, request, seed, &params.stopping, reply_format.as_ref());
-        (spec.with_adapter(adapter.as_ref()), text)
+        (spec.with_adapter(adapter.as_ref()).with_tiles(&tiles), text)
     };
     let sequences: Vec<_> = sequences.into_iter().map(decoded).collect();
     drop((params, reply_format));
@@ -139,8 +144,9 @@ pub(crate) async fn start(
 /// Stops at the first prompt that is too long for the group that it must be `fitting`. That is absent if prompts are to
 /// be cut.
 async fn tokenize_all(
+    tasks: &Tasks,
+    context: &RequestContext,
     model: &Model,
-    record: &RequestRecord,
     field: &str,
     prompts: Vec<Prompt>,
     fitting: Option<&Group>,
@@ -152,10 +158,11 @@ async fn tokenize_all(
             Prompt::Tokens(ids) => ids,
             Prompt::Text { text, add_special_tokens } => {
                 all.count(&text);
-                tokenize(model, record, field, Input::Text { text, add_special_tokens }, limit).await?.ids
+                tokenize(model, &context.record, field, Input::Text { text, add_special_tokens }, limit).await?.ids
             }
             Prompt::Chat(conversation) => {
-                let (encoded, format) = render(model, record, field, conversation, limit).await?;
+                let (encoded, format, pictures) = render(tasks, context, model, field, conversation, limit).await?;
+                (all.prompts.tiles, all.pictures) = (pictures.iter().flat_map(Opened::spans).collect(), pictures);
                 all.count(&encoded.rendered.unwrap_or_default());
                 all.prompts.tool_bytes = all.reply_format.insert(format).bytes();
                 encoded.ids

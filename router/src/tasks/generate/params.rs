@@ -3,6 +3,8 @@
 //! Numbers arrive in wide types, so that a value out of range is reported here by name instead of being rounded,
 //! wrapped or handed to a shard.
 
+use std::ops::Range;
+
 use shardfleet_scheduler::Request;
 
 use super::cost::{Cost, Echo, ScoreLimit};
@@ -126,6 +128,8 @@ pub(super) struct Prompts {
     pub bytes: usize,
     /// Of the tools, which are kept for reading calls.
     pub tool_bytes: usize,
+    /// The positions of each tile of a conversation's pictures.
+    pub tiles: Vec<Range<usize>>,
 }
 
 impl GenerateParams {
@@ -146,7 +150,7 @@ impl GenerateParams {
     /// `grammar` comes with the field that it was given in.
     pub(super) fn validate(
         &self,
-        Prompts { ids, bytes: prompt_bytes, tool_bytes }: Prompts,
+        Prompts { ids, bytes: prompt_bytes, tool_bytes, tiles }: Prompts,
         counts: ChoiceCounts,
         grammar: Option<(&'static str, Grammar)>,
         Bounds { group, limits, end_tokens, owner, cache_owner, memory }: Bounds,
@@ -158,7 +162,8 @@ impl GenerateParams {
         let end_tokens = stopping.end_tokens(of_model, group)?;
         stopping.text.check(limits.max_stop_sequences)?;
         at_most("cache_salt", self.cache_salt.len(), MAX_SALT_BYTES, "bytes")?;
-        let prompts = ids.into_iter().map(|prompt| self.tokens(prompt, &end_tokens, group, (owner, cache_owner)));
+        let prompts =
+            ids.into_iter().map(|prompt| self.tokens((prompt, &tiles), &end_tokens, group, (owner, cache_owner)));
         let prompts = prompts.collect::<Result<Vec<_>, _>>()?;
         let room = prompts.iter().map(|tokens| tokens.max_tokens).min().unwrap_or(0);
         let min_tokens = within("min_tokens", stopping.min_tokens.unwrap_or(0), 0..=room as i64)? as u32;
@@ -209,7 +214,7 @@ impl GenerateParams {
 
     fn tokens(
         &self,
-        mut prompt: Vec<u32>,
+        (mut prompt, tiles): (Vec<u32>, &[Range<usize>]),
         end_tokens: &[u32],
         group: &Group,
         (owner, cache_owner): (u64, u64),
@@ -222,7 +227,9 @@ impl GenerateParams {
                 .clamp(1, longest),
             Some(keep) => within(self.names.truncate, keep, 1..=longest)?,
         };
-        prompt.drain(..prompt.len().saturating_sub(keep as usize));
+        let cut = prompt.len().saturating_sub(keep as usize);
+        // A tile stays or goes whole.
+        prompt.drain(..tiles.iter().find(|tile| tile.start < cut && cut < tile.end).map_or(cut, |tile| tile.end));
         prompt.shrink_to_fit();
         check_prompt(self.names.prompt, &prompt, group)?;
         Ok(Request {
@@ -235,6 +242,7 @@ impl GenerateParams {
             owner,
             whole: false,
             stages: None,
+            placeholders: Vec::new(),
         })
     }
 }

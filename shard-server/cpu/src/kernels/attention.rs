@@ -32,6 +32,7 @@ const SHARED_LEN: usize = 12;
 /// The rows of one sequence in the batch.
 pub struct Queries<'a> {
     pub positions: Range<usize>,
+    pub bidirectional: bool,
     pub blocks: &'a [u32],
 }
 
@@ -110,13 +111,13 @@ impl Attention {
 
         let band = |index: usize| {
             let owner = self.starts.partition_point(|start| start.band <= index) - 1;
-            let (start, Queries { positions, blocks }) = (self.starts[owner], sequence(owner));
+            let (start, Queries { positions, bidirectional, blocks }) = (self.starts[owner], sequence(owner));
             let bands = bands_of(positions.len());
             let (kv_head, part) = ((index - start.band) / bands, (index - start.band) % bands);
             let (group, head) = (shape.groups[kv_head].clone(), Head { kv, layer, kv_head, blocks });
             let first = part * BAND_ROWS;
             let queries = first..(positions.len() * group.len()).min(first + BAND_ROWS);
-            Band { head, first_row: start.row, positions, group, queries }
+            Band { head, first_row: start.row, positions, bidirectional, group, queries }
         };
         let scratch = |thread: usize| self.scratch[thread].lock().expect("a panic in a kernel aborts");
         // SAFETY: each head of each row is in one band, and one task finishes a band.
@@ -193,6 +194,7 @@ struct Band<'a> {
     /// The sequence's first row in the batch, and the positions of all its rows.
     first_row: usize,
     positions: Range<usize>,
+    bidirectional: bool,
     group: Range<usize>,
     /// Counted over the sequence's `[token, head of the group]`.
     queries: Range<usize>,
@@ -214,7 +216,12 @@ impl Band<'_> {
     /// The keys that a row of the batch sees.
     #[inline(always)]
     fn visible(&self, row: usize) -> Range<usize> {
-        self.head.kv.visible(self.head.layer, self.positions.start + row - self.first_row, self.positions.end)
+        self.head.kv.visible(self.head.layer, self.position(row), (self.positions.end, self.bidirectional))
+    }
+
+    #[inline(always)]
+    fn position(&self, row: usize) -> usize {
+        self.positions.start + row - self.first_row
     }
 
     /// The stretches of which any query sees a part.
@@ -231,7 +238,12 @@ impl Band<'_> {
         let shape = &self.head.kv.layout.shape;
         let (head_dim, scale) = (shape.head_dim, shape.base_two_scale() * self.head.kv.factors(self.head.layer)[0]);
         for (query, (row, head)) in queries.iter_mut().zip(self.places()) {
-            query.set(&qkv.row(row)[head * head_dim..][..head_dim], scale, self.visible(row));
+            query.set(
+                &qkv.row(row)[head * head_dim..][..head_dim],
+                scale,
+                self.visible(row),
+                [head, self.position(row)],
+            );
         }
         &queries[..self.queries.len()]
     }

@@ -26,6 +26,7 @@ const NEIGHBOURS: usize = 16;
 pub struct KvPosition {
     pub position: usize,
     pub block: u32,
+    pub rotary: [u32; 3],
 }
 
 /// Pages, one for each block of each head of each layer. A page is keys `[dim, token]`, then values `[token, dim]`:
@@ -51,6 +52,20 @@ fn page_len(dim: usize) -> usize {
 }
 
 impl Layout {
+    /// A row's cosines and sines, from the `table` of each position's. With M-RoPE they are put together in `room`.
+    #[inline(always)]
+    fn rotation<'a>(&self, table: &'a [f32], rotary: [u32; 3], room: &'a mut [f32; MAX_HEAD_DIM]) -> &'a [f32] {
+        let pairs = self.shape.rotation.inverse_frequencies.len();
+        let of_axis = |axis: usize| &table[rotary[axis] as usize * 2 * pairs..][..2 * pairs];
+        if rotary == [rotary[0]; 3] {
+            return of_axis(0);
+        }
+        for (index, turn) in room[..2 * pairs].iter_mut().enumerate() {
+            *turn = of_axis(self.shape.options.axis(index % pairs))[index];
+        }
+        &room[..2 * pairs]
+    }
+
     #[inline(always)]
     pub fn page_len(&self) -> usize {
         page_len(self.dim)
@@ -120,8 +135,8 @@ impl KvPool {
         let (shape, dim) = (&self.layout.shape, self.layout.dim);
         let turned = 2 * shape.rotation.inverse_frequencies.len();
         for_each_row(pool, qkv, |index, row| {
-            let (mut room, rotation) =
-                ([0.0; MAX_HEAD_DIM], &self.rotations[places[index].position * turned..][..turned]);
+            let [mut room, mut turns] = [[0.0; MAX_HEAD_DIM]; 2];
+            let rotation = self.layout.rotation(&self.rotations, places[index].rotary, &mut turns);
             vectorised!(isa, |simd| {
                 for head in row.chunks_exact_mut(shape.head_dim).take(shape.query_heads()) {
                     if let Some(norm) = norm {
@@ -145,8 +160,9 @@ impl KvPool {
         let (shape, mut pairs, mut keys) = (&self.layout.shape, 0, 0);
         for span in spans.iter().filter(|span| span.count > 0) {
             let end = span.start + span.count;
-            pairs += (span.start..end).map(|position| self.visible(layer, position, end).len()).sum::<usize>();
-            keys += end - self.visible(layer, span.start, end).start;
+            let visible = |position| self.visible(layer, position, (end, span.bidirectional));
+            pairs += (span.start..end).map(|position| visible(position).len()).sum::<usize>();
+            keys += end - visible(span.start).start;
         }
         Work {
             arithmetic: Arithmetic::Float,
@@ -157,10 +173,14 @@ impl KvPool {
 
     /// The keys that the token at `position` sees, in a span that stops before `end`.
     #[inline(always)]
-    pub(super) fn visible(&self, layer: usize, position: usize, end: usize) -> Range<usize> {
+    pub(super) fn visible(&self, layer: usize, position: usize, (end, bidirectional): (usize, bool)) -> Range<usize> {
         let shape = &self.layout.shape;
         let first = shape.windows[layer].map_or(0, |window| (position + 1).saturating_sub(window));
-        first..if shape.causal { position + 1 } else { end }
+        match (shape.causal, shape.windows[layer]) {
+            (true, _) if !bidirectional => first..position + 1,
+            (false, Some(window)) => first..end.min(position + window),
+            _ => first..end,
+        }
     }
 
     /// Norms and rotates each row's queries and keys, and stores its keys and values. No two rows may share a place.
@@ -183,8 +203,10 @@ impl KvPool {
         pool.run_rows(places.len(), |rows| {
             vectorised!(isa, |simd| {
                 let mut halves = Halves { floats: [0.0; MAX_HEAD_DIM], bits: [0; MAX_HEAD_DIM] };
+                let mut room = [0.0; MAX_HEAD_DIM];
                 for row in rows {
-                    let KvPosition { position, block } = places[row];
+                    let KvPosition { position, block, rotary } = places[row];
+                    let turns = layout.rotation(rotations, rotary, &mut room);
                     // SAFETY: each row belongs to one task.
                     let row = unsafe { qkv.part(row * stride, stride) };
                     for (index, head) in row.chunks_exact_mut(head_dim).take(query_heads + kv_heads).enumerate() {
@@ -196,7 +218,7 @@ impl KvPool {
                                 &norms[usize::from(index >= query_heads)],
                             );
                         }
-                        rotate(&mut head[..turned], &rotations[position * turned..][..turned], rotation.interleaved);
+                        rotate(&mut head[..turned], turns, rotation.interleaved);
                     }
                     if let Some([_, key_norm]) = norms.filter(|_| layout.shape.options.value_norm) {
                         for head in row[(query_heads + kv_heads) * head_dim..].chunks_exact_mut(head_dim).take(kv_heads)
@@ -244,7 +266,7 @@ fn norm_head<S: Simd>(simd: S, head: &mut [f32], padded: &mut [f32], norm: &Norm
 }
 
 #[inline(always)]
-fn rotate(head: &mut [f32], rotation: &[f32], interleaved: bool) {
+pub fn rotate(head: &mut [f32], rotation: &[f32], interleaved: bool) {
     let half = head.len() / 2;
     let (cosines, sines) = rotation.split_at(half);
     if interleaved {

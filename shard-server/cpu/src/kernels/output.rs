@@ -85,6 +85,7 @@ pub fn times_sigmoid<S: Simd>(simd: S, factor: S::Floats, x: S::Floats) -> S::Fl
 fn gated<S: Simd>(simd: S, gate: Gate, g: S::Floats, u: S::Floats) -> S::Floats {
     match gate {
         Gate::Silu => simd.mul(times_sigmoid(simd, g, g), u),
+        Gate::Gelu => simd.mul(activate(simd, Activation::Gelu, g), u),
         Gate::GeluTanh => simd.mul(activate(simd, Activation::GeluTanh, g), u),
         Gate::ScaledGeluTanh { factor } => {
             simd.mul(activate(simd, Activation::GeluTanh, g), simd.mul(u, simd.splat(factor)))

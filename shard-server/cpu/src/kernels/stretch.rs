@@ -6,9 +6,9 @@
 //! A partial result is the weighted sum of values, then a vector's padding that ends in the largest score and the sum of
 //! the weights. A sum of zero marks one that has seen no key.
 
-use std::ops::Range;
+use std::{f32::consts::LOG2_E, ops::Range};
 
-use shardfleet_backend::{BLOCK_SIZE, fp8};
+use shardfleet_backend::{BIAS_REACH, BLOCK_SIZE, fp8};
 
 use super::{
     kv_pool::{KvPool, MAX_HEAD_DIM},
@@ -39,23 +39,25 @@ pub struct Query {
     values: [f32; MAX_HEAD_DIM],
     first_key: usize,
     end_key: usize,
+    head: usize,
+    position: usize,
 }
 
 impl Element for Query {}
 
 impl Default for Query {
     fn default() -> Self {
-        Self { values: [0.0; MAX_HEAD_DIM], first_key: 0, end_key: 0 }
+        Self { values: [0.0; MAX_HEAD_DIM], first_key: 0, end_key: 0, head: 0, position: 0 }
     }
 }
 
 impl Query {
     #[inline(always)]
-    pub fn set(&mut self, values: &[f32], scale: f32, visible: Range<usize>) {
+    pub fn set(&mut self, values: &[f32], scale: f32, visible: Range<usize>, [head, position]: [usize; 2]) {
         for (scaled, value) in self.values.iter_mut().zip(values) {
             *scaled = value * scale;
         }
-        (self.first_key, self.end_key) = (visible.start, visible.end);
+        (self.first_key, self.end_key, self.head, self.position) = (visible.start, visible.end, head, position);
     }
 
     /// The keys of a stretch that it sees.
@@ -96,7 +98,13 @@ impl Head<'_> {
             *page = last;
         }
         assert!(!last.is_empty());
-        Stretch { index, pages, dim: layout.dim, head_dim: layout.shape.head_dim }
+        Stretch {
+            index,
+            pages,
+            dim: layout.dim,
+            head_dim: layout.shape.head_dim,
+            bias: &layout.shape.options.relative_bias,
+        }
     }
 }
 
@@ -106,6 +114,7 @@ pub struct Stretch<'a> {
     pages: [&'a [u16]; 2 * BLOCKS],
     dim: usize,
     head_dim: usize,
+    bias: &'a [f32],
 }
 
 impl Stretch<'_> {
@@ -129,6 +138,11 @@ impl Stretch<'_> {
         for (row, query) in queries.iter().enumerate() {
             let scores = &mut scores[row * SCORES_STRIDE..][..keys.len().next_multiple_of(PADDING)];
             let visible = query.keys_in(stretch);
+            if let Some(bias) = self.bias.as_chunks::<{ 2 * BIAS_REACH + 1 }>().0.get(query.head) {
+                for (score, key) in scores.iter_mut().zip(keys.clone()) {
+                    *score += LOG2_E * bias[(key + BIAS_REACH).saturating_sub(query.position).min(2 * BIAS_REACH)];
+                }
+            }
             [out[(row + 1) * len - 2], out[(row + 1) * len - 1]] =
                 softmax(simd, scores, visible.start - keys.start..visible.end - keys.start);
         }
@@ -260,7 +274,7 @@ pub fn merge<S: Simd>(simd: S, merged: &mut [f32], partial: &[f32]) {
 #[inline(always)]
 pub fn finish(merged: &[f32], scale: f32, sink: Option<f32>, out: &mut [f32]) {
     let (largest, sum) = (merged[merged.len() - 2], merged[merged.len() - 1]);
-    let factor = scale / sink.map_or(sum, |sink| sum + (sink * std::f32::consts::LOG2_E - largest).exp2());
+    let factor = scale / sink.map_or(sum, |sink| sum + (sink * LOG2_E - largest).exp2());
     for (out, value) in out.iter_mut().zip(merged) {
         *out = value * factor;
     }

@@ -10,20 +10,22 @@ use super::{Cuda, blame};
 use crate::{
     buffer::Buffer,
     ffi::{
-        memory::{Array, Ptr},
+        memory::{Array, Pinned, Ptr},
         nccl::Nccl,
     },
     footprint::BAND_VALUES,
-    images::{Images, READ_BYTES},
+    images::Images,
     params::{
         FullAttentionParams, GatedSumParams, HeadNormParams, MomentParams, NormParams, PlaceParams, ROTATED_HEAD,
         ROW_THREADS, WindowParams,
     },
 };
 
-const FOR_IMAGES: &str = "the limits were those of a model that makes images";
+const FOR_IMAGES: &str = "the limits were those of a model that makes images or takes pictures";
+/// What one copy brings back from the GPU.
+const READ_BYTES: usize = 8 << 20;
 /// What a block of most of these kernels takes.
-const BLOCK_VALUES: usize = 8 * ROW_THREADS as usize;
+pub(super) const BLOCK_VALUES: usize = 8 * ROW_THREADS as usize;
 
 fn factors(Factors(row, part): Factors<'_, Buffer>, of: &Buffer) -> Ptr<f32> {
     assert!(of.width == of.stride && (part + 1) * of.width <= row.width);
@@ -31,7 +33,7 @@ fn factors(Factors(row, part): Factors<'_, Buffer>, of: &Buffer) -> Ptr<f32> {
 }
 
 impl Cuda {
-    fn images(&self) -> &Images {
+    pub(super) fn images(&self) -> &Images {
         self.images.as_ref().expect(FOR_IMAGES)
     }
 }
@@ -59,7 +61,11 @@ impl ImageOperations for Cuda {
 
     fn read_rows(&mut self, sums: &Buffer, out: &mut Vec<f32>) -> Result<()> {
         let (peers, patience) = (self.peers.as_ref().map(|peers| &peers.nccl), self.uploader.patience);
-        let (received, most) = (&mut self.images.as_mut().expect(FOR_IMAGES).received, READ_BYTES / sums.row_bytes());
+        let received = match &mut self.received {
+            Some(received) => received,
+            absent => absent.insert(Pinned::new(&self.context, READ_BYTES)?),
+        };
+        let most = READ_BYTES / sums.row_bytes();
         for first in (0..self.step.rows).step_by(most) {
             let count = most.min(self.step.rows - first);
             received.fetch(sums.floats(first + count).add(first * sums.stride), count * sums.stride)?;

@@ -3,6 +3,7 @@
 mod images;
 mod layers;
 mod operations;
+mod pictures;
 mod stepping;
 
 use std::{
@@ -24,7 +25,7 @@ use crate::{
     experts::{Experts, Mixer},
     ffi::{
         driver::{Context, Kernel, Module},
-        memory::{Array, Ptr},
+        memory::{Array, Pinned, Ptr},
         nccl::Nccl,
     },
     footprint::{gathered_logits, max_picks, nccl_bytes, row_scratch_bytes},
@@ -100,8 +101,10 @@ pub struct Cuda {
     mixer: Mixer,
     /// Once a recurrent layer has loaded.
     scanner: Option<Scanner>,
-    /// For a model that makes images.
+    /// For a model that makes images or takes pictures.
     images: Option<Images>,
+    /// Once rows have been read in the middle of a step.
+    received: Option<Pinned>,
     /// On rank 0.
     sampler: Option<Sampler>,
     /// In a group, every rank's logits.
@@ -152,7 +155,10 @@ impl Cuda {
             attention: Vec::new(),
             mixer: Mixer::new(&context, (gpu.capability, precision), limits.step_tokens)?,
             scanner: None,
-            images: limits.images.then(|| Images::new(&context, gpu.capability, precision)).transpose()?,
+            received: None,
+            images: (limits.images || limits.pictures)
+                .then(|| Images::new(&context, gpu.capability, precision))
+                .transpose()?,
             sampler: sampler.transpose()?,
             all_logits: Array::unset(&context, gathered_logits(&limits))?,
             chosen: Array::unset(&context, max_picks)?,
@@ -199,7 +205,9 @@ impl Cuda {
             orders if orders.is_empty() => String::new(),
             orders => format!(", cuBLAS {} in the orders {orders:x?}", version(Kind::Cublas)),
         };
-        format!("cuda {capability}, kernels {kernels}, NVRTC {nvrtc}{library}")
+        let tower =
+            if self.limits.pictures { format!(", a tower on cuBLAS {}", version(Kind::Cublas)) } else { String::new() };
+        format!("cuda {capability}, kernels {kernels}, NVRTC {nvrtc}{library}{tower}")
     }
 
     /// How many of the `planned` blocks fit, in every one of `pools`, beside what each rank of the group now holds.

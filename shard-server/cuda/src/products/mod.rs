@@ -183,12 +183,13 @@ impl Products {
 
         let mut matrix =
             Matrix::load((&context, uploader, self.precision), parts, (storage, epilogue), (&mut self.shelf, 1))?;
-        matrix.plan = plan;
+        (matrix.plan, matrix.is_unbatched) = (plan, matches!(usage, Usage::Unbatched { .. }));
         if let Epilogue::Gate(_) = epilogue {
             self.scratch.make_room(gate_scratch_bytes(self.step_tokens, dimensions.outputs))?;
         }
         if matrix.order.is_some() {
-            self.reordered.make_room(self.step_tokens * dimensions.input_stride)?;
+            let rows = if let Usage::Unbatched { rows } = usage { rows } else { self.step_tokens };
+            self.reordered.make_room(rows * dimensions.input_stride)?;
         }
         Ok(matrix)
     }
@@ -275,6 +276,7 @@ impl Products {
         let tile = || Method::Tile(self.usual_tile(matrix.storage, rows, matrix.dimensions.outputs));
         let planned = matrix.plan.as_ref().and_then(|plan| plan.method(rows, out.kind)).cloned();
         let method = planned.unwrap_or_else(|| match matrix.storage {
+            Storage::Dense if matrix.is_unbatched => Method::AnyOrder,
             storage if self.batch_invariant || storage.is_fp4() => tile(),
             // A thin product completes its own sums, so it has no place for an adapter's.
             Storage::Packed(format) if format.thin_order && rows <= MOST_THIN_ROWS && !adapters.are_used() => {

@@ -33,6 +33,7 @@ pub fn limits(
         widest_input,
         emitted_width: 0,
         images: false,
+        pictures: false,
         vocab: std::iter::once(0..vocab).collect(),
         hidden_size: widest_input,
         sum_tree: None,
@@ -155,19 +156,13 @@ pub fn groups(sizes: &[usize]) -> Vec<Range<usize>> {
 }
 
 pub fn span(slot: usize, start: usize, count: usize, outputs: usize) -> Span {
-    Span { slot: Slot(slot), start, count, outputs, second_segment: None }
+    Span::new(Slot(slot), start, count, outputs)
 }
 
 /// A batch that samples after each span.
 pub fn sampling_batch(spans: Vec<Span>) -> Batch {
     let pick = |(row, span): (usize, &Span)| Pick { row, slot: span.slot, position: span.start + span.count };
-    Batch {
-        adapters: Vec::new(),
-        states: Vec::new(),
-        picks: spans.iter().enumerate().map(pick).collect(),
-        spans,
-        patience: PATIENCE,
-    }
+    Batch { picks: spans.iter().enumerate().map(pick).collect(), spans, patience: PATIENCE, ..Batch::default() }
 }
 
 /// A back end whose buffers a check can reach. Values are row after row, with no padding.
@@ -191,11 +186,9 @@ pub trait Device: Backend {
     fn begin_rows(&mut self, tokens: &[u32]) -> Result<()> {
         self.open_in_one_block(0, tokens, tokens.len(), SamplingRules::default());
         self.begin(&Batch {
-            adapters: Vec::new(),
-            states: Vec::new(),
             spans: vec![span(0, 0, tokens.len(), tokens.len())],
-            picks: vec![],
             patience: PATIENCE,
+            ..Batch::default()
         })
     }
 }

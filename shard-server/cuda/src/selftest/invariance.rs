@@ -109,13 +109,7 @@ fn attend(
     let mut start = 0;
     for &count in [LENGTH - TAIL].iter().chain(chunks) {
         gpu.write(&mut qkv, &values[start * width..][..count * width])?;
-        gpu.begin(&Batch {
-            adapters: Vec::new(),
-            states: Vec::new(),
-            spans: vec![span(0, start, count, count)],
-            picks: vec![],
-            patience: PATIENCE,
-        })?;
+        gpu.begin(&Batch { spans: vec![span(0, start, count, count)], patience: PATIENCE, ..Batch::default() })?;
         gpu.rotate_and_store(&mut qkv, None, &mut pool, 0)?;
         if start > 0 {
             gpu.attend(&qkv, &pool, 0, &mut out)?;

@@ -127,7 +127,7 @@ fn long_upload(setup: Setup) -> Outcome {
         let mut out = device.buffer(2 * ROWS, 8, BufferKind::Sums)?;
         device.open_in_one_block(0, &tokens(0, 997, VOCAB).repeat(LENGTH / 997 + 1)[..LENGTH], 1, Default::default());
         let spans = vec![span(0, 0, ROWS, ROWS), span(0, LENGTH - ROWS, ROWS, ROWS)];
-        device.begin(&Batch { adapters: Vec::new(), states: Vec::new(), spans, picks: vec![], patience: PATIENCE })?;
+        device.begin(&Batch { spans, patience: PATIENCE, ..Batch::default() })?;
         device.embed(&table, &mut out)?;
         device.read(&out, 2 * ROWS)
     }
@@ -141,7 +141,7 @@ fn add_positions(device: &mut impl Device) -> Rows {
     let mut out = device.filled(2, ROWS, WIDE, BufferKind::Sums)?;
     device.begin_rows(&[0; 9])?;
     let spans = vec![Span { second_segment: Some(2), ..span(0, 0, 3, 3) }, span(0, 7, 2, 2)];
-    device.begin(&Batch { adapters: Vec::new(), states: Vec::new(), spans, picks: vec![], patience: PATIENCE })?;
+    device.begin(&Batch { spans, patience: PATIENCE, ..Batch::default() })?;
     device.add_positions(&positions, Some(&segments), &mut out)?;
     device.add_positions(&positions, None, &mut out)?;
     device.read(&out, ROWS)
@@ -189,13 +189,7 @@ fn pooling(setup: Setup) -> Outcome {
         device.open_in_one_block(0, &[0; 12], 12, SamplingRules::default());
         for pooling in [Pooling::First, Pooling::Last, Pooling::Mean, Pooling::Max] {
             let spans = [12, 1, 7].map(|count| span(0, 0, count, count)).to_vec();
-            device.begin(&Batch {
-                adapters: Vec::new(),
-                states: Vec::new(),
-                spans,
-                picks: vec![],
-                patience: PATIENCE,
-            })?;
+            device.begin(&Batch { spans, patience: PATIENCE, ..Batch::default() })?;
             device.pool(&input, pooling, &mut out)?;
             device.emit(&out)?;
             device.finish()?;
@@ -251,7 +245,7 @@ fn rotate(device: &mut impl Device, head_dim: usize, pairs: usize, interleaved: 
     device.open_in_one_block(0, &vec![0; FAR + ROWS], 1, SamplingRules::default());
     device.open_in_one_block(1, &[0; BLOCK_SIZE], 1, SamplingRules::default());
     let spans = vec![span(0, FAR, ROWS, ROWS), span(1, 6, ROWS, ROWS)];
-    device.begin(&Batch { adapters: Vec::new(), states: Vec::new(), spans, picks: vec![], patience: PATIENCE })?;
+    device.begin(&Batch { spans, patience: PATIENCE, ..Batch::default() })?;
     device.rotate_and_store(&mut qkv, norms.as_ref(), &mut pool, 0)?;
     Ok(device.read(&qkv, 2 * ROWS)?.into_iter().map(|row| row[..heads * head_dim].to_vec()).collect())
 }
@@ -294,7 +288,7 @@ fn attend(device: &mut impl Device, shape: AttentionShape) -> Rows {
     ];
     let mut rows = Vec::new();
     for (seed, spans) in steps.into_iter().take(step_count).enumerate() {
-        let batch = Batch { adapters: Vec::new(), states: Vec::new(), spans, picks: vec![], patience: PATIENCE };
+        let batch = Batch { spans, patience: PATIENCE, ..Batch::default() };
         let (count, kept) = (batch.rows(), batch.spans.iter().map(|span| span.outputs).sum());
         let (mut qkv, mut residual) =
             (device.buffer(count, width, BufferKind::Operands)?, device.filled(9, count, 12, BufferKind::Sums)?);

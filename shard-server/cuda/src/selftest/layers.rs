@@ -83,7 +83,7 @@ pub fn delta_net(device: &mut impl Device) -> Result<Vec<Vec<f32>>> {
     let mut results = Vec::new();
     for (seed, step) in steps.into_iter().enumerate() {
         let (spans, states) = step.into_iter().unzip();
-        let batch = Batch { adapters: Vec::new(), spans, states, picks: Vec::new(), patience: PATIENCE };
+        let batch = Batch { spans, states, patience: PATIENCE, ..Batch::default() };
         let (rows, width) = (batch.rows(), shape.output_width());
         let qkvz = device.filled(2 + seed, rows, shape.channels() + width, BufferKind::Operands)?;
         let gates = device.filled(5 + seed, rows, 6, BufferKind::Sums)?;

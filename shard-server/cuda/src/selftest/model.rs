@@ -38,6 +38,7 @@ fn limits(ranks: usize) -> Limits {
         images: false,
         vocab,
         hidden_size: HIDDEN,
+        pictures: false,
         sum_tree: None,
     }
 }

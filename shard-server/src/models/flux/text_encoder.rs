@@ -4,12 +4,13 @@
 use std::ops::Range;
 
 use shardfleet_backend::{self as backend, Activation, BufferKind, FullAttention, Gate, Norm, Tensors};
-use shardfleet_checkpoint::{ClipSpec, Component, T5Spec, TextEncoderShape};
+use shardfleet_checkpoint::{ClipSpec, Component, TextEncoderShape};
 
 use super::{Layout, PipelineOperations};
 use crate::{
     Failure,
     loader::{HostTable, PipelineBuilder, Product, Then, WeightSlice},
+    models::relative_bias::bucket,
 };
 
 /// T5's gated product outgrows float16, so it is held this much smaller. A power of two loses nothing.
@@ -91,14 +92,6 @@ fn distances(tokens: usize) -> Range<isize> {
     1 - tokens as isize..tokens as isize
 }
 
-/// Half of the buckets are for keys ahead. Half of each half is exact, and the rest grow in a geometric series.
-fn bucket(spec: &T5Spec, distance: isize) -> usize {
-    let (half, exact, size) = (spec.buckets / 2, spec.buckets / 4, distance.unsigned_abs());
-    let share = (size as f32 / exact as f32).ln() / (spec.max_distance as f64 / exact as f64).ln() as f32;
-    let within = if size < exact { size } else { (exact + (share * (half - exact) as f32) as usize).min(half - 1) };
-    within + if distance > 0 { half } else { 0 }
-}
-
 impl<B: Tensors> Encoder<B> {
     fn clip(builder: &mut impl PipelineBuilder<B>, spec: &ClipSpec) -> Result<Self, Failure> {
         builder.open(Component::Clip)?;
@@ -163,7 +156,9 @@ impl<B: Tensors> Encoder<B> {
         let layers = (0..shape.layers).map(layer).collect::<Result<_, Failure>>()?;
         let name = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight";
         let by_bucket = builder.floats(name, &[spec.buckets, shape.heads])?;
-        let places = heads.flat_map(|head| distances(tokens).map(move |it| bucket(spec, it) * shape.heads + head));
+        let places = heads.flat_map(|head| {
+            distances(tokens).map(move |it| bucket(spec.buckets, spec.max_distance, it) * shape.heads + head)
+        });
         Ok(Self {
             layers,
             embedding: builder.table(

@@ -190,7 +190,7 @@ impl<B: Tensors> Transformer<B> {
             |index| Block::build(builder, layout, (&format!("single_transformer_blocks.{index}."), &SINGLE), all);
         let single_blocks = (0..spec.single_blocks).map(single).collect::<Result<_, _>>()?;
         if slice.rank() == 0 {
-            builder.check_unread()?;
+            builder.check_unread("")?;
         }
 
         builder.prepare_attention(all, spec.head_dim)?;

@@ -90,7 +90,8 @@ fn join_group(context: &mut Context<'_>, spec: &AttentionSpec, heads: HeadShape)
     let groups = &mut context.kv_groups;
     let group = groups.iter().position(is_alike).unwrap_or(groups.len());
     if group == groups.len() {
-        let (rope, causal) = (spec.rope.clone(), context.style == Style::Decoder);
+        let (rope, causal) = (spec.rope.clone(), !matches!(context.style, Style::Encoder { causal: false, .. }));
+        let mrope_section = context.config.vision().and_then(|it| it.mrope_section).unwrap_or_default();
         groups.push(KvGroup {
             heads,
             readers,
@@ -99,7 +100,12 @@ fn join_group(context: &mut Context<'_>, spec: &AttentionSpec, heads: HeadShape)
             causal,
             windows: Vec::new(),
             fp8_scales: Vec::new(),
-            options: AttentionOptions { table, value_norm: spec.value_norm, sinks: Vec::new() },
+            options: AttentionOptions {
+                table,
+                value_norm: spec.value_norm,
+                mrope_section,
+                ..AttentionOptions::default()
+            },
         });
     }
     let windows = &mut groups[group].windows;
@@ -109,7 +115,7 @@ fn join_group(context: &mut Context<'_>, spec: &AttentionSpec, heads: HeadShape)
             (group, windows.len() - 1)
         }
         // Nothing outlives a layer, so each overwrites the keys and values of the one before.
-        Style::Encoder => (group, place_of(windows, spec.window)),
+        Style::Encoder { .. } => (group, place_of(windows, spec.window)),
     }
 }
 
@@ -150,7 +156,7 @@ impl<B: Tensors> Attention<B> {
                 group.fp8_scales.push(builder.kv_scales(layer, module)?);
             }
             if let Some(name) = spec.sinks {
-                group.options.sinks.extend(&builder.floats(layer, name, &[spec.heads])?[own]);
+                group.options.sinks.extend(&builder.floats(Some(layer), name, &[spec.heads])?[own]);
             }
             context.kv_places.insert(layer, place);
             (keys, place)

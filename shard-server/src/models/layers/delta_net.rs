@@ -103,14 +103,14 @@ impl<B: Tensors> DeltaNet<B> {
         let own = Heads { spec, keys: context.slice.key_heads(spec), values: context.slice.value_heads(spec) };
         let shape = DeltaNetShape { key_heads: own.keys.len(), value_heads: own.values.len(), key_dim, value_dim };
         let (channels, runs) = own.channels();
-        let stored = builder.floats(layer, spec.convolution, &[channels, 1, taps])?;
+        let stored = builder.floats(Some(layer), spec.convolution, &[channels, 1, taps])?;
         let mut convolution = vec![0.0; (TAPS - taps) * shape.channels()];
         for tap in 0..taps {
             convolution.extend(runs.iter().cloned().flatten().map(|channel| stored[channel * taps + tap]));
         }
         let (log_rates, step_biases) = (
-            builder.floats(layer, spec.log_rates, &[value_heads])?,
-            builder.floats(layer, spec.step_biases, &[value_heads])?,
+            builder.floats(Some(layer), spec.log_rates, &[value_heads])?,
+            builder.floats(Some(layer), spec.step_biases, &[value_heads])?,
         );
         let head = |head: usize| {
             let ([strength_column, step_column], key_head) =
@@ -125,7 +125,7 @@ impl<B: Tensors> DeltaNet<B> {
         };
         let (heads, norm) = (
             own.values.clone().map(head).collect(),
-            builder.floats(layer, &format!("{}.weight", spec.norm.name), &[value_dim])?,
+            builder.floats(Some(layer), &format!("{}.weight", spec.norm.name), &[value_dim])?,
         );
         let parts: Vec<_> = context.slice.value_head_parts(spec).iter().map(|heads| run(0, heads, value_dim)).collect();
         Ok(Self {

@@ -38,7 +38,7 @@ impl<B: Tensors> Experts<B> {
     ) -> Result<Self, Failure> {
         let (hidden, layout, rule) = (context.hidden, builder.expert_layout(layer, spec), spec.routing);
         let mut for_each_expert = |name: Option<&str>, usual: f32| {
-            name.map_or_else(|| Ok(vec![usual; spec.count]), |name| builder.floats(layer, name, &[spec.count]))
+            name.map_or_else(|| Ok(vec![usual; spec.count]), |name| builder.floats(Some(layer), name, &[spec.count]))
         };
         let routing = Routing {
             chosen: spec.chosen,

@@ -5,7 +5,7 @@ mod delta_net;
 mod experts;
 mod layer_input;
 mod mlp;
-mod projections;
+pub mod projections;
 mod row_parallel;
 
 use std::collections::HashMap;
@@ -21,7 +21,9 @@ use row_parallel::{PartBuffers, RowParallel};
 use shardfleet_backend::{
     self as backend, BufferKind, MixExperts, Norm, Operations, PagedAttention, Recurrence, Tensors,
 };
-use shardfleet_checkpoint::{LayerInputsSpec, LayerSpec, MixerSpec, MlpSpec, ModelConfig, ResidualSpec, Slice, Task};
+use shardfleet_checkpoint::{
+    LayerInputsSpec, LayerSpec, MixerSpec, MlpSpec, ModelConfig, NormSpec, ResidualSpec, Slice, Task,
+};
 
 use crate::{
     Failure,
@@ -39,8 +41,8 @@ impl<B: Operations + PagedAttention + MixExperts + Recurrence> LayerOperations f
 pub enum Style {
     /// Attention is causal, keys and values are kept, and norms come before each branch.
     Decoder,
-    /// Attention sees a whole span, keys and values are scratch, and norms come after each branch.
-    Encoder,
+    /// Keys and values are scratch. Norms come after each branch, in place, if it is `post_norm`.
+    Encoder { causal: bool, post_norm: bool },
 }
 
 /// All of a model's layers, and the buffers that they work in.
@@ -181,17 +183,26 @@ impl<B: Tensors> Layer<B> {
                 MixerSpec::Attention(spec) => Mixer::Attention(Attention::build(builder, context, index, spec)?),
                 MixerSpec::DeltaNet(spec) => Mixer::DeltaNet(DeltaNet::build(builder, context, index, spec)?),
             },
-            mixer_residual: Residual::build(builder, context, index, &spec.mixer_residual)?,
+            mixer_residual: match &context.config.task {
+                Task::Encode(encoder) if index == 0 && encoder.names.final_norm.is_some() => {
+                    Residual::build(builder, context, index, &spec.mixer_residual, encoder.names.embedding_norm)?
+                }
+                _ => Residual::build(builder, context, index, &spec.mixer_residual, None)?,
+            },
             mlp: match &spec.mlp {
                 MlpSpec::Dense(spec) => Mlp::Dense(DenseMlp::build(builder, context, index, spec)?),
                 MlpSpec::Experts(spec) => Mlp::Experts(Experts::build(builder, context, index, spec)?),
                 MlpSpec::Parallel(spec) => Mlp::Parallel(ParallelMlp::build(builder, context, index, spec)?),
             },
-            mlp_residual: Residual::build(builder, context, index, &spec.mlp_residual)?,
+            mlp_residual: Residual::build(builder, context, index, &spec.mlp_residual, None)?,
             input: input
                 .map(|(own, common)| LayerInput::build(builder, context, index, (&own, &common)))
                 .transpose()?,
-            scalar: spec.scalar.map(|name| builder.floats(index, name, &[1])).transpose()?.map_or(1.0, |it| it[0]),
+            scalar: spec
+                .scalar
+                .map(|name| builder.floats(Some(index), name, &[1]))
+                .transpose()?
+                .map_or(1.0, |it| it[0]),
         })
     }
 }
@@ -228,17 +239,22 @@ impl<B: LayerOperations> Mlp<B> {
 }
 
 impl<B: Tensors> Residual<B> {
+    /// An `embedding_norm` stands for its own.
     fn build(
         builder: &mut impl Builder<B>,
         context: &Context<'_>,
         layer: usize,
         spec: &ResidualSpec,
+        embedding_norm: Option<NormSpec>,
     ) -> Result<Self, Failure> {
         let mut norm =
-            |spec, in_place| builder.norm(Some(layer), spec, context.hidden).map(|it| Norm { in_place, ..it });
+            |layer, spec, in_place| builder.norm(layer, spec, context.hidden).map(|it| Norm { in_place, ..it });
         Ok(Self {
-            norm: norm(&spec.norm, context.style == Style::Encoder)?,
-            output_norm: spec.output_norm.as_ref().map(|spec| norm(spec, true)).transpose()?,
+            norm: match &embedding_norm {
+                Some(spec) => norm(None, spec, true)?,
+                None => norm(Some(layer), &spec.norm, matches!(context.style, Style::Encoder { post_norm: true, .. }))?,
+            },
+            output_norm: spec.output_norm.as_ref().map(|spec| norm(Some(layer), spec, true)).transpose()?,
             scale: spec.scale,
         })
     }

@@ -1,10 +1,12 @@
 //! Generation: a step scores prompt tokens, samples new ones under their grammars, and checks drafts.
 
 mod constraints;
+mod pictures;
 
 use std::{collections::VecDeque, ops::Range};
 
 use constraints::Constraints;
+use pictures::Pictures;
 use shardfleet_backend::{Backend, Masks, PagedAttention, Pick, Span};
 use shardfleet_checkpoint::DecoderSpec;
 use shardfleet_grammar::Grammars;
@@ -35,6 +37,9 @@ pub struct GenerateRunner<B: PagedAttention> {
     /// It drops first, since freeing a device's memory may wait for its back end's graphs and collectives.
     state: RunnerState<B>,
     model: Decoder<B>,
+    pictures: Option<Pictures<B>>,
+    /// Whether the step last begun has anything for the device.
+    is_queued: bool,
     constraints: Constraints,
     speculation: Option<Speculation>,
     masks: Masks,
@@ -54,6 +59,7 @@ impl<B: Backend> GenerateRunner<B> {
         let (config, slice, picks) = (&assignment.config, assignment.slice()?, backend.max_picks());
         let model =
             CheckpointBuilder::run(&mut backend, assignment, picks, |it| Decoder::build(it, config, spec, &slice))?;
+        let pictures = config.vision().map(|spec| Pictures::load(&mut backend, assignment, spec)).transpose()?;
         let state = RunnerState::new(backend, assignment, &model.stack.kv_groups)?;
         Ok(Self {
             constraints: Constraints::new(grammars, state.limits.sequences),
@@ -63,6 +69,8 @@ impl<B: Backend> GenerateRunner<B> {
             pending: VecDeque::with_capacity(2 * state.limits.sequences),
             state,
             model,
+            pictures,
+            is_queued: false,
         })
     }
 
@@ -90,13 +98,17 @@ impl<B: Backend> GenerateRunner<B> {
         require(held == digest, "an adapter is staged before it is used").map(|()| *slot)
     }
 
-    /// Adds `work` to the batch, whose earlier spans have `first_output` outputs. Returns how many this one has.
-    fn add(&mut self, work: &Work, first_output: usize) -> Result<usize, Failure> {
+    /// Adds `work` to the batch, whose earlier spans have so many rows and outputs. Returns how many outputs this has.
+    fn add(&mut self, work: &Work, [rows, first_output]: [usize; 2]) -> Result<usize, Failure> {
         let (start, count, drafted) = (work.start, work.count, work.draft.len());
         let (end, longest) = (start + count, self.state.limits.sequence_tokens);
         let adapter = work.adapter.as_ref().map(|adapter| self.place(adapter)).transpose()?;
         let sequence = self.state.extend(work)?;
         sequence.adapter = sequence.adapter.or(adapter);
+        if work.open.is_some() {
+            require(pictures::are_in_order(&work.placeholders, sequence.prompt_length), "a prompt holds its tiles")?;
+            sequence.placeholders.clone_from(&work.placeholders);
+        }
         let has_room = end == sequence.length && end + drafted < longest;
         require(!work.sample || has_room, "a sample extends its sequence, within max_total_tokens")?;
         require(
@@ -105,7 +117,6 @@ impl<B: Backend> GenerateRunner<B> {
         )?;
         (sequence.length, sequence.undecided) = (sequence.length + usize::from(work.sample), drafted);
         let (slot, adapter, scores) = (sequence.slot, sequence.adapter, scored(work, sequence.prompt_length));
-        self.state.batch.adapters.push(adapter);
 
         let mut draft = [0; MAX_DRAFT];
         if drafted > 0 {
@@ -116,7 +127,13 @@ impl<B: Backend> GenerateRunner<B> {
         self.state.add_state(work)?;
         let samples = usize::from(work.sample) + drafted;
         let outputs = if work.score { count + drafted } else { samples };
-        self.state.batch.spans.push(Span { slot, start, count: count + drafted, outputs, second_segment: None });
+        let (span, (sequence, batch)) =
+            (Span::new(slot, start, count + drafted, outputs), self.state.sequence_and_batch(work.sequence));
+        match &self.pictures {
+            Some(pictures) => pictures.add(batch, (span, rows), work, &sequence.placeholders)?,
+            None => batch.spans.push(span),
+        }
+        batch.adapters.resize(batch.spans.len(), adapter);
         let pending = PendingResult { sequence: work.sequence, scores: scores.len(), samples, draft, usable: drafted };
         self.pending.push_back(pending);
         let positions = scores.chain(end..end + samples);
@@ -136,26 +153,35 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
         self.speculation = Some(speculation);
     }
 
-    /// This allocates only to copy a new sequence's bias and end tokens.
+    /// This allocates only for pictures, and to copy a new sequence's bias and end tokens.
     fn begin(&mut self, step: &Step) -> Result<(), Failure> {
         self.state.start_batch(step);
         self.constraints.retain(|id| self.state.is_open(id));
         if let Some(speculation) = &mut self.speculation {
             speculation.drafter.retain(&|id| self.state.is_open(id));
         }
-        let mut outputs = 0;
+        for encoding in &step.encodings {
+            let pictures = self.pictures.as_mut().ok_or_else(|| broken("only a model with a tower takes pictures"))?;
+            pictures.encode(&mut self.state.backend, encoding)?;
+        }
+        let (mut rows, mut outputs) = (0, 0);
         for work in &step.work {
             if let Some(new) = &work.open {
                 self.open(work.sequence, new)?;
             }
-            outputs += self.add(work, outputs)?;
+            outputs += self.add(work, [rows, outputs])?;
+            rows += work.count + work.draft.len();
         }
         self.state.check_batch()?;
         if self.state.batch.adapters.iter().all(Option::is_none) {
             self.state.batch.adapters.clear();
         }
+        self.is_queued = uses_device(step);
         if !step.work.is_empty() {
-            self.model.begin(&mut self.state.backend, &mut self.state.kv, &self.state.batch)?;
+            let embeddings = self.pictures.as_ref().map_or(&[][..], |pictures| &pictures.tower.embeddings);
+            self.model.begin(&mut self.state.backend, &mut self.state.kv, &self.state.batch, embeddings)?;
+        } else if self.is_queued {
+            self.state.backend.begin(&self.state.batch)?;
         }
         Ok(())
     }
@@ -171,14 +197,14 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
             }
             pick += pending.scores + pending.samples;
         }
-        if !self.state.batch.spans.is_empty() {
+        if self.is_queued {
             self.model.finish(&mut self.state.backend, &self.state.batch, &self.masks)?;
         }
         Ok(())
     }
 
     fn collect(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
-        let mut choices = if step.work.is_empty() { &[] } else { self.state.backend.collect()? };
+        let mut choices = if uses_device(step) { self.state.backend.collect()? } else { &[] };
         let mut results = Vec::new();
         for PendingResult { sequence, scores, samples, draft, usable } in self.pending.drain(..step.work.len()) {
             let Some(own) = choices.split_off(..scores + samples).filter(|own| !own.is_empty()) else { continue };
@@ -201,6 +227,10 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
         }
         Ok(results)
     }
+}
+
+fn uses_device(step: &Step) -> bool {
+    !step.work.is_empty() || !step.encodings.is_empty()
 }
 
 /// The positions of the prompt tokens that `work` scores.

@@ -8,7 +8,7 @@ use crate::{
         skipped::SkippedTools,
         turns::{Turns, take, take_required_text, take_text},
     },
-    chat::{Message, PastCall},
+    chat::{Content, Message, Part, PastCall, Picture},
     error::Error,
     validate::excerpt,
 };
@@ -27,10 +27,10 @@ impl History<'_> {
         }
         let item = &mut item;
         match take_text(item, field, "type")?.as_deref().unwrap_or("message") {
-            "message" => match (take_required_text(item, field, "role")?.as_str(), texts(item, field, "content")?) {
-                ("assistant", texts) => self.turns.assistant().texts.extend(texts),
-                (role @ ("system" | "developer" | "user"), texts) => {
-                    self.turns.push(Message::new(role, texts.join("\n")))
+            "message" => match take_required_text(item, field, "role")?.as_str() {
+                "assistant" => self.turns.assistant().texts.extend(texts(item, field, "content")?),
+                role @ ("system" | "developer" | "user") => {
+                    self.turns.push(Message::new(role, Content::from_iter(parts(item, field, "content")?)))
                 }
                 _ => {
                     return Err(Error::invalid(
@@ -56,8 +56,8 @@ impl History<'_> {
             }
             "function_call_output" | "custom_tool_call_output" => {
                 let id = take_text(item, field, "call_id")?.unwrap_or_default();
-                self.turns
-                    .push(Message::new("tool", texts(item, field, "output")?.join("\n")).with("tool_call_id", id));
+                let output = Content::from_iter(parts(item, field, "output")?);
+                self.turns.push(Message::new("tool", output).with("tool_call_id", id));
             }
             // What a hosted tool did, in a conversation that began elsewhere.
             kind if kind.ends_with("_call") || kind.ends_with("_output") || kind.starts_with("mcp_") => {
@@ -74,23 +74,41 @@ impl History<'_> {
     }
 }
 
-/// The string at `key`, or the text of each part there.
+/// What the assistant has said or thought.
 fn texts(item: &mut Value, field: &str, key: &str) -> Result<Vec<String>, Error> {
-    let field = format!("{field}.{key}");
-    let text = |(at, mut part): (usize, Value)| match part["type"].as_str().unwrap_or("text") {
-        "refusal" => take_required_text(&mut part, &format!("{field}[{at}]"), "refusal"),
-        kind if kind.ends_with("text") => take_required_text(&mut part, &format!("{field}[{at}]"), "text"),
-        other => {
-            let problem = format!("has the type {:?}, but only text parts are supported", excerpt(other));
-            Err(Error::invalid(format!("{field}[{at}]"), problem))
-        }
+    let text = |part| match part {
+        Part::Text(text) => Ok(text),
+        Part::Picture(picture) => Err(Error::invalid(picture.field, "is a picture, which the assistant cannot send")),
     };
+    parts(item, field, key)?.into_iter().map(text).collect()
+}
+
+/// The string at `key`, or each part there.
+fn parts(item: &mut Value, field: &str, key: &str) -> Result<Vec<Part>, Error> {
+    let field = format!("{field}.{key}");
     match take(item, key) {
         Value::Null => Ok(Vec::new()),
-        Value::String(text) => Ok(vec![text]),
-        Value::Array(parts) => parts.into_iter().enumerate().map(text).collect(),
+        Value::String(text) => Ok(vec![Part::Text(text)]),
+        Value::Array(parts) => {
+            parts.into_iter().enumerate().map(|(at, it)| part(it, format!("{field}[{at}]"))).collect()
+        }
         // Lua's empty list.
         Value::Object(fields) if fields.is_empty() => Ok(Vec::new()),
-        _ => Err(Error::invalid(&field, "must be a string or a list of text parts")),
+        _ => Err(Error::invalid(&field, "must be a string or a list of parts")),
+    }
+}
+
+fn part(mut part: Value, field: String) -> Result<Part, Error> {
+    match part["type"].as_str().unwrap_or("text") {
+        "refusal" => take_required_text(&mut part, &field, "refusal").map(Part::Text),
+        kind if kind.ends_with("text") => take_required_text(&mut part, &field, "text").map(Part::Text),
+        "input_image" => match take_text(&mut part, &field, "image_url")? {
+            Some(url) => Picture::of_url(field, url).map(Part::Picture),
+            None => Err(Error::invalid(field, "needs an `image_url`: this server stores no files")),
+        },
+        other => {
+            let problem = format!("has the type {:?}, but only text and input_image are supported", excerpt(other));
+            Err(Error::invalid(field, problem))
+        }
     }
 }

@@ -98,7 +98,13 @@ impl Case {
         let mut blocks: Vec<u32> = (0..shape.blocks as u32).collect();
         blocks.shuffle(&mut StdRng::seed_from_u64(chunk as u64));
         let places = |positions: Range<usize>| -> Vec<KvPosition> {
-            positions.map(|position| KvPosition { position, block: blocks[position / BLOCK_SIZE] }).collect()
+            positions
+                .map(|position| KvPosition {
+                    position,
+                    block: blocks[position / BLOCK_SIZE],
+                    rotary: [position as u32; 3],
+                })
+                .collect()
         };
         let mut dirt = buffer(&vec![vec![f32::NAN; qkv[0].len()]; tokens]);
         kv.rotate_and_store((isa, &mut pool), &mut dirt, None, &places(0..tokens), 1);
@@ -111,7 +117,7 @@ impl Case {
             rows.iter().enumerate().for_each(|(index, row)| dirt.row_mut(index)[..row.len()].copy_from_slice(row));
             kv.rotate_and_store((isa, &mut pool), &mut dirt, norms.as_ref(), &places(positions.clone()), 1);
             let blocks = &blocks[..positions.end.div_ceil(BLOCK_SIZE)];
-            let queries = |_| Queries { positions: positions.clone(), blocks };
+            let queries = |_| Queries { bidirectional: false, positions: positions.clone(), blocks };
             attention.run((isa, &mut pool), (1, queries), &dirt, (&kv, 1), &mut out);
             results.extend(rows_of(&out));
         }

@@ -73,7 +73,7 @@ fn a_delta_net_matches_the_twin_and_gives_the_same_bits_in_any_chunks_and_from_a
             let (start, count) = (tokens.start, tokens.len());
             let saves =
                 [Some(StateSave { after: count, slot: 0 }), snapshot.map(|after| StateSave { after, slot: 1 }), None];
-            let spans = &[Span { slot: Slot(0), start, count, outputs: count, second_segment: None }];
+            let spans = &[Span::new(Slot(0), start, count, count)];
             let batch =
                 Spans { spans, states: &[StateUse { source: (start > 0).then_some(source), saves }], first_rows: &[0] };
             let [mut convolved, mut out] =

@@ -60,6 +60,7 @@ fn plain_gate(gate: Gate, g: f64, u: f64) -> f64 {
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     match gate {
         Gate::Silu => g * sigmoid(g) * u,
+        Gate::Gelu => g * super::products::share_below(g) * u,
         Gate::GeluTanh => {
             0.5 * g * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (g + 0.044715 * g.powi(3))).tanh()) * u
         }
@@ -90,6 +91,7 @@ fn a_mixture_in_fp4_matches_the_twin_over_several_passes_and_a_row_alone_reads_o
         Routing { chosen: 2, sigmoid: false, choice_bias, groups: 1, kept_groups: 1, renormalize: true, scales };
     for (gate, rows) in [
         (Gate::Silu, 1100),
+        (Gate::Gelu, 7),
         (Gate::GeluTanh, 9),
         (Gate::ScaledGeluTanh { factor: 0.5 }, 5),
         (Gate::Clamped { alpha: 1.702, limit: 0.5 }, 30),

@@ -117,7 +117,7 @@ fn each_kind_of_norm_matches_the_twin() {
 #[test]
 fn each_span_is_pooled_alone() {
     let input = buffer(&[vec![9.0, 9.0], vec![1.0, -8.0], vec![5.0, -1.0], vec![3.0, -3.0]]);
-    let spans = [1, 3].map(|count| Span { slot: Slot(0), start: 0, count, outputs: count, second_segment: None });
+    let spans = [1, 3].map(|count| Span::new(Slot(0), 0, count, count));
     for (pooling, expected) in [
         (Pooling::First, [1.0, -8.0]),
         (Pooling::Last, [3.0, -3.0]),

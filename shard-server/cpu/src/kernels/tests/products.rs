@@ -75,7 +75,7 @@ fn fixed_point_survives_aligned_rows_outliers_zeros_and_any_magnitude() {
 }
 
 /// The normal distribution, by Simpson's rule.
-fn share_below(x: f64) -> f64 {
+pub(super) fn share_below(x: f64) -> f64 {
     let (density, step) = (|x: f64| (-0.5 * x * x).exp() / std::f64::consts::TAU.sqrt(), x.clamp(-9.0, 9.0) / 400.0);
     let slice = |start: f64| (density(start) + 4.0 * density(start + step / 2.0) + density(start + step)) * step / 6.0;
     0.5 + (0..400).map(|index| slice(f64::from(index) * step)).sum::<f64>()
