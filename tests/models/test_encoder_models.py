@@ -100,7 +100,7 @@ def module(kind, path=""):
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "ForSequenceClassification"),
+        ("config.json", {"architectures": ["BertForQuestionAnswering"]}, "ForSequenceClassification"),
         ("config.json", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("config.json", {"is_decoder": True}, "is_decoder"),
         ("config.json", {"hidden_act": "swish"}, "swish"),

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from reference import load
 from reference.models import Model
 from reference.pictures import CONVERSATIONS, FAMILIES, SMOLVLM, request, scene, write
 from support import in_parallel
@@ -35,9 +34,6 @@ def served(module_services, tmp_path_factory):
 def test_smolvlm(services):
     client = services.serve(Model("smolvlm", *SMOLVLM).folder(), "--max-total-tokens", 1024).ready()
     check_pictures(client, "smolvlm", 0.02, 0.08)
-    # Its template takes only lists of parts.
-    as_string = client.chat("Name a colour.", max_tokens=1, return_token_ids=True).json()
-    assert as_string["prompt_token_ids"] == load("pictures")["smolvlm"]["text"]["prompt_ids"]
 
 
 @pytest.mark.parametrize("shards", [1, 3])

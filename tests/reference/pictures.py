@@ -78,7 +78,7 @@ REAL_CONVERSATIONS: dict[str, list[list[Any]]] = {
 
 
 def template(picture: str) -> str:
-    """Like SmolVLM's own, it takes only lists of parts."""
+    """Like those that SmolVLM was first published with, it takes only lists of parts."""
     parts = "{% for p in m.content %}{{ p.text if p.type == 'text' else '" + picture + "' if p.type == 'image' }}{% endfor %}"
     return "{% for m in messages %}<s>{{ m.role }}: " + parts + "</s>{% endfor %}<s>assistant:"
 

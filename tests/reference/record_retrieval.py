@@ -13,17 +13,11 @@ from . import saved
 from .encoders import PASSAGES, QUERY, TEXTS
 from .models import Model
 from .record_pictures import skeleton
-from .retrieval import PUBLISHED, RANDOM, Case
+from .retrieval import PROMPT, PUBLISHED, RANDOM, Case
 
 NAMES = ["Zoë Wojciechowski flew 🛫 from São Paulo to New York City, for Médecins Sans Frontières.", "In 柏林 we met Anna."]
 SHORT = "the cat ☃ sat in 柏林, Berlin"
 MASKED = ["Paris is the {0} of France.", "The {0} barked, and the {0} ran."]
-# The prompt that Qwen3-Reranker was trained on.
-PROMPT = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct provided. "
-    'Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: {}\n<Query>: {}\n<Document>: {}',
-    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
-)
 INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
 

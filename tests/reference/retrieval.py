@@ -17,6 +17,12 @@ PUBLISHED = {
 }
 LABELS = {"id2label": dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))}
 TURNS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
+# The prompt that Qwen3-Reranker was trained on.
+PROMPT = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct provided. "
+    'Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: {}\n<Query>: {}\n<Document>: {}',
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+)
 BERT = {"vocab_size": 301, "hidden_size": 128, "intermediate_size": 77, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 402}
 DISTILLED = {"vocab_size": 301, "dim": 64, "hidden_dim": 90, "n_layers": 2, "n_heads": 2, "max_position_embeddings": 400}
 # The texts are several windows long.

@@ -91,7 +91,8 @@ def call(port: int, path: str, body: object = None, timeout: float = PATIENCE) -
     """The JSON of a reply with status 200, `{}` if it is empty, or else `None`."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
         try:
-            connection.request("GET" if body is None else "POST", path, None if body is None else json.dumps(body))
+            method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, path, content, {"Content-Type": "application/json"})
             response = connection.getresponse()
             return json.loads(response.read() or "{}") if response.status == 200 else None
         except (OSError, http.client.HTTPException):

@@ -6,6 +6,7 @@ Usage: llama_server.py GGUF PORT SLOTS SLOT_TOKENS
 import os
 import signal
 import sys
+from pathlib import Path
 
 import xllamacpp
 
@@ -13,6 +14,8 @@ SLOTS, SLOT_TOKENS = map(int, sys.argv[3:5])
 
 params = xllamacpp.CommonParams()
 params.model.path = sys.argv[1]
+if (tower := Path(sys.argv[1]).with_name("mmproj.gguf")).exists():
+    params.mmproj.path = str(tower)
 params.hostnames, params.port = ["127.0.0.1"], int(sys.argv[2])
 params.cpuparams.n_threads = params.cpuparams_batch.n_threads = len(os.sched_getaffinity(0))
 params.n_parallel, params.n_ctx, params.n_ubatch = SLOTS, SLOTS * SLOT_TOKENS, 256
