@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpu_check.flux import SMALL
+from reference.pictures import data_url, png, scene
 from support import wait_until
 from support.client import ENDLESS, read_reply
 
@@ -262,3 +263,16 @@ def test_the_skip_link_themes_and_a_narrow_screen(page):
     page.wait_for("#health", "Healthy")
     page.run("await page.setViewportSize({ width: 360, height: 740 })")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_it_attaches_a_picture_and_keeps_it_if_the_model_refuses(page, tmp_path):
+    (tmp_path / "a.png").write_bytes(file := png(scene(8, 8)))
+    page.tab_to("#attach")
+    chosen = f"(await chooser).setFiles({json.dumps(str(tmp_path / 'a.png'))})"
+    page.run(f"const chooser = page.waitForEvent('filechooser'); await page.keyboard.press('Enter'); await {chosen}")
+    page.wait_for("#attached button", "")
+    page.say("What is this?")
+    assert "`messages[0].content[0]` is a picture, but the model" in page.reply()[1]
+    assert page.evaluate("[...document.querySelectorAll('.thumbnail')].map((it) => it.src)") == [data_url(file)] * 2
+    page.activate("#attached button")
+    assert page.texts("#attached button") == []
