@@ -96,7 +96,9 @@ def test_grpc_and_the_terminal(client, expected, tmp_path):
     def generate(content, offset):
         message = {"role": "user", "content": content, "pictures": [{"data": BASE64, "offset": offset}]}
         with ReflectionClient(client.address) as rpc:
-            return rpc.call("Generate", messages={"messages": [message]}, sampling={"temperature": 0}, stopping={"max_tokens": 6})
+            return rpc.call(
+                "Generate", messages={"messages": [message]}, sampling={"temperature": 0}, stopping={"max_tokens": 6}
+            )
 
     assert generate("See  here", 4)["text"] == expected[0]
     with pytest.raises(grpc.RpcError, match="between characters"):
@@ -124,7 +126,10 @@ def test_a_string_reaches_a_template_that_takes_only_parts(client):
 @pytest.mark.parametrize(
     ("items", "words"),
     [
-        ([png(scene(1, 1), size=(9000, 9000))], "`messages[0].content[0]` has 9000 by 9000 pixels, but at most 67108864"),
+        (
+            [png(scene(1, 1), size=(9000, 9000))],
+            "`messages[0].content[0]` has 9000 by 9000 pixels, but at most 67108864",
+        ),
         (["A", png(scene(201, 1))], "`messages[0].content[1]` has 201 by 1 pixels"),
         ([png(scene(1, 1), size=(50, 50))], "cannot be decoded"),
         ([FILE[:-200]], "cannot be decoded"),

@@ -1,5 +1,6 @@
 """Encoders through `huggingface_hub`'s client, and through vLLM's routes."""
 
+import httpx
 import numpy as np
 import pytest
 from huggingface_hub import InferenceClient
@@ -21,7 +22,9 @@ def fleet(module_services, tmp_path_factory):
     paths |= {name: retrieval.write(model, folder / name) for name, model in NEWER.items()}
     tables = (f'[[models]]\nmodel_id = "{path}"\nserved_model_name = "our/{name}"\n' for name, path in paths.items())
     (folder / "fleet.toml").write_text("".join(tables))
-    client = module_services.start("serve", folder / "fleet.toml", "--device", "cpu", "--threads", 1, "--port", 0).ready()
+    client = module_services.start(
+        "serve", folder / "fleet.toml", "--device", "cpu", "--threads", 1, "--port", 0
+    ).ready()
     client.wait_for_replicas(len(paths))
     return client
 
@@ -39,13 +42,17 @@ def test_the_root_is_the_default_models_task(fleet):
     np.testing.assert_allclose(client.feature_extraction(TEXT), vectors[:1], atol=1e-7)
     cosines = vectors[1:] @ vectors[0]
     np.testing.assert_allclose(client.sentence_similarity(TEXT, ["a", "b"]), cosines, atol=1e-6)
-    np.testing.assert_allclose(data(fleet, "/v1/score", "score", model="our/embedder", text_1=TEXT, text_2=["a", "b"]), cosines, atol=1e-6)
+    np.testing.assert_allclose(
+        data(fleet, "/v1/score", "score", model="our/embedder", text_1=TEXT, text_2=["a", "b"]), cosines, atol=1e-6
+    )
 
 
 def test_text_classification(fleet):
     labels = fleet.post("/predict", {"inputs": TEXT}).json()
     best = hub_client(fleet, "classifier").text_classification(TEXT, top_k=2)
-    assert [(each.label, pytest.approx(each.score)) for each in best] == [(it["label"], it["score"]) for it in labels[:2]]
+    assert [(each.label, pytest.approx(each.score)) for each in best] == [
+        (it["label"], it["score"]) for it in labels[:2]
+    ]
     [item] = fleet.post("/classify", {"input": TEXT}).json()["data"]
     in_order = [each["score"] for each in sorted(labels, key=lambda each: each["label"])]
     assert (item["label"], item["probs"], item["num_classes"]) == (labels[0]["label"], in_order, 3)
@@ -54,7 +61,9 @@ def test_text_classification(fleet):
 
 def test_token_classification(fleet):
     text = "🐻 é " * 300 + "the end"
-    entities = hub_client(fleet, "tagger").token_classification(text[-16:], aggregation_strategy="first", ignore_labels=[])
+    entities = hub_client(fleet, "tagger").token_classification(
+        text[-16:], aggregation_strategy="first", ignore_labels=[]
+    )
     assert [entities[0].start, entities[-1].end] == [1, 16]
     body = {"inputs": text, "parameters": {"ignore_labels": []}}
     assert "at most 400" in fleet.post("/models/our/tagger", body).json(422)["error"]
@@ -75,9 +84,14 @@ def test_a_reranker_with_a_prompt_scores_alike_on_every_route(fleet):
         return [each[key] for each in sorted(ranks, key=lambda each: each["index"])]
 
     asked = {"query": QUERY, "instruction": "Find"}
-    scores = data(fleet, "/score", "score", model="our/reranker", queries=[QUERY] * 2, documents=DOCUMENTS, instruction="Find")
+    scores = data(
+        fleet, "/score", "score", model="our/reranker", queries=[QUERY] * 2, documents=DOCUMENTS, instruction="Find"
+    )
     assert in_order(fleet.post("/rerank", {**asked, "texts": DOCUMENTS}).json()) == scores
-    assert in_order(fleet.post("/v1/rerank", {**asked, "documents": DOCUMENTS}).json()["results"], "relevance_score") == scores
+    assert (
+        in_order(fleet.post("/v1/rerank", {**asked, "documents": DOCUMENTS}).json()["results"], "relevance_score")
+        == scores
+    )
     with ReflectionClient(fleet.address, "shardfleet.v1.Encoding") as rpc:
         assert in_order(rpc.call("Rerank", **asked, documents=DOCUMENTS)["ranks"]) == pytest.approx(scores)
     # vLLM's clients write the prompt themselves.
@@ -105,3 +119,18 @@ def test_a_reranker_with_a_prompt_scores_alike_on_every_route(fleet):
 def test_a_bad_request_is_refused_by_name(fleet, path, body, status, words):
     error = fleet.post(path, body).json(status)["error"]
     assert words in (error if isinstance(error, str) else error["message"])
+
+
+def test_the_root_heeds_the_model_and_refuses_another_tasks_parameters(fleet):
+    named = fleet.post("/", {"model": "our/tagger", "inputs": TEXT}).json()
+    assert named == fleet.post("/models/our/tagger", {"inputs": TEXT}).json()
+    for body, words in [({"model": "nope"}, "nope"), ({"parameters": {"candidate_labels": ["a"]}}, "candidate_labels")]:
+        reply = httpx.post(fleet.url, json={"inputs": TEXT, **body})
+        assert reply.is_client_error
+        assert words in reply.text
+
+
+def test_an_embedders_score_names_the_text_that_it_refuses(fleet):
+    for queries, documents, place in [("a", ["b", "c", ""], "`documents[2]`"), (LONG, ["b"], "`queries`")]:
+        body = {"model": "our/embedder", "queries": queries, "documents": documents}
+        assert place in httpx.post(f"{fleet.url}/score", json=body).text

@@ -34,8 +34,9 @@ def test_every_stage_on_two_gpus(host, tmp_path):
     (tmp_path / "vllm").chmod(0o755)
     status, report = gpu_run(host, tmp_path, STANDIN_GPUS="9.0:16384,9.0:16384", PATH=tmp_path)
     assert status == 0
-    # These two are rehearsed below.
+    # These are rehearsed below.
     assert re.findall(r"^\| (\S+) \| (?!passed)[^|]* \| \d+ \|$", report.partition("## Summary")[2], re.M) == [
+        "pictures",
         "families",
         "sanitizer",
     ]
@@ -76,6 +77,12 @@ def test_the_families_stage(host, tmp_path):
     assert (status, "| families | passed |" in report) == (0, True)
     # GPUs have no kernel for two of them, and ModelOpt's spelling of NVFP4 is one more.
     assert f"Of {sum(len(load(file)['checkpoints']) for file in families.RECORDS) - 1} checkpoints" in report
+
+
+def test_the_pictures_stage(host, tmp_path):
+    status, report = gpu_run(host, tmp_path, "pictures", python=sys.executable)
+    assert (status, "| pictures | passed |" in report) == (0, True)
+    assert "smolvlm2 against transformers" in report
 
 
 def test_the_timed_mixture_has_the_shape_of_qwen3_30b_a3b_and_is_cut_to_fit(tmp_path):

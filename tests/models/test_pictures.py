@@ -1,10 +1,12 @@
 """Models that take pictures give what transformers gives, from the pixels that Pillow gives."""
 
+import base64
 import io
 import json
 import os
 import signal
 
+import httpx
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -27,7 +29,9 @@ def cached(reply):
 @pytest.fixture(scope="module")
 def served(module_services, tmp_path_factory):
     names = ("idefics3", "qwen3-vl", "gemma3")
-    servers = {name: module_services.serve(write(name, tmp_path_factory.mktemp("model")), "--threads", 1) for name in names}
+    servers = {
+        name: module_services.serve(write(name, tmp_path_factory.mktemp("model")), "--threads", 1) for name in names
+    }
     return {name: server.ready() for name, server in servers.items()}
 
 
@@ -39,7 +43,9 @@ def test_smolvlm(services):
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family(services, tmp_path, name, shards):
-    check_pictures(services.serve(write(name, tmp_path), "--num-shard", shards, "--threads", 1).ready(), name, MEAN, WORST)
+    check_pictures(
+        services.serve(write(name, tmp_path), "--num-shard", shards, "--threads", 1).ready(), name, MEAN, WORST
+    )
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3-vl", "qwen3.5", "gemma3"])
@@ -136,7 +142,9 @@ JPEG = {
     "phone": saved(RGB, "JPEG", quality=92, **turned(6)),
     "progressive": saved(RGB, "JPEG", progressive=True, subsampling=0),
     "grey": saved(RGB.convert("L"), "JPEG"),
-    "cmyk": saved(Image.merge("CMYK", [*ImageOps.invert(RGB).split(), RGB.convert("L").point(lambda it: it // 3)]), "JPEG"),
+    "cmyk": saved(
+        Image.merge("CMYK", [*ImageOps.invert(RGB).split(), RGB.convert("L").point(lambda it: it // 3)]), "JPEG"
+    ),
 }
 
 
@@ -157,11 +165,22 @@ def test_a_jpeg_differs_only_as_decoders_do(served, name):
     assert right < 0.01 < wrong
 
 
+@pytest.mark.parametrize("name", ["phone", "progressive"])
+def test_a_jpeg_may_have_more_after_its_end_but_may_not_be_cut_short(served, name):
+    client, file = served["qwen3-vl"], JPEG[name]
+    assert outcome(client, [[file + b"\0\xff\xda a phone's own data"]]) == outcome(client, [[file]])
+    url = "data:image/jpeg;base64," + base64.b64encode(file[: len(file) * 3 // 4]).decode()
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    assert "cannot be decoded" in httpx.post(f"{client.url}/v1/chat/completions", json={"messages": messages}).text
+
+
 def test_a_stream_with_pictures_survives_its_shard(services, tmp_path):
     server = services.serve(write("qwen3-vl", tmp_path), "--num-shard", 2, "--threads", 1)
     client, fields = server.ready(), {"max_tokens": 300, "temperature": 1, "seed": 3}
     [expected] = outcome(client, CONVERSATIONS["history"], **fields)
-    response = client.send("/v1/chat/completions", request(CONVERSATIONS["history"], stream=True, **fields)).getresponse()
+    response = client.send(
+        "/v1/chat/completions", request(CONVERSATIONS["history"], stream=True, **fields)
+    ).getresponse()
     ids, has_struck = [], False
     for line in response:
         if line.startswith(b"data: {"):

@@ -20,7 +20,14 @@ SMOLVLM_FILES = ("chat_template.json", "preprocessor_config.json", "processor_co
 SMOLVLM = (
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "d039ab0d4b9311b617e8ffec1d06c8464364aeb3",
-    ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", *SMOLVLM_FILES),
+    (
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        *SMOLVLM_FILES,
+    ),
 )
 STEPS, ALTERNATIVES = 6, 5
 
@@ -32,7 +39,7 @@ def scene(width: int, height: int, seed: int = 0) -> NDArray[np.uint8]:
     pixels, radius = 170 + noise + (40 * rows // height)[..., None], min(width, height) // 4
     pixels[(columns - width // 4) ** 2 + (rows - height // 3) ** 2 < radius**2] = (220, 20, 30)
     pixels[(abs(columns - 3 * width // 4) < radius) & (abs(rows - 2 * height // 3) < radius)] = (20, 40, 200)
-    return pixels.astype(np.uint8)
+    return np.asarray(pixels).astype(np.uint8)
 
 
 def png(pixels: NDArray[np.uint8], size: tuple[int, int] | None = None) -> bytes:
@@ -79,7 +86,11 @@ REAL_CONVERSATIONS: dict[str, list[list[Any]]] = {
 
 def template(picture: str) -> str:
     """Like those that SmolVLM was first published with, it takes only lists of parts."""
-    parts = "{% for p in m.content %}{{ p.text if p.type == 'text' else '" + picture + "' if p.type == 'image' }}{% endfor %}"
+    parts = (
+        "{% for p in m.content %}{{ p.text if p.type == 'text' else '"
+        + picture
+        + "' if p.type == 'image' }}{% endfor %}"
+    )
     return "{% for m in messages %}<s>{{ m.role }}: " + parts + "</s>{% endfor %}<s>assistant:"
 
 
@@ -120,15 +131,30 @@ MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 
 
 def idefics(model_type: str, side: int, **processor: Any) -> Family:
     tower = {**SIGLIP, "hidden_size": 128, "image_size": side}
-    settings = {"text_config": {"model_type": "llama", **TEXT}, "vision_config": tower, "scale_factor": 2, "image_token_id": TOKEN, "pad_token_id": 0}
+    settings = {
+        "text_config": {"model_type": "llama", **TEXT},
+        "vision_config": tower,
+        "scale_factor": 2,
+        "image_token_id": TOKEN,
+        "pad_token_id": 0,
+    }
     sizes = {"size": {"longest_edge": 3 * side}, "max_image_size": {"longest_edge": side}, "resample": 1}
     return Family(model_type, settings, IDEFICS, "<image>", sizes | processor, TOWER)
 
 
 def qwen(model_type: str, width: int, ranges: Ranges, deepstack: list[int] | None, **text: Any) -> Family:
     tower: dict[str, Any] = {"depth": 3, "hidden_size": width, "intermediate_size": 90, "num_heads": 2, "patch_size": 4}
-    tower |= {"num_position_embeddings": 25, "out_hidden_size": 96, **({"deepstack_visual_indexes": deepstack} if deepstack else {})}
-    processor = {"size": {"shortest_edge": 512, "longest_edge": 4096}, "patch_size": 4, "merge_size": 2, "temporal_patch_size": 2}
+    tower |= {
+        "num_position_embeddings": 25,
+        "out_hidden_size": 96,
+        **({"deepstack_visual_indexes": deepstack} if deepstack else {}),
+    }
+    processor = {
+        "size": {"shortest_edge": 512, "longest_edge": 4096},
+        "patch_size": 4,
+        "merge_size": 2,
+        "temporal_patch_size": 2,
+    }
     settings = {"text_config": TEXT | text, "vision_config": tower, **QWEN_IDS}
     return Family(model_type, settings, QWEN, "<|vision_start|><|image_pad|><|vision_end|>", processor, TOWER | ranges)
 
@@ -138,7 +164,8 @@ FAMILIES = {
     # As in SmolVLM2-2.2B, a tile has an edge that makes no whole patch.
     "smolvlm2": idefics("smolvlm", 26, do_image_splitting=False),
     "qwen3-vl": qwen("qwen3_vl", 144, {}, [0, 1], num_hidden_layers=3, rope_parameters=MROPE),
-    "qwen3-vl-moe": qwen("qwen3_vl_moe", 128, {}, [1], rope_parameters=MROPE, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=44),
+    "qwen3-vl-moe": qwen("qwen3_vl_moe", 128, {}, [1], rope_parameters=MROPE,
+                         num_experts=4, num_experts_per_tok=2, moe_intermediate_size=44),
     "qwen3.5": qwen(
         "qwen3_5", 128, hybrids.RANGES, None, head_dim=256, **hybrids.heads(2, 4), full_attention_interval=2,
         rope_parameters=MROPE | {"partial_rotary_factor": 0.25},
@@ -147,7 +174,8 @@ FAMILIES = {
     "gemma3": Family(
         "gemma3",
         {
-            "text_config": TEXT | {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 64},
+            "text_config": TEXT | {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"],
+                                   "query_pre_attn_scalar": 64},
             "vision_config": {**SIGLIP, "hidden_size": 144, "image_size": 32, "vision_use_head": False},
             "mm_tokens_per_image": 16, "image_token_index": TOKEN, "boi_token_index": 260, "eoi_token_index": 261,
         },

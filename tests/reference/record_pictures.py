@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import PIL
 import torch
 import transformers
 from PIL import Image
@@ -76,13 +77,18 @@ def replies(folder: Path, conversations: dict[str, list[list[Any]]]) -> dict[str
 
 def random_family(family: Family, folder: Path) -> dict[str, Any]:
     config = transformers.AutoConfig.for_model(family.model_type, **copy.deepcopy(family.settings))
-    record = skeleton(transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16), folder / "shape")
-    return {"replies": replies(saved.write(folder / "model", record, family.files(), family.ranges), CONVERSATIONS), **record}
+    record = skeleton(
+        transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16), folder / "shape"
+    )
+    return {
+        "replies": replies(saved.write(folder / "model", record, family.files(), family.ranges), CONVERSATIONS),
+        **record,
+    }
 
 
 def each_picture(scratch: Path) -> dict[str, Any]:
     return {
-        "pillow": Image.__version__,
+        "pillow": PIL.__version__,
         "random": {name: random_family(family, scratch / name) for name, family in FAMILIES.items()},
         "smolvlm": replies(Model("smolvlm", *SMOLVLM).folder(), REAL_CONVERSATIONS),
     }

@@ -15,7 +15,10 @@ from .models import Model
 from .record_pictures import skeleton
 from .retrieval import PROMPT, PUBLISHED, RANDOM, Case
 
-NAMES = ["Zoë Wojciechowski flew 🛫 from São Paulo to New York City, for Médecins Sans Frontières.", "In 柏林 we met Anna."]
+NAMES = [
+    "Zoë Wojciechowski flew 🛫 from São Paulo to New York City, for Médecins Sans Frontières.",
+    "In 柏林 we met Anna.",
+]
 SHORT = "the cat ☃ sat in 柏林, Berlin"
 MASKED = ["Paris is the {0} of France.", "The {0} barked, and the {0} ran."]
 INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
@@ -44,7 +47,10 @@ def tags(folder: Path, is_real: bool) -> list[Any]:
     logits = pipe.model(**pipe.tokenizer("the end", return_tensors="pt")).logits[0]
     return [
         piped(pipe, NAMES[1] if is_real else SHORT[:9], ignore_labels=[]),
-        *(piped(pipe, NAMES if is_real else SHORT, aggregation_strategy=it) for it in ("simple", "first", "average", "max")),
+        *(
+            piped(pipe, NAMES if is_real else SHORT, aggregation_strategy=it)
+            for it in ("simple", "first", "average", "max")
+        ),
         call("/pooling", {"input": "the end"}, {"data": [{"data": logits.softmax(-1)}]}),
     ]
 
@@ -76,7 +82,9 @@ def scores(folder: Path, case: Case) -> list[Any]:
 
     def score(document: str, instruction: str, most: int) -> Any:
         if case.model_type != "qwen3":
-            return model(**tokenizer(QUERY, document, truncation=True, max_length=most, return_tensors="pt")).logits[0, 0]
+            return model(**tokenizer(QUERY, document, truncation=True, max_length=most, return_tensors="pt")).logits[
+                0, 0
+            ]
         text, end = (tokenizer.encode(each) for each in (PROMPT[0].format(instruction, QUERY, document), PROMPT[1]))
         logits = model(torch.tensor([text[: most - len(end)] + end])).logits[0]
         no, yes = tokenizer.convert_tokens_to_ids(["n", "y"])

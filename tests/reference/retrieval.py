@@ -19,14 +19,37 @@ LABELS = {"id2label": dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
 TURNS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
 # The prompt that Qwen3-Reranker was trained on.
 PROMPT = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct provided. "
-    'Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: {}\n<Query>: {}\n<Document>: {}',
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: {}\n<Query>: {}\n<Document>: {}",
     "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
 )
-BERT = {"vocab_size": 301, "hidden_size": 128, "intermediate_size": 77, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 402}
-DISTILLED = {"vocab_size": 301, "dim": 64, "hidden_dim": 90, "n_layers": 2, "n_heads": 2, "max_position_embeddings": 400}
+BERT = {
+    "vocab_size": 301,
+    "hidden_size": 128,
+    "intermediate_size": 77,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 402,
+}
+DISTILLED = {
+    "vocab_size": 301,
+    "dim": 64,
+    "hidden_dim": 90,
+    "n_layers": 2,
+    "n_heads": 2,
+    "max_position_embeddings": 400,
+}
 # The texts are several windows long.
-MODERN = BERT | {"num_hidden_layers": 4, "local_attention": 12, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "cls_token_id": 0, "sep_token_id": 2}
+MODERN = BERT | {
+    "num_hidden_layers": 4,
+    "local_attention": 12,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "cls_token_id": 0,
+    "sep_token_id": 2,
+}
 QWEN = SHAPE | {"hidden_size": 96, "head_dim": 64, "tie_word_embeddings": True}
 
 
@@ -56,20 +79,31 @@ class Case:
         files = tokenizer_files(self.model_type)
         if self.pooling and self.model_type == "qwen3":
             # The embedder's tokenizer ends each text with a token that is not its `eos_token`.
-            text, end = ({kind: {"id": name, "type_id": 0}} for kind, name in [("Sequence", "A"), ("SpecialToken", TURNS[2])])
+            text, end = (
+                {kind: {"id": name, "type_id": 0}} for kind, name in [("Sequence", "A"), ("SpecialToken", TURNS[2])]
+            )
             special = {TURNS[2]: {"id": TURNS[2], "ids": [261], "tokens": [TURNS[2]]}}
             frame = {"single": [text, end], "pair": [text, {"Sequence": {"id": "B", "type_id": 0}}, end]}
-            files["tokenizer.json"]["post_processor"] = {"type": "TemplateProcessing", **frame, "special_tokens": special}
+            files["tokenizer.json"]["post_processor"] = {
+                "type": "TemplateProcessing",
+                **frame,
+                "special_tokens": special,
+            }
         modules = RandomEncoder("", self.settings.get("hidden_size", 0), 0, 0, pooling=self.pooling, normalize=True)
         return files | modules.sentence_files()
 
 
 # vLLM's way to say that a chat model's config is a reranker's. The two tokens stand for no and yes.
-AS_RERANKER = '{"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": ["n", "y"], "is_original_qwen3_reranker": true}'
+AS_RERANKER = (
+    '{"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": ["n", "y"], '
+    '"is_original_qwen3_reranker": true}'
+)
 RANDOM = {
     "mpnet": Case("MPNetModel", "mpnet", BERT, "mean"),
     "modernbert": Case("ModernBertModel", "modernbert", MODERN, "cls"),
-    "modernbert-reranker": Case("ModernBertForSequenceClassification", "modernbert", MODERN | {"num_labels": 1, "classifier_pooling": "mean"}),
+    "modernbert-reranker": Case(
+        "ModernBertForSequenceClassification", "modernbert", MODERN | {"num_labels": 1, "classifier_pooling": "mean"}
+    ),
     "modernbert-tags": Case("ModernBertForTokenClassification", "modernbert", MODERN | LABELS),
     "modernbert-masks": Case("ModernBertForMaskedLM", "modernbert", MODERN),
     "bert-tags": Case("BertForTokenClassification", "bert", BERT | LABELS),

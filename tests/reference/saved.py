@@ -1,4 +1,4 @@
-"""Small checkpoints whose config and tensor names transformers chose, and whose weights tests draw again from a seed."""
+"""Small checkpoints whose config and tensor names transformers chose, and whose weights tests draw from a seed."""
 
 from __future__ import annotations
 

@@ -25,6 +25,8 @@ pub enum Error {
     TooNarrow(Size),
     #[error("cannot be decoded: {0}")]
     Broken(#[from] ImageError),
+    #[error("cannot be decoded: the file ends too soon")]
+    CutShort,
 }
 
 /// Upright, from the header alone.
@@ -35,6 +37,9 @@ pub fn read_size(file: &[u8]) -> Result<Size, Error> {
 /// Of an animation, the first frame.
 pub fn decode(file: &[u8]) -> Result<Pixels, Error> {
     let (decoder, orientation, size) = open(file)?;
+    if is_cut_short(file) {
+        return Err(Error::CutShort);
+    }
     let image = DynamicImage::from_decoder(decoder)?;
     let (color, width, height) = (image.color(), image.width(), image.height());
     let bytes = match (color.bytes_per_pixel() > color.channel_count(), color.has_alpha()) {
@@ -68,6 +73,16 @@ fn open(file: &[u8]) -> Result<(impl ImageDecoder, Orientation, Size), Error> {
         size.reverse();
     }
     Ok((decoder, orientation, size))
+}
+
+/// `image` would fill the rest of such a JPEG with grey. A whole one may have a phone's own data after its end marker.
+fn is_cut_short(file: &[u8]) -> bool {
+    const MARKERS: [[u8; 2]; 2] = [[0xff, 0xd8], [0xff, 0xd9]];
+    file.starts_with(&MARKERS[0]) && !file.ends_with(&MARKERS[1]) && {
+        let mut decoder = zune_jpeg::JpegDecoder::new(Cursor::new(file));
+        decoder.set_incremental_mode(true);
+        decoder.decode().is_err_and(|error| error.is_recoverable_eof())
+    }
 }
 
 fn on_white<T: Copy>(rgba: &[T], byte: impl Fn(T) -> u32) -> Vec<u8> {

@@ -20,7 +20,7 @@ use tonic::{Code, Status};
 use super::client;
 
 const HELP: &str =
-    "/image FILE adds a picture to your next message, /clear starts again, Ctrl-C stops a reply, and Ctrl-D leaves.";
+    "/image FILE adds a picture to your next line, /clear starts again, Ctrl-C stops a reply, and Ctrl-D leaves.";
 
 type Client = TextGenerationClient<client::Connection>;
 
@@ -107,7 +107,13 @@ fn picture(given: &str) -> Result<Picture> {
     ensure!(!place.is_empty(), "give a file or a URL, as in /image photo.jpg");
     let source = match ["http://", "https://", "data:"].iter().any(|scheme| place.starts_with(scheme)) {
         true => Source::Url(place.into()),
-        false => Source::Data(std::fs::read(place).with_context(|| format!("cannot read {place:?}"))?),
+        false => {
+            // A file that is dragged into a terminal has its spaces escaped.
+            let path = place.replace("\\ ", " ");
+            let at_home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+            let file = std::fs::read(at_home.unwrap_or_else(|| path.into()));
+            Source::Data(file.with_context(|| format!("cannot read {place:?}"))?)
+        }
     };
     Ok(Picture { source: Some(source), offset: 0 })
 }

@@ -52,10 +52,16 @@ async fn root(
     headers: HeaderMap,
     body: UnreadBody,
 ) -> Result<Response, Failure> {
-    match tasks.catalog.model(None) {
-        Ok(model) if is_encoder(&model) => Ok(serve(&tasks, &context, &model, body.read()?).await?),
-        _ => tgi::root(&tasks, &context, headers, body).await,
+    #[derive(Deserialize)]
+    struct Named {
+        model: Option<String>,
     }
+    if !tasks.catalog.model(None).is_ok_and(|model| is_encoder(&model)) {
+        return tgi::root(&tasks, &context, headers, body).await;
+    }
+    let body = body.read()?;
+    let model = tasks.catalog.find(body.parse::<Named>()?.model.as_deref(), &context.record)?;
+    Ok(serve(&tasks, &context, &model, body).await?)
 }
 
 /// Runs an encoder's own task, as `huggingface_hub` asks for it.
@@ -96,6 +102,7 @@ struct Request<Inputs> {
 
 async fn serve(tasks: &Tasks, context: &RequestContext, model: &Model, mut body: Body) -> Result<Response, Error> {
     body.hoist("parameters")?;
+    body.refuse(&[("candidate_labels", &[]), ("grouped_entities", &["false"])])?;
     body.set("model", model.key.name.clone());
     let name = Some(model.key.name.as_str());
     match model.task {
@@ -125,7 +132,8 @@ async fn similarity(
         sentences: Vec<String>,
     }
     let Sentences { source_sentence, sentences } = required("inputs", body.parse::<Request<_>>()?.inputs)?;
-    let (texts, cut) = (("inputs", vec![source_sentence], sentences), TruncationFields::parse(&body)?);
+    let texts = [("inputs.source_sentence", vec![source_sentence]), ("inputs.sentences", sentences)];
+    let cut = TruncationFields::parse(&body)?;
     let EncodeOutput { items, info } = encode::similarity(tasks, context, model, texts, cut).await?;
     Ok(respond(context, info, items.len(), |_| items).await)
 }

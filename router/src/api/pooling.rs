@@ -233,7 +233,7 @@ async fn score(
         );
     }
     let scores = if purpose(&tasks, model, &[Purpose::Rerank, Purpose::Embed])? == Purpose::Embed {
-        encode::similarity(&tasks, &context, model, ("documents", queries, documents), cut).await?
+        encode::similarity(&tasks, &context, model, [("queries", queries), ("documents", documents)], cut).await?
     } else {
         let inputs = match queries.len() {
             1 => Inputs::ranking("documents", queries.remove(0), documents, cut),

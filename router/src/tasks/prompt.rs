@@ -32,12 +32,12 @@ pub(super) enum TokenLimit<'a> {
 
 pub(super) fn check_length(field: &str, tokens: usize, group: &Group) -> Result<(), Error> {
     let fits = tokens <= group.max_input_tokens as usize;
-    if fits { Ok(()) } else { Err(too_long(field, tokens, &tokens.to_string(), group)) }
+    if fits { Ok(()) } else { Err(too_long(field, tokens, &tokens.to_string(), "shorten it", group)) }
 }
 
-fn too_long(field: &str, tokens: usize, in_words: &str, group: &Group) -> Error {
+fn too_long(field: &str, tokens: usize, in_words: &str, remedy: &str, group: &Group) -> Error {
     let (context, allowed) = (group.max_total_tokens as usize, group.max_input_tokens as usize);
-    let problem = format!("has {in_words} tokens, but at most {allowed} are allowed: shorten it");
+    let problem = format!("has {in_words} tokens, but at most {allowed} are allowed: {remedy}");
     Error::ContextLength { field: field.into(), problem, context, tokens, allowed }
 }
 
@@ -59,7 +59,8 @@ pub(super) async fn render(
     let tokens: usize = opened.iter().map(Opened::tokens).sum();
     match limit {
         TokenLimit::Prompt(group) if tokens > group.max_input_tokens as usize => {
-            return Err(too_long(field, tokens, &format!("pictures of {tokens}"), group));
+            let remedy = "send fewer, or have the server scale them down with --mm-processor-kwargs";
+            return Err(too_long(field, tokens, &format!("pictures of {tokens}"), remedy, group));
         }
         _ if tokens > MAX_TOKENS => return Err(Error::encoding(field, TokenizerError::TooLong(MAX_TOKENS))),
         _ => {}
@@ -107,7 +108,7 @@ pub(super) async fn tokenize_even_if_empty(
     };
     match limit {
         TokenLimit::Prompt(group) if is_over && encoded.is_err() => {
-            Err(too_long(field, most + 1, &format!("more than {most}"), group))
+            Err(too_long(field, most + 1, &format!("more than {most}"), "shorten it", group))
         }
         TokenLimit::After(_) if is_over => Err(Error::encoding(field, TokenizerError::TooLong(MAX_TOKENS))),
         _ => encoded.map_err(|error| Error::encoding(field, error)),

@@ -25,7 +25,11 @@ def pictures(session: Session) -> None:
 
     def check(name: str, record: Any) -> bool:
         chats = "messages" in record["calls"][0]["body"]
-        budgets = ("--max-batch-total-tokens=512", "--max-batch-prefill-tokens=48") if chats else ("--max-batch-prefill-tokens=402",)
+        budgets = (
+            ("--max-batch-total-tokens=512", "--max-batch-prefill-tokens=48")
+            if chats
+            else ("--max-batch-prefill-tokens=402",)
+        )
         flags = ("--dtype=float16", "--max-batch-size=4", *budgets, *record["flags"])
         pairs, pair = [], paired_logprobs if chats else paired_numbers
         with Server(session, record["folder"], *flags, own_budgets=True) as server:

@@ -35,6 +35,8 @@ pub(crate) struct Inputs {
     /// What the API calls `list`.
     pub field: &'static str,
     pub list: Vec<Input>,
+    /// Another field, and how many inputs at the start of `list` are from that one.
+    pub leading: (&'static str, usize),
     /// The first text of a pair with each text of `list`.
     pub query: Option<String>,
     /// Goes before each lone text.
@@ -46,7 +48,7 @@ pub(crate) struct Inputs {
 
 impl Inputs {
     pub fn new(field: &'static str, list: Vec<Input>, cut: Truncation) -> Self {
-        Self { field, list, query: None, prompt: String::new(), instruction: None, cut }
+        Self { field, list, leading: (field, 0), query: None, prompt: String::new(), instruction: None, cut }
     }
 
     pub fn ranking(field: &'static str, query: String, documents: Vec<String>, cut: Truncation) -> Self {
@@ -65,8 +67,9 @@ impl Inputs {
             Input::Tokens(ids) => ids.is_empty(),
         };
         let query = self.query.as_ref().filter(|query| query.is_empty()).map(|_| "query".to_owned());
-        let empty =
-            query.or_else(|| self.list.iter().position(is_empty).map(|at| place(self.field, at, self.list.len())));
+        let empty = query.or_else(|| {
+            self.list.iter().position(is_empty).map(|at| place_after(self.leading, self.field, at, self.list.len()))
+        });
         empty.map_or(Ok(()), |field| Err(Error::empty(field)))
     }
 
@@ -88,7 +91,7 @@ impl Inputs {
         group: &Group,
         limits: &RequestLimits,
     ) -> Result<Vec<EncodedPassage>, Error> {
-        let Self { field, list, query, prompt, instruction, cut } = self;
+        let Self { field, list, leading, query, prompt, instruction, cut } = self;
         let pair_prompt = if let Task::Label { pair_prompt, .. } = model.task { pair_prompt } else { None };
         let (count, longest) = (list.len(), i64::from(group.max_input_tokens));
         let length = cut.length.filter(|&length| length != -1).unwrap_or(longest);
@@ -118,7 +121,10 @@ impl Inputs {
                 Input::Pair(first, second) => ([Some(first), Some(second)], next, Some(next + 1)),
                 Input::Tokens(ids) => {
                     let passage = framed(ids, &model.tokenizer, group, &request);
-                    given.push((at, passage.map_err(|problem| Error::invalid(place(field, at, count), problem))?));
+                    given.push((
+                        at,
+                        passage.map_err(|problem| Error::invalid(place_after(leading, field, at, count), problem))?,
+                    ));
                     continue;
                 }
             };
@@ -155,7 +161,7 @@ impl Inputs {
                 check_vocabulary(field, ids, group.vocab_size)?;
                 continue;
             };
-            return Err(Error::invalid(place(field, at, count), problem));
+            return Err(Error::invalid(place_after(leading, field, at, count), problem));
         }
         Ok(passages)
     }
@@ -163,6 +169,10 @@ impl Inputs {
 
 pub(super) fn place(field: &str, index: usize, count: usize) -> String {
     if count == 1 { field.to_owned() } else { format!("{field}[{index}]") }
+}
+
+fn place_after((other, leading): (&str, usize), field: &str, index: usize, count: usize) -> String {
+    if index < leading { place(other, index, leading) } else { place(field, index - leading, count - leading) }
 }
 
 /// Ids from another tokenizer would give a vector that looks sound and means nothing. The model's own can be told by

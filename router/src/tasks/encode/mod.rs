@@ -97,12 +97,13 @@ pub(crate) async fn similarity(
     tasks: &Tasks,
     context: &RequestContext,
     model: Option<&str>,
-    (field, firsts, seconds): (&'static str, Vec<String>, Vec<String>),
+    [(first_field, firsts), (field, seconds)]: [(&'static str, Vec<String>); 2],
     cut: Truncation,
 ) -> Result<EncodeOutput<f32>, Error> {
     let (count, list) = (firsts.len(), firsts.into_iter().chain(seconds).map(Input::Text).collect());
     let params = EmbedParams { normalize: Some(true), ..EmbedParams::default() };
-    let EncodeOutput { items, info } = embed(tasks, context, model, Inputs::new(field, list, cut), params).await?;
+    let inputs = Inputs { leading: (first_field, count), ..Inputs::new(field, list, cut) };
+    let EncodeOutput { items, info } = embed(tasks, context, model, inputs, params).await?;
     let cosine = |(first, second): (&Vec<f32>, &Vec<f32>)| first.iter().zip(second).map(|(a, b)| a * b).sum();
     Ok(EncodeOutput { items: items[..count].iter().cycle().zip(&items[count..]).map(cosine).collect(), info })
 }
