@@ -4,7 +4,7 @@ use std::{ops::Range, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 use shardfleet_backend::{BLOCK_SIZE, Limits, SumTree, WINDOW_ALIGNMENT};
-use shardfleet_checkpoint::{DType, Error, ImageSpec, ModelConfig, Slice, Task, VisionSpec};
+use shardfleet_checkpoint::{DType, DraftSpec, Error, ImageSpec, ModelConfig, Slice, Task, VisionSpec};
 
 /// A model, and the part of it that one rank runs.
 #[derive(Clone)]
@@ -33,6 +33,23 @@ pub struct Budgets {
 }
 
 impl Budgets {
+    /// Those of a draft model with this context. It drafts only for a few sequences, since under load drafts do not pay.
+    pub fn of_draft(&self, context: usize) -> Self {
+        const SEQUENCES: usize = 32;
+        const POOL_TOKENS: usize = 32_768;
+        // On a CPU the streams wait while it reads a prompt, so it reads in small pieces.
+        let max_batch_prefill_tokens = self.max_batch_prefill_tokens.div_ceil(2);
+        let longest = self.max_total_tokens.min(context).min(POOL_TOKENS);
+        let pool = (2 * longest.next_multiple_of(BLOCK_SIZE)).min(self.max_batch_total_tokens).min(POOL_TOKENS);
+        Self {
+            max_input_tokens: longest,
+            max_total_tokens: longest,
+            max_batch_prefill_tokens,
+            max_batch_total_tokens: pool,
+            max_batch_size: self.max_batch_size.min(SEQUENCES),
+        }
+    }
+
     /// A pipeline's step has the tokens of a prompt, and these of the largest image.
     pub fn image_tokens(&self) -> usize {
         self.max_total_tokens - self.max_input_tokens
@@ -88,6 +105,13 @@ impl PictureRoom {
 }
 
 impl Assignment {
+    /// Of the draft model, which rank 0 holds whole.
+    pub fn draft(&self) -> Option<Self> {
+        let DraftSpec { dir, config } = *self.config.draft.clone().filter(|_| self.rank == 0)?;
+        let budgets = self.budgets.of_draft(config.max_position_embeddings);
+        Some(Self { dir, config, budgets, size: 1, ..self.clone() })
+    }
+
     pub fn side_pools(&self) -> SidePools {
         SidePools::of(&self.config, &self.budgets)
     }

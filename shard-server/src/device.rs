@@ -11,13 +11,17 @@ use shardfleet_cpu::{Cpu, Segment, SharedMemory};
 use shardfleet_cuda::{Cuda, NCCL_ADVICE};
 
 use crate::{
-    Device, Failure, Isa, Phase, ShardOptions,
+    Assignment, Device, Failure, Isa, Phase, ShardOptions,
     loader::precision,
     runners::{self, Runner},
     service::{Group, Job, Rendezvous, Session},
-    speculation::{Ngrams, Speculation},
+    speculation::{DraftModel, Drafter, Ngrams, Speculation},
     warm_up::WarmUp,
 };
+
+/// A draft model that was asked for is used, even if a busy machine has timed its step, or a row, above these shares of a step.
+const COSTLIEST_DRAFT: f64 = 0.25;
+const COSTLIEST_ROW: f64 = 0.05;
 
 /// A model on its device with no KV pool yet, and the group that it has joined.
 type Joined<B> = (Box<dyn Runner<B>>, Group);
@@ -36,24 +40,44 @@ pub fn run(
         Device::Cpu { isa, threads } => {
             let (mut runner, group) = start_cpu(options, *isa, *threads, session, rendezvous, &enter)?;
             enter(Phase::WarmingUp);
+            let draft = load_draft(assignment, |it| Ok(Cpu::new(*isa, *threads, 0, it.limits()?)?), |_| Vec::new())?;
             runner.state().allocate_kv(group.blocks())?;
-            measure_and_open(&mut *runner, &warm_up, group, "cpu".into())?;
+            measure_and_open(&mut *runner, &warm_up, group, draft, "cpu".into())?;
             enter(Phase::Serving);
             serve(&mut *runner, session, &jobs)
         }
         Device::Cuda(cuda) => {
             let (mut runner, mut group) = start_cuda(options, cuda, session, rendezvous, &enter)?;
             enter(Phase::WarmingUp);
+            // Its results reach no client, so they need not be the same in every batch.
+            let free = shardfleet_cuda::Options { batch_invariant: false, ..cuda.clone() };
+            let precision = runner.state().backend.precision();
+            let draft =
+                load_draft(assignment, |it| Ok(Cuda::new(&free, precision, 0, it.limits()?)?), Cuda::graph_buckets)?;
             match assignment.config.image() {
                 Some(_) => warm_up.rehearse_image(&mut *runner)?,
                 None => group.set_blocks(size_kv_pool(&mut *runner, &warm_up, group.blocks())?),
             }
             let gpu = runner.state().backend.gpu().to_string();
-            measure_and_open(&mut *runner, &warm_up, group, gpu)?;
+            measure_and_open(&mut *runner, &warm_up, group, draft, gpu)?;
             enter(Phase::Serving);
             serve(&mut *runner, session, &jobs)
         }
     }
+}
+
+/// The draft model, if this rank has one, and the time of one of its steps.
+fn load_draft<B: Backend>(
+    assignment: &Assignment,
+    open: impl FnOnce(&Assignment) -> Result<B, Failure>,
+    batch_sizes: impl FnOnce(&B) -> Vec<usize>,
+) -> Result<Option<(DraftModel<B>, Duration)>, Failure> {
+    let Some(own) = assignment.draft() else { return Ok(None) };
+    let backend = open(&own)?;
+    let batch_sizes = batch_sizes(&backend);
+    let mut model = DraftModel::load(backend, &own, assignment.config.vocab_size)?;
+    let step = model.rehearse(&batch_sizes)?;
+    Ok(Some((model, step)))
 }
 
 /// The libraries and the graphs take memory as they are first used, so the pool is sized after a rehearsal.
@@ -69,18 +93,33 @@ fn size_kv_pool(runner: &mut dyn Runner<Cuda>, warm_up: &WarmUp, planned: usize)
     Ok(blocks)
 }
 
-fn measure_and_open<B: Backend>(
+fn measure_and_open<B: Backend + 'static>(
     runner: &mut dyn Runner<B>,
     warm_up: &WarmUp,
     group: Group,
+    draft: Option<(DraftModel<B>, Duration)>,
     device: String,
 ) -> Result<(), Failure> {
     let (cost, rank, most) = (warm_up.measure(runner)?, warm_up.assignment.rank, group.max_draft_tokens());
     if most > 0 {
-        let row_cost = warm_up.row_cost(runner)?;
+        let (seconds, mut row_cost) = warm_up.row_cost(runner)?;
         if rank == 0 {
             tracing::info!("drafting up to {most} tokens, where a row costs {:.1}% of a step", 100.0 * row_cost);
-            runner.speculate(Speculation { drafter: Box::new(Ngrams::default()), most, row_cost });
+            let drafter: Box<dyn Drafter> = match draft {
+                None => Box::new(Ngrams::default()),
+                Some((mut model, step)) => {
+                    let share = step.as_secs_f64() / seconds;
+                    tracing::info!("a step of the draft model costs {:.1}% of a step", 100.0 * share);
+                    if share > COSTLIEST_DRAFT {
+                        tracing::warn!(
+                            "the draft model is too slow to save much: choose one a tenth of the model's size"
+                        );
+                    }
+                    (model.step_cost, row_cost) = (share.min(COSTLIEST_DRAFT), row_cost.min(COSTLIEST_ROW));
+                    Box::new(model)
+                }
+            };
+            runner.speculate(Speculation { drafter, most, row_cost });
         }
     }
     if rank == 0 {

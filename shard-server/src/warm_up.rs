@@ -126,8 +126,8 @@ impl WarmUp<'_> {
         Ok(seconds)
     }
 
-    /// What one more sampling row adds to a step, as a share of a step of one row.
-    pub fn row_cost<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<f64, Failure> {
+    /// The seconds of a step of one row, and what one more sampling row adds, as a share of that.
+    pub fn row_cost<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<(f64, f64), Failure> {
         // Rows cost next to nothing until the arithmetic outlasts reading the weights, and more than this after.
         const LEAST: f64 = 0.005;
         let rows = self.assignment.budgets.max_batch_size.min(BLOCK_SIZE);
@@ -141,7 +141,7 @@ impl WarmUp<'_> {
         }
         runner.run(&Step { reset: true, ..Step::default() })?;
         // A row cannot cost more than a step of its own, whatever a busy machine has measured.
-        Ok(((best[1] / best[0] - 1.0) / rows.max(2).saturating_sub(1) as f64).clamp(LEAST, 1.0))
+        Ok((best[0], ((best[1] / best[0] - 1.0) / rows.max(2).saturating_sub(1) as f64).clamp(LEAST, 1.0)))
     }
 
     fn samples(&self) -> bool {

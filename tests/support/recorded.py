@@ -20,7 +20,9 @@ def outcome(client: Client, turns: list[list[Any]], **fields: Any) -> Any:
 
 def check_pairs(label: str, pairs: list[tuple[float, float]], mean: float, worst: float) -> None:
     differences = [abs(ours - theirs) for ours, theirs in pairs]
-    print(f"{label}: {len(pairs)} numbers differ by {fmean(differences):.5f} on average, {max(differences):.5f} at most")
+    print(
+        f"{label}: {len(pairs)} numbers differ by {fmean(differences):.5f} on average, {max(differences):.5f} at most"
+    )
     assert fmean(differences) < mean, label
     assert max(differences) < worst, label
 

@@ -35,6 +35,7 @@ impl ModelConfig {
             fp8_kv_cache,
             sum_parts: _,
             adapter_slots: _,
+            draft: _,
             unservable,
         } = self;
         let Some(LayerSpec {

@@ -64,8 +64,17 @@ pub struct ModelConfig {
     pub sum_parts: Option<usize>,
     /// The room that is set aside for LoRA adapters.
     pub adapter_slots: Option<AdapterSlots>,
+    /// A smaller model that guesses its next tokens.
+    pub draft: Option<Box<DraftSpec>>,
     /// Why the model can be planned but not served. Only [`Self::load_for_planning`] sets it.
     pub unservable: Option<String>,
+}
+
+/// A draft model: a decoder with the same vocabulary, and with no state but its keys and values.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DraftSpec {
+    pub dir: std::path::PathBuf,
+    pub config: ModelConfig,
 }
 
 /// How many LoRA adapters a device holds at once, and the highest rank of each.

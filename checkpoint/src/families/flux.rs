@@ -91,6 +91,7 @@ pub(crate) fn read(dir: &Path) -> Result<ModelConfig, Error> {
         fp8_kv_cache: false,
         sum_parts: None,
         adapter_slots: None,
+        draft: None,
         unservable: None,
     })
 }

@@ -298,6 +298,7 @@ impl<'a> Reader<'a> {
             fp8_kv_cache: false,
             sum_parts: None,
             adapter_slots: None,
+            draft: None,
             unservable: (!obstacles.is_empty()).then(|| obstacles.join(". Also, ")),
         })
     }

@@ -40,6 +40,7 @@ pub(super) fn arithmetic(config: &ModelConfig, dtype: DType, longest: usize) -> 
         // Like the shard count, it changes only the rounding.
         sum_parts: _,
         adapter_slots: _,
+        draft: _,
         unservable: _,
     } = config;
     let mut lines = Lines::default();

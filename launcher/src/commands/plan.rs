@@ -95,6 +95,7 @@ pub async fn run(args: PlanArgs) -> Result<()> {
     let checkpoint = args.serve.launch.model.open(Files::Config).await?;
     let mut config = replica.apply(checkpoint.config()?)?;
     machine::adapters::open_named(&replica.lora, &mut config, &args.serve.launch.model.hub()).await?;
+    machine::draft::open_named(&replica.draft, &mut config, Files::Config, &args.serve.launch.model.hub()).await?;
     args.serve.launch.model.task.check(config.task.name())?;
     check_files(&args.serve.launch.model, &checkpoint, &config)?;
     let dtype = config.weight_dtype(&checkpoint.dir, replica.dtype)?;
@@ -137,6 +138,9 @@ fn check_files(model: &ModelArgs, checkpoint: &Checkpoint, config: &ModelConfig)
         Some(_) => return Ok(()),
     };
     Tokenizer::load_with_template(&tokenizer_dir, checkpoint.overrides.chat_template.as_deref())?;
+    if config.draft.as_ref().is_some_and(|draft| draft.dir.join("tokenizer.json").exists()) {
+        machine::draft::check_vocabulary(&Checkpoint { tokenizer_dir, ..checkpoint.clone() }, config)?;
+    }
     config.image().map(|_| Tokenizer::load(&checkpoint.dir.join(CLIP_TOKENIZER))).transpose()?;
     Ok(())
 }

@@ -111,7 +111,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         master: spec.master_addr.clone(),
         cluster_token,
         rendezvous_timeout: spec.replica.rendezvous_timeout,
-        speculate: spec.replica.speculate.into(),
+        speculate: spec.replica.draft.tokens(),
     };
 
     let drain = CancellationToken::new();

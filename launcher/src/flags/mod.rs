@@ -4,6 +4,7 @@
 
 mod as_text;
 pub mod compat;
+pub mod draft;
 mod fleet;
 mod frontend;
 mod gpu;

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use shardfleet_backend::MAX_SUM_PARTS;
 use shardfleet_checkpoint::{DType, ModelConfig, Slice, Task};
 use shardfleet_planner::{Plan, PlanOptions};
-use shardfleet_shard::MAX_DRAFT;
 
 use super::{
     as_text,
+    draft::DraftArgs,
     gpu::GpuArgs,
     image::ImageArgs,
     lora::LoraArgs,
@@ -87,9 +87,6 @@ pub struct ReplicaArgs {
     /// The most requests that run at once
     #[arg(long, env = "MAX_BATCH_SIZE", visible_alias = "max-num-seqs", value_name = "N")]
     max_batch_size: Option<usize>,
-    /// Guess up to this many tokens a step, at most 16, from the prompt and the output so far; the output stays the same
-    #[arg(long, env = "SPECULATE", default_value = "0", value_name = "N", value_parser = value_parser!(u8).range(..=MAX_DRAFT as i64))]
-    pub speculate: u8,
     /// How long a loaded shard waits for its peers
     #[arg(long, env = "SHARDFLEET_RENDEZVOUS_TIMEOUT", default_value = "300", value_parser = timeout, value_name = "SECONDS")]
     pub rendezvous_timeout: Duration,
@@ -101,6 +98,9 @@ pub struct ReplicaArgs {
     #[command(flatten)]
     #[serde(default)]
     pub lora: LoraArgs,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub draft: DraftArgs,
 }
 
 impl ReplicaArgs {
@@ -121,6 +121,7 @@ impl ReplicaArgs {
     }
 
     pub fn check(&self) -> Result<()> {
+        self.draft.model()?;
         ensure!(
             self.sum_parts.is_none() || self.gpu.is_batch_invariant(),
             "--sum-parts fixes the order of sums, and --no-batch-invariance frees it: drop one of them"
@@ -152,9 +153,9 @@ impl ReplicaArgs {
         }
     }
 
-    /// These settings with the room for adapters that `config` has.
-    pub fn with_slots_of(&self, config: &ModelConfig) -> Self {
-        Self { lora: LoraArgs::of_slots(config.adapter_slots), ..self.clone() }
+    /// These settings with the room for adapters and the draft model that `config` has.
+    pub fn with_parts_of(&self, config: &ModelConfig) -> Self {
+        Self { lora: LoraArgs::of_slots(config.adapter_slots), draft: self.draft.pinned_to(config), ..self.clone() }
     }
 
     pub fn plan_options(&self) -> PlanOptions {

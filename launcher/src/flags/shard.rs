@@ -134,7 +134,7 @@ mod tests {
         assert_eq!((rank, listen, master_addr), (1, Address::Unix("/run/1.sock".into()), "host:7".parse().ok()));
         assert_eq!(model.source().unwrap().model_id, "org/name");
         assert_eq!((replica.dtype, replica.quantize.to_string()), ("float16".parse().ok(), "eetq".into()));
-        assert_eq!((replica.speculate, replica.rendezvous_timeout.as_millis()), (3, 1500));
+        assert_eq!((replica.draft.tokens(), replica.rendezvous_timeout.as_millis()), (3, 1500));
         assert_eq!((replica.gpu.fraction(), replica.plan_options().max_input_tokens), (0.10000000000000002, Some(9)));
         assert_eq!(replica.gpu.given(), ["--cuda-memory-fraction", "--no-overlap"]);
     }

@@ -69,7 +69,7 @@ impl ModelInstance {
         placements.iter().for_each(|place| place.machine.announce(place.plan.num_shard, kernels.name()));
         tracing::info!("{}", placements[0].plan);
         warn_of_crowding(machine, &placements);
-        let (pinned, hub) = (args.replica.with_slots_of(config), args.model.hub());
+        let (pinned, hub) = (args.replica.with_parts_of(config), args.model.hub());
         let start = |(replica, ReplicaPlacement { plan, ranks, .. }): (usize, ReplicaPlacement)| {
             let group = GroupSpec {
                 model: name.to_owned(),

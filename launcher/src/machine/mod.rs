@@ -4,6 +4,7 @@ pub mod adapters;
 pub mod allocator;
 pub mod cpu;
 pub mod descriptors;
+pub mod draft;
 pub mod find;
 pub mod placement;
 pub mod prepare;
@@ -57,6 +58,7 @@ pub fn check_model(config: &ModelConfig) -> Result<()> {
         shardfleet_cuda::check_heads(attention.head_dim, attention.rope.columns, attention.rope.interleaved)
             .map_err(anyhow::Error::msg)?;
     }
+    config.draft.as_ref().map_or(Ok(()), |draft| check_model(&draft.config).context("in the draft model"))?;
     if let Some(spec) = config.vision() {
         shardfleet_cuda::check_tower_heads(spec.tower.head_dim()).map_err(anyhow::Error::msg)?;
     }
@@ -146,7 +148,7 @@ impl Machine {
                 placement::plan_for(&hardware, Some(gpu).filter(|gpu| !gpu.has_bf16()), model, args)??
             }
         };
-        plan.notes.extend(model.task.speculation_note().filter(|_| args.speculate > 0).map(String::from));
+        plan.notes.extend(model.task.speculation_note().filter(|_| args.draft.tokens() > 0).map(String::from));
         Ok(plan)
     }
 

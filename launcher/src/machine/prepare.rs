@@ -5,7 +5,7 @@ use shardfleet_checkpoint::{Checkpoint, Files, ModelConfig, Source, open};
 use shardfleet_planner::Plan;
 use shardfleet_router::Adapter;
 
-use super::{Machine, PlanInput, adapters, task::TaskKind};
+use super::{Machine, PlanInput, adapters, draft, task::TaskKind};
 use crate::flags::{ModelArgs, ReplicaArgs};
 
 pub struct PreparedModel {
@@ -27,18 +27,21 @@ pub async fn prepare(model: &ModelArgs, args: &ReplicaArgs, machine: Machine) ->
     let metadata = model.open(Files::Metadata).await?;
     let mut config = args.apply(metadata.config()?)?;
     let adapters = adapters::open_named(&args.lora, &mut config, &model.hub()).await?;
+    draft::open_named(&args.draft, &mut config, Files::Metadata, &model.hub()).await?;
+    draft::check_vocabulary(&metadata, &config)?;
     let task = TaskKind::of(&config);
     model.task.check(config.task.name())?;
     args.check()?;
     args.plan_options().check(&config)?;
     let machine = machine.for_model(&config, args)?;
-    let planned = |checkpoint: &Checkpoint| -> Result<Plan> {
+    let planned = |checkpoint: &Checkpoint, config: &ModelConfig| -> Result<Plan> {
         let dtype = config.weight_dtype(&checkpoint.dir, args.dtype)?;
-        machine.plan(PlanInput { config: &config, task, dtype }, args)
+        machine.plan(PlanInput { config, task, dtype }, args)
     };
-    machine.check_group(planned(&metadata)?.num_shard)?;
+    machine.check_group(planned(&metadata, &config)?.num_shard)?;
     let source = Source { revision: metadata.commit, ..model.source()? };
     let checkpoint = open(&source, &metadata.overrides, Files::All, &model.hub()).await?;
+    draft::open_named(&args.draft, &mut config, Files::All, &model.hub()).await?;
     // The tensors' own precision, unknown until now, outranks the config's.
-    Ok(PreparedModel { plan: planned(&checkpoint)?, checkpoint, config, adapters, task, machine })
+    Ok(PreparedModel { plan: planned(&checkpoint, &config)?, checkpoint, config, adapters, task, machine })
 }

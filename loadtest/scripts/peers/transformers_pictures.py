@@ -16,7 +16,9 @@ def draw(folder: str, size: str, count: str) -> None:
     """The first is narrow, so that warming up is short."""
     width, height = map(int, size.split("x"))
     for index in range(int(count) + 1):
-        Image.fromarray(scene(width, height if index else width // 4, index)).save(Path(folder, f"{index}.jpg"), quality=90)
+        Image.fromarray(scene(width, height if index else width // 4, index)).save(
+            Path(folder, f"{index}.jpg"), quality=90
+        )
 
 
 def measure(name: str, precision: str, threads: str, question: str, *files: str) -> None:

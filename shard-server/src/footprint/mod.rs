@@ -32,6 +32,8 @@ pub struct RankFootprint {
     pools: Vec<(HeadShape, usize, BlockTable)>,
     /// With the decoder's width.
     vision: Option<(VisionSpec, usize)>,
+    /// With its context.
+    draft: Option<(Box<Self>, usize)>,
 }
 
 struct Counter {
@@ -73,7 +75,20 @@ impl RankFootprint {
             let tower = PipelineFootprint::of_tower((&spec.tower, *width, dtype), least, &device);
             counter.weights_bytes += tower.weights_bytes as usize;
         }
-        Self { rank, widths: Widths::of(config, slice), counter, pools, vision }
+        let draft = config.draft.as_ref().filter(|_| rank == 0).map(|draft| {
+            let whole = Slice::of(&draft.config, 0, 1).expect("any model runs on one shard");
+            (Box::new(Self::new(&draft.config, dtype, 0, &whole)), draft.config.max_position_embeddings)
+        });
+        counter.weights_bytes += draft.as_ref().map_or(0, |(draft, _)| draft.counter.weights_bytes);
+        Self { rank, widths: Widths::of(config, slice), counter, pools, vision, draft }
+    }
+
+    /// What its draft model takes of its weights, and with that model's KV pool, of its workspace.
+    pub fn draft_bytes(&self, device: &dyn Footprint, budgets: &Budgets) -> Option<[u64; 2]> {
+        let (draft, context) = self.draft.as_ref()?;
+        let budgets = budgets.of_draft(*context);
+        let pool = draft.kv_bytes_per_token(device) * budgets.max_batch_total_tokens as u64;
+        Some([draft.weights_bytes(), draft.workspace_bytes(device, &budgets) + pool])
     }
 
     /// What its vision tower takes, which is part of its weights and its workspace.
@@ -129,7 +144,8 @@ impl RankFootprint {
         let overhead = device.overhead_bytes(self.rank, &limits, &self.counter.matrices, &heads);
         let mixing = device.mixing_bytes(&limits, &self.counter.experts, is_act_order(self.counter.quantization));
         let tower = self.tower(device, budgets).map_or(0, |tower| tower.workspace_bytes as usize);
-        buffers.fold(overhead + mixing + tower, usize::saturating_add) as u64
+        let draft = self.draft_bytes(device, budgets).map_or(0, |[_, workspace]| workspace as usize);
+        buffers.fold(overhead + mixing + tower + draft, usize::saturating_add) as u64
     }
 }
 

@@ -5,7 +5,10 @@
 
 use std::collections::HashMap;
 
-use super::Drafter;
+use shardfleet_backend::SamplingRules;
+
+use super::{Drafter, LEAST_CHANCE};
+use crate::Failure;
 
 const SHORTEST_MATCH: usize = 2;
 /// A longer match says no more.
@@ -69,7 +72,7 @@ impl History {
 }
 
 impl Drafter for Ngrams {
-    fn open(&mut self, sequence: u64, tokens: &[u32]) {
+    fn open(&mut self, sequence: u64, tokens: &[u32], _: usize, _: &SamplingRules) {
         let latest = vec![0; 1 << BUCKET_BITS];
         let mut history =
             History { tokens: Vec::new(), latest, earlier: Vec::new(), best: None, chances: FIRST_CHANCES };
@@ -95,7 +98,15 @@ impl Drafter for Ngrams {
             continued.into_iter().chain(history.search()).min_by_key(|found| std::cmp::Reverse(found.length));
     }
 
-    fn propose(&self, sequence: u64, most: usize, least_chance: f64) -> Vec<u32> {
+    fn propose(&mut self, sequences: &[u64], most: usize, price: f64) -> Result<Vec<Vec<u32>>, Failure> {
+        const MARGIN: f64 = 1.25;
+        Ok(sequences.iter().map(|&sequence| self.draft(sequence, most, LEAST_CHANCE.max(MARGIN * price))).collect())
+    }
+}
+
+impl Ngrams {
+    /// Up to `most` next tokens, for as long as the chance that all of them are right is above `least_chance`.
+    fn draft(&self, sequence: u64, most: usize, least_chance: f64) -> Vec<u32> {
         let Some(History { tokens, best: Some(best), chances, .. }) = self.0.get(&sequence) else { return Vec::new() };
         let mut chance = 1.0;
         let likely = (best.length..).take(most).take_while(|&length| {
@@ -115,16 +126,16 @@ mod tests {
 
     fn after(prompt: &[u32], output: impl IntoIterator<Item = u32>) -> Ngrams {
         let mut ngrams = Ngrams::default();
-        ngrams.open(0, prompt);
+        ngrams.open(0, prompt, prompt.len(), &SamplingRules::default());
         output.into_iter().for_each(|token| ngrams.push(0, token));
         ngrams
     }
 
     #[test]
     fn the_longest_match_is_followed_and_a_cycle_goes_round() {
-        assert_eq!(after(&[1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8, 1, 2, 3], [4]).propose(0, 2, 0.0), [5, 6]);
-        assert_eq!(after(&[5, 6], [5, 6]).propose(0, 5, 0.0), [5, 6, 5, 6, 5]);
-        assert_eq!(after(&[1], [2, 3]).propose(0, 5, 0.0), [0u32; 0]);
+        assert_eq!(after(&[1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8, 1, 2, 3], [4]).draft(0, 2, 0.0), [5, 6]);
+        assert_eq!(after(&[5, 6], [5, 6]).draft(0, 5, 0.0), [5, 6, 5, 6, 5]);
+        assert_eq!(after(&[1], [2, 3]).draft(0, 5, 0.0), [0u32; 0]);
     }
 
     #[test]
@@ -132,7 +143,7 @@ mod tests {
         let mut ngrams = after(&[0], []);
         let drafted = (0..3000).filter(|&at| {
             ngrams.push(0, random_bits(7, at) % 24);
-            !ngrams.propose(0, 8, 0.25).is_empty()
+            !ngrams.draft(0, 8, 0.25).is_empty()
         });
         assert!(drafted.count() < 90);
     }

@@ -212,6 +212,10 @@ fn notes(problem: &Problem<'_>, plan: &Plan, pool_reason: &str) -> Vec<String> {
     } else if let Vision::Unused(reason) = &problem.config.vision {
         notes.push(format!("the model takes no pictures, since {reason}"));
     }
+    let draft = problem.hardware.with_footprint(plan.threads, |device| ranks.first().draft_bytes(device, budgets));
+    if let Some([weights, rest]) = draft.map(|bytes| bytes.map(Size)) {
+        notes.push(format!("rank 0 also holds the draft model: {weights} of its weights, and {rest} of its workspace"));
+    }
     if options.max_total_tokens.is_none() && budgets.max_total_tokens < context {
         notes.push(format!(
             "--max-total-tokens {pool}: reduced from the model's context of {context} to what the KV pool holds"

@@ -43,8 +43,6 @@ const EXPERTS: Handling = Unneeded("every shard holds a part of every expert, so
 const NO_CODE: Handling = Unneeded("no code from a checkpoint ever runs");
 const NO_PLUGINS: Handling = Refused(&[], "no Python runs; put such code in a proxy in front of the server");
 const PARSER_PLUGIN: Handling = Refused(&[], "no Python runs; drop it if docs/tools.md lists the model's format");
-const SPECULATION: Handling =
-    Refused(&[], "give --speculate N, which guesses N tokens from n-grams and needs no draft model");
 const POOL_SIZE: Handling = Refused(&[], "give the size of the KV pool in tokens, as --max-batch-total-tokens");
 const POOLER: Handling = Refused(&[], "pooling is read from the model's modules.json; set it in a copy of the model");
 const NO_KV_TRANSFER: Handling =
@@ -152,9 +150,6 @@ pub const FLAGS_ONLY: &[Setting] = &[
     ("kv-transfer-config", Json, NO_KV_TRANSFER),
     ("kv-events-config", Json, NO_KV_TRANSFER),
     ("enable-sleep-mode", Switch, Refused(&[], "with --admin-key, `shardfleet models` stops and launches models")),
-    ("speculative-config", Json, SPECULATION),
-    ("speculative-model", Value, SPECULATION),
-    ("num-speculative-tokens", Value, SPECULATION),
     ("compilation-config", Json, NO_COMPILER),
     ("optimization-level", Value, NO_COMPILER),
     ("cuda-graph-sizes", List, NO_COMPILER),

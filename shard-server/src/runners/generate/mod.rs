@@ -83,7 +83,7 @@ impl<B: Backend> GenerateRunner<B> {
             self.constraints.open(id, grammar, &rules.end_tokens, &new.tokens[new.prompt_length..]);
         }
         if let Some(speculation) = &mut self.speculation {
-            speculation.drafter.open(id, &new.tokens);
+            speculation.drafter.open(id, &new.tokens, new.prompt_length, rules);
         }
         Ok(())
     }
@@ -205,25 +205,33 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
 
     fn collect(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
         let mut choices = if uses_device(step) { self.state.backend.collect()? } else { &[] };
-        let mut results = Vec::new();
+        let (mut results, mut streams) = (Vec::new(), Vec::new());
         for PendingResult { sequence, scores, samples, draft, usable } in self.pending.drain(..step.work.len()) {
             let Some(own) = choices.split_off(..scores + samples).filter(|own| !own.is_empty()) else { continue };
             let (scored, sampled) = own.split_at(scores);
             let accepted = sampled.iter().zip(&draft[..usable]).take_while(|(choice, guess)| choice.token == **guess);
             let sampled = &sampled[..samples.min(accepted.count() + 1)];
-            let offer = self.speculation.as_mut().filter(|_| samples > 0).map(|speculation| {
+            if let Some(speculation) = self.speculation.as_mut().filter(|_| samples > 0) {
                 sampled.iter().for_each(|choice| speculation.drafter.push(sequence, choice.token));
-                speculation.offer(sequence, step.work.len())
-            });
+                streams.push((sequence, results.len()));
+            }
             let followed = self.constraints.advance(sequence, sampled);
             let output = Output::Tokens {
                 sampled: sampled.to_vec(),
                 prompt_scores: scored.to_vec(),
-                draft: offer.unwrap_or_default(),
+                draft: Vec::new(),
                 host_time: followed.clone().unwrap_or_default(),
                 halt: followed.err(),
             };
             results.push(SequenceResult { sequence, output });
+        }
+        if let Some(speculation) = &mut self.speculation {
+            let (sequences, places): (Vec<_>, Vec<_>) = streams.into_iter().unzip();
+            for (place, offer) in places.into_iter().zip(speculation.offer(&sequences, step.work.len())?) {
+                if let Output::Tokens { draft, .. } = &mut results[place].output {
+                    *draft = offer;
+                }
+            }
         }
         Ok(results)
     }

@@ -1,0 +1,116 @@
+//! The flags of speculative decoding, in our spelling and vLLM's.
+
+use anyhow::{Result, bail, ensure};
+use clap::{Args, value_parser};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use shardfleet_checkpoint::{ModelConfig, Source};
+use shardfleet_shard::MAX_DRAFT;
+
+use super::{as_text, parse::json_object, quantize::QuantizeArg};
+
+/// A draft model stops sooner by itself where it is unsure.
+const USUAL_TOKENS: u8 = 8;
+/// vLLM's name for no draft model at all.
+const NGRAMS: [&str; 2] = ["ngram", "[ngram]"];
+
+#[derive(Args, Clone, Default, Serialize, Deserialize)]
+#[command(next_help_heading = "Speculative decoding, which changes no output")]
+pub struct DraftArgs {
+    /// Guess up to this many tokens a step, at most 16: by the draft model, or else from the prompt and the output so far [default: 8 with a draft model, or else 0]
+    #[arg(long, env = "SPECULATE", alias = "num-speculative-tokens", value_name = "N", value_parser = value_parser!(u8).range(..=MAX_DRAFT as i64))]
+    speculate: Option<u8>,
+    /// A much smaller model with the same vocabulary, which makes the guesses: a hub id or a folder
+    #[arg(long, env = "SHARDFLEET_DRAFT_MODEL_ID", alias = "speculative-model", value_name = "MODEL")]
+    draft_model_id: Option<String>,
+    /// Its branch, tag or commit [default: main]
+    #[arg(long, env = "SHARDFLEET_DRAFT_REVISION", value_name = "REVISION")]
+    draft_revision: Option<String>,
+    /// Round its weights to fp8, int8 or int4, which makes it faster and its guesses a little worse
+    #[arg(long, env = "SHARDFLEET_DRAFT_QUANTIZE", value_parser = str::parse::<QuantizeArg>, value_name = "MODE")]
+    #[serde(default, with = "as_text::optional")]
+    draft_quantize: Option<QuantizeArg>,
+    /// vLLM's form of those four, such as {"model": "...", "num_speculative_tokens": 5}
+    #[arg(long, env = "SHARDFLEET_SPECULATIVE_CONFIG", value_parser = vllm_config, value_name = "JSON")]
+    #[serde(skip)]
+    speculative_config: Option<Box<DraftArgs>>,
+}
+
+impl DraftArgs {
+    /// A flag of ours outranks the same setting in vLLM's JSON.
+    fn merged(&self) -> Self {
+        let (own, json) = (self.clone(), self.speculative_config.clone().unwrap_or_default());
+        // Deployment templates often set a variable to nothing.
+        let text = |own: Option<String>, json: Option<String>| own.into_iter().chain(json).find(|it| !it.is_empty());
+        Self {
+            speculate: own.speculate.or(json.speculate),
+            draft_model_id: text(own.draft_model_id, json.draft_model_id).filter(|it| !NGRAMS.contains(&it.as_str())),
+            draft_revision: text(own.draft_revision, json.draft_revision),
+            draft_quantize: own.draft_quantize.or(json.draft_quantize),
+            speculative_config: None,
+        }
+    }
+
+    /// The most tokens in a draft.
+    pub fn tokens(&self) -> usize {
+        let Self { speculate, draft_model_id, .. } = self.merged();
+        speculate.or(draft_model_id.map(|_| USUAL_TOKENS)).unwrap_or(0).into()
+    }
+
+    /// The draft model, and how it is to be held.
+    pub fn model(&self) -> Result<Option<(Source, QuantizeArg)>> {
+        let Self { draft_model_id, draft_revision: revision, draft_quantize, .. } = self.merged();
+        let Some(model_id) = draft_model_id else {
+            ensure!(
+                revision.is_none() && draft_quantize.is_none(),
+                "--draft-revision and --draft-quantize need --draft-model-id"
+            );
+            return Ok(None);
+        };
+        ensure!(self.tokens() > 0, "a draft model is of no use with --speculate 0: drop one of them");
+        Ok(Some((Source { model_id, revision }, draft_quantize.unwrap_or(QuantizeArg::None))))
+    }
+
+    /// With the folder that `config` has its draft model from, so that a shard needs no hub to find it.
+    pub(super) fn pinned_to(&self, config: &ModelConfig) -> Self {
+        let draft_model_id = config.draft.as_ref().map(|draft| draft.dir.display().to_string());
+        Self { speculate: Some(self.tokens() as u8), draft_model_id, draft_revision: None, ..self.merged() }
+    }
+}
+
+fn vllm_config(text: &str) -> Result<Box<DraftArgs>> {
+    let mut args = DraftArgs::default();
+    for (key, value) in json_object(text).map_err(anyhow::Error::msg)? {
+        match (key.as_str(), value) {
+            (_, Value::Null) => {}
+            ("model", Value::String(model)) => args.draft_model_id = Some(model),
+            ("revision", Value::String(revision)) => args.draft_revision = Some(revision),
+            ("quantization", Value::String(mode)) => {
+                args.draft_quantize = Some(mode.parse().map_err(anyhow::Error::msg)?)
+            }
+            ("num_speculative_tokens", count) => {
+                match count.as_u64().filter(|it| (1..=MAX_DRAFT as u64).contains(it)) {
+                    Some(count) => args.speculate = Some(count as u8),
+                    None => bail!("`num_speculative_tokens` must be a number from 1 to {MAX_DRAFT}"),
+                }
+            }
+            ("method", method) if method == "ngram" => _ = args.speculate.get_or_insert(USUAL_TOKENS),
+            ("method", method) => {
+                ensure!(method == "draft_model", "the `method` {method} is not supported; draft_model and ngram are")
+            }
+            // None could change a reply, and each is decided here as the server runs.
+            (
+                "prompt_lookup_min"
+                | "prompt_lookup_max"
+                | "disable_by_batch_size"
+                | "draft_tensor_parallel_size"
+                | "max_model_len",
+                _,
+            ) => {}
+            (_, value) => bail!(
+                "{key:?}: {value} is not supported; give `model`, `revision`, `quantization`, `method` or `num_speculative_tokens`"
+            ),
+        }
+    }
+    Ok(Box::new(args))
+}
