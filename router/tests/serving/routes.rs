@@ -153,7 +153,7 @@ async fn a_bad_request_is_named_before_any_stream_starts() {
         (CHAT, json!({"bad_words": ["a"]}), "bad_words", "not supported"),
         (CHAT, json!({"max_completion_tokens": 500}), "max_completion_tokens", "500"),
         (CHAT, json!({"messages": [{"role": "wizard", "content": "a"}]}), "messages[0].role", "\"wizard\""),
-        (CHAT, chat(image), "messages[0].content[1]", "image_url"),
+        (CHAT, chat(image), "messages[0].content[1]", "takes only text"),
     ] {
         let response =
             server.post(path, with(with(chat("hi"), &json!({"prompt": "hi", "stream": true})), &extra)).await;

@@ -88,9 +88,8 @@ mod tests {
         let (first, second) = (get(1, 1).await.unwrap().slice(..1), get(2, 2).await.unwrap());
         assert!(matches!(get(3, 3).await, Err(Error::Overloaded(_))));
         drop(second);
-        assert_eq!(
-            [get(3, 3).await.unwrap()[0], get(1, 9).await.unwrap()[0], get(2, 9).await.unwrap()[0]],
-            [3, first[0], 9]
-        );
+        for (key, made, expected) in [(3, 3, 3), (1, 9, first[0]), (2, 9, 9)] {
+            assert_eq!(get(key, made).await.unwrap()[0], expected);
+        }
     }
 }
