@@ -115,7 +115,7 @@ def test_an_overlong_prompt_is_counted_and_refused_in_anthropic_s_words(agent):
         ({"messages": [{"role": "tool", "content": "a"}]}, "`messages[0].role`"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
-            '`messages[0].content[0]` has the type "image"',
+            "`messages[0].content[0].source` must have the `type`",
         ),
         ({"tools": [{"name": "a", "input_schema": 1}]}, "`tools[0].input_schema`"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}], "tool_choice": {"type": "any"}}, 'hosted tool "bash"'),

@@ -101,7 +101,7 @@ def test_text_parts_all_reach_the_prompt_and_images_are_refused(server):
     parts = [{"type": "text", "text": digits(20, 1)}, {"type": "text", "text": digits(30, 2)}]
     assert count(parts) - count(digits(50, 3)) in (0, 1)  # A line break may join them.
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    assert "image_url" in error_of(server.chat([*parts, image]))
+    assert "takes only text" in error_of(server.chat([*parts, image]))
 
 
 def test_without_a_limit_a_reply_fills_the_context(services, tiny):

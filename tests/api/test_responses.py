@@ -155,7 +155,7 @@ SEARCH = [{"type": "web_search"}]
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"prompt": {"id": "a"}}, "prompt", "not supported"),
         ({"input": None}, "input", "required"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]", "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]", "`image_url`"),
         ({"input": [{"type": "function_call"}]}, "input[0].name", "required"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id", "not stored"),
         ({"tools": SEARCH, "tool_choice": SEARCH[0]}, "tool_choice", "web_search"),

@@ -38,6 +38,15 @@ CASES = [
     ([WITH_CALL[0], {"role": "assistant", "content": None, "thinking": "Hm.", "tool_calls": [CALL]}], TOOLS, False),
     ([*WITH_CALL, {"role": "assistant", "content": "z is larger."}], TOOLS, False),
 ]
+# These would drop a content that is a string, so the server gives them one as a part.
+ONLY_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
+
+
+def in_parts(messages):
+    return [
+        it | {"content": [{"type": "text", "text": it["content"]}]} if isinstance(it["content"], str) else it
+        for it in messages
+    ]
 
 
 def tokenizer_client(services, model, *flags, env=None):
@@ -70,10 +79,11 @@ def test_published_templates_render_as_in_transformers(services, tiny, by_transf
     for messages, tools, open_turn in CASES:
         chat = {"messages_json": json.dumps(messages), "tools_json": json.dumps(tools) if tools else ""}
         # Some templates print the time, which may move on between two renderings.
-        before = by_transformers(path.read_text(), messages, tools, open_turn)
+        given = in_parts(messages) if path.stem.removesuffix("_training") in ONLY_PARTS else messages
+        before = by_transformers(path.read_text(), given, tools, open_turn)
         if before is not None:
             ours = client.call("Encode", chat={**chat, "add_generation_prompt": open_turn})["rendered"]
-            assert ours == (before if ours == before else by_transformers(path.read_text(), messages, tools, open_turn))
+            assert ours == (before if ours == before else by_transformers(path.read_text(), given, tools, open_turn))
             compared += 1
     assert compared >= 2
 
