@@ -52,23 +52,36 @@ pub struct Timing {
     pub operations: Vec<Timing>,
 }
 
+/// The operations of a step that was run so many times.
+struct Phase {
+    name: String,
+    entries: Vec<Entry>,
+    repeats: usize,
+}
+
+impl Phase {
+    fn end(name: String, runner: &mut dyn Runner<Cpu>, repeats: usize) -> Self {
+        Self { name, entries: runner.state().backend.end_profile(), repeats }
+    }
+}
+
 impl Timing {
-    /// The mean over `repeats`.
-    fn of_phase(name: String, entries: &[Entry], repeats: usize) -> Self {
+    /// The mean over its repeats.
+    fn of_phase(Phase { name, entries, repeats }: Phase, peaks: &Peaks) -> Self {
         let total = |name, entries: &[Entry]| {
-            let mean = |value: fn(&Entry) -> f64| entries.iter().map(value).sum::<f64>() / repeats as f64;
+            let mean = |value: &dyn Fn(&Entry) -> f64| entries.iter().map(value).sum::<f64>() / repeats as f64;
             Self {
                 name,
-                seconds: mean(|entry| entry.time.as_secs_f64()),
-                least_seconds: mean(|entry| entry.least_time.as_secs_f64()),
-                bytes: mean(|entry| entry.bytes as f64),
-                multiply_adds: mean(|entry| entry.multiply_adds as f64),
+                seconds: mean(&|entry| entry.time.as_secs_f64()),
+                least_seconds: mean(&|entry| entry.least_time(peaks).as_secs_f64()),
+                bytes: mean(&|entry| entry.work().map_or(0.0, |work| work.bytes as f64)),
+                multiply_adds: mean(&|entry| entry.work().map_or(0.0, |work| work.multiply_adds as f64)),
                 operations: Vec::new(),
             }
         };
         let mut operations: Vec<_> = entries.chunks(1).map(|one| total(name_of(one[0].operation), one)).collect();
         operations.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-        Self { operations, ..total(name, entries) }
+        Self { operations, ..total(name, &entries) }
     }
 }
 
@@ -99,7 +112,7 @@ pub fn run(
     // No cache is this large, so reading more would show nothing new.
     const MOST_BYTES: usize = 2 << 30;
     let mut cpu = Cpu::new(isa, threads, 0, assignment.limits()?)?;
-    let peaks = cpu.measure_peaks(weights_bytes.min(MOST_BYTES))?;
+    let mut peaks = cpu.measure_peaks(weights_bytes.min(MOST_BYTES))?;
     let mut runner = runners::load(cpu, assignment, None)?;
     runner.state().allocate_kv(load.pool_tokens() / BLOCK_SIZE)?;
     let phases = match RunnerType::of(assignment) {
@@ -107,40 +120,37 @@ pub fn run(
         RunnerType::Encode => encoding,
         RunnerType::Image => drawing,
     };
+    let phases = phases(&mut *runner, assignment, load)?;
+    // Weights come from memory, so a product that beat a probe shows that the machine can do more.
+    for entry in phases.iter().flat_map(|phase| &phase.entries) {
+        if let (Operation::Product { .. } | Operation::Experts, Some(work)) = (entry.operation, entry.work()) {
+            peaks.raise(work, entry.time);
+        }
+    }
     Ok(Report {
         kernels: isa.name(),
         threads,
         peak_bytes_a_second: peaks.bytes,
         peak_multiply_adds_a_second: Arithmetic::ALL.map(|it| (it.name(), peaks.multiply_adds(it))).into(),
-        phases: phases(&mut *runner, assignment, load, peaks)?,
+        phases: phases.into_iter().map(|phase| Timing::of_phase(phase, &peaks)).collect(),
     })
 }
 
 /// Makes the largest square image that the budgets allow, in one step.
-fn drawing(
-    runner: &mut dyn Runner<Cpu>,
-    assignment: &Assignment,
-    _: Load,
-    peaks: Peaks,
-) -> Result<Vec<Timing>, Failure> {
+fn drawing(runner: &mut dyn Runner<Cpu>, assignment: &Assignment, _: Load) -> Result<Vec<Phase>, Failure> {
     let (text, side) = (assignment.budgets.max_input_tokens, assignment.budgets.image_tokens().isqrt());
     let names =
         [format!("encoding {text} tokens"), format!("a step of {} + {text} tokens", side * side), "decoding".into()];
     let time = |(step, name): (Step, String)| {
-        runner.state().backend.start_profile(peaks);
+        runner.state().backend.start_profile();
         runner.run(&step)?;
-        Ok(Timing::of_phase(name, &runner.state().backend.end_profile(), 1))
+        Ok(Phase::end(name, runner, 1))
     };
     ImageInput::plain(text, Grid { columns: side, rows: side }).stages(None).zip(names).map(time).collect()
 }
 
 /// Runs a step of all the sequences once for each of `decoding_steps`.
-fn encoding(
-    runner: &mut dyn Runner<Cpu>,
-    assignment: &Assignment,
-    load: Load,
-    peaks: Peaks,
-) -> Result<Vec<Timing>, Failure> {
+fn encoding(runner: &mut dyn Runner<Cpu>, assignment: &Assignment, load: Load) -> Result<Vec<Phase>, Failure> {
     let (length, blocks) = (load.input_tokens, load.input_tokens.div_ceil(BLOCK_SIZE));
     let work = |sequence: usize| Work {
         sequence: sequence as u64,
@@ -150,26 +160,21 @@ fn encoding(
         ..Work::default()
     };
     let step = Step { reset: true, work: (0..load.sequences).map(work).collect(), ..Step::default() };
-    runner.state().backend.start_profile(peaks);
+    runner.state().backend.start_profile();
     (0..load.decoding_steps).try_for_each(|_| runner.run(&step).map(drop))?;
     let name = format!("a step of {} x {length} tokens", load.sequences);
-    Ok(vec![Timing::of_phase(name, &runner.state().backend.end_profile(), load.decoding_steps)])
+    Ok(vec![Phase::end(name, runner, load.decoding_steps)])
 }
 
-fn generating(
-    runner: &mut dyn Runner<Cpu>,
-    assignment: &Assignment,
-    load: Load,
-    peaks: Peaks,
-) -> Result<Vec<Timing>, Failure> {
-    runner.state().backend.start_profile(peaks);
+fn generating(runner: &mut dyn Runner<Cpu>, assignment: &Assignment, load: Load) -> Result<Vec<Phase>, Failure> {
+    runner.state().backend.start_profile();
     for sequence in 0..load.sequences {
         compute_prompt(runner, assignment, load, sequence)?;
     }
     let name = format!("a prompt of {} tokens", load.input_tokens);
-    let prompt = Timing::of_phase(name, &runner.state().backend.end_profile(), load.sequences);
+    let prompt = Phase::end(name, runner, load.sequences);
 
-    runner.state().backend.start_profile(peaks);
+    runner.state().backend.start_profile();
     for start in (load.input_tokens..).take(load.decoding_steps) {
         let work = |sequence| {
             Work { sequence, start, count: 1, sample: true, ..Work::default() }.with_side_pools(assignment.side_pools())
@@ -177,7 +182,7 @@ fn generating(
         runner.run(&Step { work: (0..load.sequences as u64).map(work).collect(), ..Step::default() })?;
     }
     let name = format!("a decoding step at batch size {}", load.sequences);
-    Ok(vec![prompt, Timing::of_phase(name, &runner.state().backend.end_profile(), load.decoding_steps)])
+    Ok(vec![prompt, Phase::end(name, runner, load.decoding_steps)])
 }
 
 fn random_prompt(assignment: &Assignment, length: usize) -> NewSequence {

@@ -66,7 +66,7 @@ impl MixExperts for Cpu {
         let (shape, threads, step_tokens) = (experts.shape(), self.pool.threads(), self.limits.step_tokens);
         for matrix in experts.inputs.iter().chain(&experts.outputs) {
             let (pairs, widest) = (Mixer::pairs(shape, step_tokens), shape.hidden.max(shape.columns));
-            self.scratch.reserve((&mut self.arena, threads), matrix, pairs, widest)?;
+            self.scratch.reserve(&mut self.arena, matrix, pairs, widest)?;
         }
         if self.mixers.iter().all(|mixer| mixer.shape != shape) {
             self.mixers.push(Mixer::new(&mut self.arena, threads, shape, step_tokens)?);

@@ -122,7 +122,9 @@ impl Cpu {
 
     /// Names all that decides the bits of its results, given the model and the division among ranks.
     pub fn arithmetic(&self) -> String {
-        format!("cpu {} {}", self.isa.name(), env!("CARGO_PKG_VERSION"))
+        /// Goes up whenever a kernel's results change.
+        const KERNELS: u32 = 2;
+        format!("cpu {} {} {KERNELS}", self.isa.name(), env!("CARGO_PKG_VERSION"))
     }
 
     /// Measures how fast these threads can read `bytes` of memory, and multiply.
@@ -131,8 +133,8 @@ impl Cpu {
     }
 
     /// Times the operations of each step from now on.
-    pub fn start_profile(&mut self, peaks: Peaks) {
-        self.profile = Some(Profile::new(peaks));
+    pub fn start_profile(&mut self) {
+        self.profile = Some(Profile::start());
     }
 
     pub fn end_profile(&mut self) -> Vec<Entry> {
@@ -150,10 +152,10 @@ impl Cpu {
 
     fn with_room_for_input(&mut self, matrix: Matrix, usage: Usage) -> Result<Matrix> {
         let Limits { step_tokens, widest_input, images, .. } = self.limits;
-        self.scratch.reserve((&mut self.arena, self.pool.threads()), &matrix, step_tokens, widest_input)?;
+        self.scratch.reserve(&mut self.arena, &matrix, step_tokens, widest_input)?;
         // An image has more pixels than tokens, and a picture more patches.
         if let (Usage::Product { rows, .. }, true) | (Usage::Unbatched { rows }, _) = (usage, images) {
-            self.scratch.reserve((&mut self.arena, self.pool.threads()), &matrix, rows, matrix.inputs())?;
+            self.scratch.reserve(&mut self.arena, &matrix, rows, matrix.inputs())?;
         }
         Ok(matrix)
     }

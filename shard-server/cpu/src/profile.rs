@@ -19,28 +19,40 @@ pub enum Operation {
     Sample,
 }
 
-/// The calls of one operation, added up.
+/// The calls of one operation.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub operation: Operation,
-    pub calls: usize,
     pub time: Duration,
-    pub multiply_adds: usize,
-    pub bytes: usize,
-    /// For each call, the longer of its reading and its arithmetic at their peaks.
-    pub least_time: Duration,
+    calls: Vec<Work>,
+}
+
+impl Entry {
+    /// Of all its calls, if it is a product or attention.
+    pub fn work(&self) -> Option<Work> {
+        self.calls.iter().copied().reduce(|sum, call| Work {
+            multiply_adds: sum.multiply_adds + call.multiply_adds,
+            bytes: sum.bytes + call.bytes,
+            ..sum
+        })
+    }
+
+    /// What its calls would take at the peak rates. Keys that were in a cache can be read faster, and then it is their
+    /// real time.
+    pub fn least_time(&self, peaks: &Peaks) -> Duration {
+        self.calls.iter().map(|&call| peaks.least_time(call)).sum::<Duration>().min(self.time)
+    }
 }
 
 pub struct Profile {
-    peaks: Peaks,
     /// Each operation is charged the time since the one before it ended.
     last: Instant,
     pub entries: Vec<Entry>,
 }
 
 impl Profile {
-    pub fn new(peaks: Peaks) -> Self {
-        Self { peaks, last: Instant::now(), entries: Vec::new() }
+    pub fn start() -> Self {
+        Self { last: Instant::now(), entries: Vec::new() }
     }
 
     pub fn start_step(&mut self) {
@@ -49,18 +61,11 @@ impl Profile {
 
     pub fn record(&mut self, operation: Operation, work: Option<Work>) {
         let index = self.entries.iter().position(|entry| entry.operation == operation).unwrap_or_else(|| {
-            let (time, least_time) = Default::default();
-            self.entries.push(Entry { operation, calls: 0, time, multiply_adds: 0, bytes: 0, least_time });
+            self.entries.push(Entry { operation, time: Duration::ZERO, calls: Vec::new() });
             self.entries.len() - 1
         });
         let (entry, now) = (&mut self.entries[index], Instant::now());
-        entry.calls += 1;
         entry.time += now - std::mem::replace(&mut self.last, now);
-        if let Some(Work { arithmetic, multiply_adds, bytes }) = work {
-            entry.multiply_adds += multiply_adds;
-            entry.bytes += bytes;
-            let multiplying = multiply_adds as f64 / self.peaks.multiply_adds(arithmetic);
-            entry.least_time += Duration::from_secs_f64(multiplying.max(bytes as f64 / self.peaks.bytes));
-        }
+        entry.calls.extend(work);
     }
 }

@@ -8,13 +8,14 @@
 
 use std::{ops::Range, sync::Mutex};
 
-use shardfleet_backend::Result;
+use shardfleet_backend::{BLOCK_SIZE, Result};
 
 use super::{
-    kv_pool::KvPool,
+    kv_page::MAX_HEAD_DIM,
+    kv_pool::{KvPool, copy_padded},
     pool::{Disjoint, Pool},
     simd::{Isa, MAX_TILE_ROWS, Simd, vectorised},
-    stretch::{Head, MAX_PARTIAL_LEN, Query, SCORES_LEN, STRETCH, WIDENED_LEN, finish, merge, partial_len},
+    stretch::{Head, MAX_PARTIAL_LEN, Query, STRETCH, Scores, Widened, finish, merge, partial_len},
     tile::share,
 };
 use crate::{
@@ -46,12 +47,12 @@ struct Start {
 /// One thread's room.
 struct Scratch {
     queries: Region<Query>,
-    scores: Region<f32>,
+    scores: Region<Scores>,
     /// A tile's results for one stretch, and the band's for all stretches so far.
     partials: Region<f32>,
     merged: Region<f32>,
     /// Touched only for a pool of FP8.
-    widened: Vec<u16>,
+    widened: Widened,
 }
 
 pub struct Attention {
@@ -71,10 +72,10 @@ impl Attention {
         let mut scratch = || {
             Ok(Mutex::new(Scratch {
                 queries: arena.resident_zeros(BAND_ROWS)?,
-                scores: arena.resident_zeros(SCORES_LEN)?,
+                scores: arena.resident_zeros(MAX_TILE_ROWS)?,
                 partials: arena.resident_zeros(MAX_TILE_ROWS * MAX_PARTIAL_LEN)?,
                 merged: arena.resident_zeros(BAND_ROWS * MAX_PARTIAL_LEN)?,
-                widened: vec![0; WIDENED_LEN],
+                widened: Widened::new(),
             }))
         };
         let scratch = (0..threads).map(|_| scratch()).collect::<Result<_>>()?;
@@ -114,6 +115,7 @@ impl Attention {
             let (start, Queries { positions, bidirectional, blocks }) = (self.starts[owner], sequence(owner));
             let bands = bands_of(positions.len());
             let (kv_head, part) = ((index - start.band) / bands, (index - start.band) % bands);
+            let blocks = &blocks[..positions.end.div_ceil(BLOCK_SIZE)];
             let (group, head) = (shape.groups[kv_head].clone(), Head { kv, layer, kv_head, blocks });
             let first = part * BAND_ROWS;
             let queries = first..(positions.len() * group.len()).min(first + BAND_ROWS);
@@ -122,7 +124,7 @@ impl Attention {
         let scratch = |thread: usize| self.scratch[thread].lock().expect("a panic in a kernel aborts");
         // SAFETY: each head of each row is in one band, and one task finishes a band.
         let out = |(row, head)| unsafe { out.part(row * out_stride + head * shape.head_dim, shape.head_dim) };
-        let (len, [_, value_factor]) = (partial_len(kv.layout.dim), kv.factors(layer));
+        let len = partial_len(kv.layout.dim);
         let sink = |(_, head): (usize, usize)| shape.options.sinks.get(layer * shape.query_heads() + head).copied();
 
         let unbalanced = pool.threads() > 1 && end.band < BANDS_TO_BALANCE * pool.threads();
@@ -131,7 +133,7 @@ impl Attention {
                 let (band, Scratch { queries, scores, partials, merged, widened }) =
                     (band(task), &mut *scratch(thread));
                 vectorised!(isa, |simd| {
-                    let queries = band.load(qkv, queries);
+                    let queries = band.load(simd, qkv, queries);
                     merged.chunks_exact_mut(len).take(queries.len()).for_each(|merged| merged[len - 1] = 0.0);
                     for stretch in band.stretches() {
                         band.attend(
@@ -143,7 +145,7 @@ impl Attention {
                         );
                     }
                     for (place, merged) in band.places().zip(merged.chunks_exact(len)) {
-                        finish(merged, value_factor, sink(place), out(place));
+                        finish(merged, sink(place), out(place));
                     }
                 });
             });
@@ -161,7 +163,7 @@ impl Attention {
                 vectorised!(isa, |simd| {
                     band.attend(
                         simd,
-                        (band.load(qkv, queries), stretch),
+                        (band.load(simd, qkv, queries), stretch),
                         (scores, partials, widened),
                         |index, partial| {
                             shared(band.place(band.queries.start + index), stretch).copy_from_slice(partial);
@@ -178,7 +180,7 @@ impl Attention {
                     for stretch in stretches_of(band.visible(place.0)) {
                         merge(simd, merged, shared(place, stretch));
                     }
-                    finish(merged, value_factor, sink(place), out(place));
+                    finish(merged, sink(place), out(place));
                 }
             });
         });
@@ -234,16 +236,13 @@ impl Band<'_> {
     }
 
     #[inline(always)]
-    fn load<'q>(&self, qkv: &Buffer, queries: &'q mut [Query]) -> &'q [Query] {
+    fn load<'q, S: Simd>(&self, simd: S, qkv: &Buffer, queries: &'q mut [Query]) -> &'q [Query] {
         let shape = &self.head.kv.layout.shape;
-        let (head_dim, scale) = (shape.head_dim, shape.base_two_scale() * self.head.kv.factors(self.head.layer)[0]);
+        let (head_dim, scale, mut room) = (shape.head_dim, shape.base_two_scale(), [0.0; MAX_HEAD_DIM]);
+        let padded = &mut room[..self.head.kv.layout.dim];
         for (query, (row, head)) in queries.iter_mut().zip(self.places()) {
-            query.set(
-                &qkv.row(row)[head * head_dim..][..head_dim],
-                scale,
-                self.visible(row),
-                [head, self.position(row)],
-            );
+            copy_padded(simd, &qkv.row(row)[head * head_dim..][..head_dim], padded);
+            query.set(simd, (padded, scale), self.visible(row), [head, self.position(row)]);
         }
         &queries[..self.queries.len()]
     }
@@ -254,11 +253,11 @@ impl Band<'_> {
         &self,
         simd: S,
         (queries, stretch): (&[Query], usize),
-        (scores, partials, widened): (&mut [f32], &mut [f32], &mut [u16]),
+        (scores, partials, widened): (&mut [Scores], &mut [f32], &mut Widened),
         mut take: impl FnMut(usize, &[f32]),
     ) {
         let (len, tiles) = (partial_len(self.head.kv.layout.dim), queries.len().div_ceil(S::TILE_ROWS));
-        let keys = self.head.stretch(stretch, widened);
+        let keys = self.head.stretch(simd, stretch, widened);
         for tile in 0..tiles {
             let rows = share(queries.len(), tiles, tile);
             keys.attend(simd, &queries[rows.clone()], scores, partials);

@@ -8,7 +8,7 @@ use std::{f32::consts::LOG2_E, sync::Mutex};
 use shardfleet_backend::{self as backend, Result};
 
 use super::{
-    linear::add_products,
+    fixed::add_products,
     matrix::CHUNK,
     pool::{Disjoint, Pool},
     scratch::round_chunk,

@@ -1,10 +1,11 @@
-//! The paged keys and values, in `f16` or FP8, and the rotation that keys get on the way in.
+//! The paged keys and values, in `i16` or FP8, and the rotation that keys get on the way in.
 
 use std::ops::Range;
 
-use shardfleet_backend::{AttentionShape, BLOCK_SIZE, BlockTable, Error, HeadShape, Norm, Result, Span, fp8};
+use shardfleet_backend::{AttentionShape, BLOCK_SIZE, BlockTable, Error, HeadShape, KvScales, Norm, Result, Span, fp8};
 
 use super::{
+    kv_page::{self, MAX_HEAD_DIM, SCALES_LEN, half_len, key_index, value_index},
     norm::{normalise, sum_of_squares},
     peak::{Arithmetic, Work},
     pool::{Disjoint, Pool},
@@ -16,10 +17,11 @@ use crate::{
     memory::{Arena, Region},
 };
 
-pub const MAX_HEAD_DIM: usize = 512;
-/// Blocks that lie side by side within a head. Attention then reads long runs, and yet a pool that is little used
+/// Blocks whose keys lie side by side within a head, and then their values. Attention then reads long runs, and yet a pool that is little used
 /// touches few huge pages.
 const NEIGHBOURS: usize = 16;
+/// Heads of rows that are worth another thread's attention when they are stored.
+const TASK_SIZE: usize = 32;
 
 /// Where the token of one row of the batch lives.
 #[derive(Clone, Copy)]
@@ -29,10 +31,10 @@ pub struct KvPosition {
     pub rotary: [u32; 3],
 }
 
-/// Pages, one for each block of each head of each layer. A page is keys `[dim, token]`, then values `[token, dim]`:
-/// each as the product that reads it runs.
+/// [Pages](kv_page), one for each block of each head of each layer.
 pub struct KvPool {
-    pub(super) pages: Region<u16>,
+    pub(super) pages: Region<i16>,
+    pub(super) scales: Region<f32>,
     /// In their place, for a pool of FP8.
     pub(super) fp8_pages: Region<u8>,
     pub(super) layout: Layout,
@@ -44,11 +46,6 @@ pub(super) struct Layout {
     pub shape: AttentionShape,
     /// `head_dim`, padded.
     pub dim: usize,
-}
-
-#[inline(always)]
-fn page_len(dim: usize) -> usize {
-    2 * BLOCK_SIZE * dim
 }
 
 impl Layout {
@@ -67,25 +64,30 @@ impl Layout {
     }
 
     #[inline(always)]
-    pub fn page_len(&self) -> usize {
-        page_len(self.dim)
-    }
-
-    /// Where a page starts.
-    #[inline(always)]
-    pub fn page(&self, layer: usize, head: usize, block: u32) -> usize {
-        let (block, heads) = (block as usize, self.shape.kv_heads());
+    pub fn page(&self, layer: usize, head: usize, block: u32) -> Place {
+        let (block, heads, half) = (block as usize, self.shape.kv_heads(), half_len(self.dim));
         assert!(block < self.shape.blocks);
-        let first = block / NEIGHBOURS * NEIGHBOURS;
+        let (first, own) = (block / NEIGHBOURS * NEIGHBOURS, block % NEIGHBOURS);
         let neighbours = NEIGHBOURS.min(self.shape.blocks - first);
-        (first * self.shape.layers * heads + (layer * heads + head) * neighbours + block - first) * self.page_len()
+        let before = first * self.shape.layers * heads + (layer * heads + head) * neighbours;
+        let keys = (2 * before + own) * half;
+        Place { keys, values: keys + neighbours * half, scales: (before + own) * SCALES_LEN }
     }
+}
+
+/// Where the parts of a page start.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub keys: usize,
+    pub values: usize,
+    pub scales: usize,
 }
 
 impl KvPool {
     /// Of one layer.
     pub fn bytes_per_token(heads: HeadShape) -> usize {
-        heads.kv_heads * page_len(padded(heads.head_dim)) * heads.element_bytes() / BLOCK_SIZE
+        let scales = if heads.fp8 { 0 } else { SCALES_LEN * size_of::<f32>() };
+        heads.kv_heads * (2 * half_len(padded(heads.head_dim)) * heads.element_bytes() + scales) / BLOCK_SIZE
     }
 
     /// The sines and cosines of `positions`, where so many columns of a head turn.
@@ -115,9 +117,14 @@ impl KvPool {
         });
         let pages = shape.blocks * shape.layers * shape.kv_heads();
         let layout = Layout { shape, dim: padded(head_dim) };
-        let len = pages * layout.page_len();
-        let [halves, bytes] = if layout.shape.fp8_scales.is_some() { [0, len] } else { [len, 0] };
-        Ok(Self { pages: arena.zeros(halves)?, fp8_pages: arena.zeros(bytes)?, layout, rotations })
+        let [wide, narrow] = if layout.shape.fp8_scales.is_some() { [0, pages] } else { [pages, 0] };
+        Ok(Self {
+            scales: arena.zeros(wide * SCALES_LEN)?,
+            pages: arena.zeros(wide * 2 * half_len(layout.dim))?,
+            fp8_pages: arena.zeros(narrow * 2 * half_len(layout.dim))?,
+            layout,
+            rotations,
+        })
     }
 
     pub fn table(&self) -> BlockTable {
@@ -148,13 +155,6 @@ impl KvPool {
         });
     }
 
-    /// What multiplies the keys and the values of a layer, as attention reads them.
-    #[inline(always)]
-    pub(super) fn factors(&self, layer: usize) -> [f32; 2] {
-        let scales = self.layout.shape.fp8_scales.as_ref().map(|scales| scales[layer]);
-        scales.map_or([1.0; 2], |scales| [scales.key * fp8::F16_FACTOR, scales.value * fp8::F16_FACTOR])
-    }
-
     /// What attention for `spans` involves.
     pub fn work(&self, spans: &[Span], layer: usize) -> Work {
         let (shape, mut pairs, mut keys) = (&self.layout.shape, 0, 0);
@@ -165,7 +165,7 @@ impl KvPool {
             keys += end - visible(span.start).start;
         }
         Work {
-            arithmetic: Arithmetic::Float,
+            arithmetic: Arithmetic::Int16,
             multiply_adds: 2 * pairs * shape.query_heads() * shape.head_dim,
             bytes: 2 * keys * shape.kv_heads() * shape.head_dim * shape.heads().element_bytes(),
         }
@@ -183,7 +183,8 @@ impl KvPool {
         }
     }
 
-    /// Norms and rotates each row's queries and keys, and stores its keys and values. No two rows may share a place.
+    /// Norms and rotates each row's queries in place, and stores its keys, normed and rotated too, and its values. No two
+    /// rows may share a place.
     pub fn rotate_and_store(
         &mut self,
         (isa, pool): (Isa, &mut Pool),
@@ -192,64 +193,63 @@ impl KvPool {
         places: &[KvPosition],
         layer: usize,
     ) {
-        let Self { pages, fp8_pages, layout, rotations } = self;
-        let AttentionShape { head_dim, .. } = layout.shape;
-        let (query_heads, kv_heads, stride) = (layout.shape.query_heads(), layout.shape.kv_heads(), qkv.stride());
+        let Self { pages, scales, fp8_pages, layout, rotations } = self;
+        let (shape, dim, stride) = (&layout.shape, layout.dim, qkv.stride());
+        let (head_dim, query_heads, kv_heads) = (shape.head_dim, shape.query_heads(), shape.kv_heads());
         assert!(qkv.rows() == places.len() && qkv.width() == (query_heads + 2 * kv_heads) * head_dim);
-        let rotation = &layout.shape.rotation;
-        let turned = 2 * rotation.inverse_frequencies.len();
-        let (qkv, pages, fp8_pages) = (Disjoint::new(qkv.values_mut()), Disjoint::new(pages), Disjoint::new(fp8_pages));
-        let fp8_scales = layout.shape.fp8_scales.as_ref().map(|scales| scales[layer]);
-        pool.run_rows(places.len(), |rows| {
+        let (turned, interleaved) = (2 * shape.rotation.inverse_frequencies.len(), shape.rotation.interleaved);
+        let qkv = Disjoint::new(qkv.values_mut());
+        let store = Store { pages: Disjoint::new(pages), scales: Disjoint::new(scales), fp8: Disjoint::new(fp8_pages) };
+        let fp8_scales = shape.fp8_scales.as_ref().map(|scales| scales[layer]);
+
+        // A task takes a block's worth of rows through a few heads, so that each page is filled while it is in the cache.
+        let task_heads = TASK_SIZE.div_ceil(places.len().clamp(1, BLOCK_SIZE));
+        let parts = kv_heads.div_ceil(task_heads);
+        pool.run(places.len().div_ceil(BLOCK_SIZE) * parts, |task, _| {
+            let (first_row, first_head) = (task / parts * BLOCK_SIZE, task % parts * task_heads);
             vectorised!(isa, |simd| {
-                let mut halves = Halves { floats: [0.0; MAX_HEAD_DIM], bits: [0; MAX_HEAD_DIM] };
-                let mut room = [0.0; MAX_HEAD_DIM];
-                for row in rows {
-                    let KvPosition { position, block, rotary } = places[row];
-                    let turns = layout.rotation(rotations, rotary, &mut room);
-                    // SAFETY: each row belongs to one task.
-                    let row = unsafe { qkv.part(row * stride, stride) };
-                    for (index, head) in row.chunks_exact_mut(head_dim).take(query_heads + kv_heads).enumerate() {
-                        if let Some(norms) = norms {
-                            norm_head(
-                                simd,
-                                head,
-                                &mut halves.floats[..layout.dim],
-                                &norms[usize::from(index >= query_heads)],
-                            );
-                        }
-                        rotate(&mut head[..turned], turns, rotation.interleaved);
-                    }
-                    if let Some([_, key_norm]) = norms.filter(|_| layout.shape.options.value_norm) {
-                        for head in row[(query_heads + kv_heads) * head_dim..].chunks_exact_mut(head_dim).take(kv_heads)
-                        {
-                            halves.floats[..head_dim].copy_from_slice(head);
-                            let mean = sum_of_squares(simd, &halves.floats[..layout.dim]) / head_dim as f32;
-                            let scale = 1.0 / (mean + key_norm.epsilon).sqrt();
-                            head.iter_mut().for_each(|value| *value *= scale);
-                        }
-                    }
-                    let token = position % BLOCK_SIZE;
-                    for head in 0..kv_heads {
-                        let page = layout.page(layer, head, block);
-                        let key = &row[(query_heads + head) * head_dim..][..head_dim];
-                        let value = &row[(query_heads + kv_heads + head) * head_dim..][..head_dim];
-                        if let Some(scales) = fp8_scales {
-                            for (dim, (key, value)) in key.iter().zip(value).enumerate() {
-                                // SAFETY: this token's column of the keys and row of the values, which no other row has.
-                                let byte = |place: usize| unsafe { &mut fp8_pages.part(page + place, 1)[0] };
-                                *byte(dim * BLOCK_SIZE + token) = fp8::narrow(key / scales.key);
-                                *byte((BLOCK_SIZE + token) * layout.dim + dim) = fp8::narrow(value / scales.value);
+                let [mut key, mut value, mut room] = [[0.0; MAX_HEAD_DIM]; 3];
+                let (key, value, mut rounded) = (&mut key[..dim], &mut value[..dim], [0; MAX_HEAD_DIM]);
+                for kv_head in first_head..kv_heads.min(first_head + task_heads) {
+                    for row in first_row..places.len().min(first_row + BLOCK_SIZE) {
+                        let KvPosition { position, block, rotary } = places[row];
+                        let (turns, token) = (layout.rotation(rotations, rotary, &mut room), position % BLOCK_SIZE);
+                        // SAFETY: each KV head of each row, with its group of query heads, belongs to one task.
+                        let head = |index: usize| unsafe { qkv.part(row * stride + index * head_dim, head_dim) };
+                        if kv_head + 1 < kv_heads {
+                            let next = [shape.groups[kv_head].end, query_heads + kv_head + 1];
+                            for index in [next[0], next[1], next[1] + kv_heads] {
+                                for column in (0..head_dim).step_by(16) {
+                                    simd.prefetch_far(qkv.address(row * stride + index * head_dim + column));
+                                }
                             }
-                            continue;
+                            let is_alone = places.get(row ^ 1).is_none_or(|other| other.block != block);
+                            store.prefetch(simd, dim, (layout.page(layer, kv_head + 1, block), token), is_alone);
                         }
-                        for (dim, &half) in halves.of(simd, key).iter().enumerate() {
-                            // SAFETY: this token's column of the keys, which no other row has.
-                            unsafe { pages.part(page + dim * BLOCK_SIZE + token, 1)[0] = half };
+                        for query in shape.groups[kv_head].clone().map(head) {
+                            if let Some([norm, _]) = norms {
+                                norm_head(simd, query, key, norm);
+                            }
+                            rotate(&mut query[..turned], turns, interleaved);
                         }
-                        // SAFETY: this token's row of the values, which no other row has.
-                        let stored = unsafe { pages.part(page + (BLOCK_SIZE + token) * layout.dim, head_dim) };
-                        stored.copy_from_slice(halves.of(simd, value));
+                        copy_padded(simd, head(query_heads + kv_head), key);
+                        copy_padded(simd, head(query_heads + kv_heads + kv_head), value);
+                        if let Some([_, norm]) = norms {
+                            normalise(simd, key, head_dim, norm);
+                            if shape.options.value_norm {
+                                let scale = 1.0 / (sum_of_squares(simd, value) / head_dim as f32 + norm.epsilon).sqrt();
+                                value[..head_dim].iter_mut().for_each(|value| *value *= scale);
+                            }
+                        }
+                        rotate(&mut key[..turned], turns, interleaved);
+                        let place = (layout.page(layer, kv_head, block), token);
+                        // SAFETY: no two rows share a place.
+                        unsafe {
+                            match fp8_scales {
+                                Some(scales) => store.write_fp8(place, [key, value], scales),
+                                None => store.write(simd, place, [key, value], &mut rounded[..dim]),
+                            }
+                        }
                     }
                 }
             });
@@ -257,10 +257,89 @@ impl KvPool {
     }
 }
 
-/// `padded` is room for a head, with zeros after it.
+/// The pool, while several tasks write to it.
+struct Store<'a> {
+    pages: Disjoint<'a, i16>,
+    scales: Disjoint<'a, f32>,
+    fp8: Disjoint<'a, u8>,
+}
+
+impl Store<'_> {
+    /// Asks for the lines that a token is written to. Those of keys are shared, so a prompt's tokens ask for some each.
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, simd: S, dim: usize, (page, token): (Place, usize), is_alone: bool) {
+        for offset in if is_alone { 0..half_len(dim) } else { token * dim..(token + 1) * dim }.step_by(32) {
+            simd.prefetch_far(self.pages.address(page.keys + offset));
+        }
+        for column in (0..dim).step_by(16) {
+            simd.prefetch_far(self.pages.address(page.values + value_index(dim, token, column)));
+        }
+    }
+
+    /// # Safety
+    /// No other task may write this token of this page.
+    #[inline(always)]
+    unsafe fn write<S: Simd>(
+        &self,
+        simd: S,
+        (page, token): (Place, usize),
+        [key, value]: [&mut [f32]; 2],
+        rounded: &mut [i16],
+    ) {
+        let (dim, scales) = (key.len(), page.scales + token);
+        kv_page::clamp(simd, key);
+        kv_page::clamp(simd, value);
+        let (keys, values) =
+            (self.pages.elements(page.keys, half_len(dim)), self.pages.elements(page.values, half_len(dim)));
+        let pair_bits = |[low, high]: [i16; 2]| {
+            let ([a, b], [c, d]) = (low.to_ne_bytes(), high.to_ne_bytes());
+            i32::from_ne_bytes([a, b, c, d])
+        };
+        // The writes are volatile only so that the compiler makes no scatters of them, which are slower.
+        // SAFETY: these indices lie in the page and are the token's own, which the caller vouches for. Pairs are aligned.
+        unsafe {
+            self.scales.part(scales, 1)[0] = kv_page::round_key(simd, key, rounded);
+            for (pair, &rounded) in rounded[..dim].as_chunks::<2>().0.iter().enumerate() {
+                keys.add(key_index(token, 2 * pair)).cast::<i32>().write_volatile(pair_bits(rounded));
+            }
+            self.scales.part(scales + BLOCK_SIZE, 1)[0] = kv_page::round_value(simd, value, rounded);
+            for (column, &rounded) in rounded[..dim].iter().enumerate() {
+                values.add(value_index(dim, token, column)).write_volatile(rounded);
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `write`.
+    #[inline(always)]
+    unsafe fn write_fp8(&self, (page, token): (Place, usize), [key, value]: [&[f32]; 2], scales: KvScales) {
+        let dim = key.len();
+        // SAFETY: the indices are the token's own, which the caller vouches for.
+        let byte = |index: usize| unsafe { &mut self.fp8.part(index, 1)[0] };
+        for (column, (key, value)) in key.iter().zip(value).enumerate() {
+            *byte(page.keys + key_index(token, column)) = fp8::narrow(key / scales.key);
+            *byte(page.values + value_index(dim, token, column)) = fp8::narrow(value / scales.value);
+        }
+    }
+}
+
+/// Copies a head into room for it and its padding.
+#[inline(always)]
+pub(super) fn copy_padded<S: Simd>(simd: S, head: &[f32], padded: &mut [f32]) {
+    if head.len() == padded.len() {
+        for (from, to) in head.chunks_exact(S::LANES).zip(padded.chunks_exact_mut(S::LANES)) {
+            simd.store(simd.load(from), to);
+        }
+    } else {
+        padded[..head.len()].copy_from_slice(head);
+        padded[head.len()..].fill(0.0);
+    }
+}
+
+/// `padded` is room for a head and its padding.
 #[inline(always)]
 fn norm_head<S: Simd>(simd: S, head: &mut [f32], padded: &mut [f32], norm: &Norm<Region<f32>>) {
-    padded[..head.len()].copy_from_slice(head);
+    copy_padded(simd, head, padded);
     normalise(simd, padded, head.len(), norm);
     head.copy_from_slice(&padded[..head.len()]);
 }
@@ -278,26 +357,5 @@ pub fn rotate(head: &mut [f32], rotation: &[f32], interleaved: bool) {
         for (((first, second), cos), sin) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
             (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
         }
-    }
-}
-
-/// Room to narrow one head to `f16`.
-struct Halves {
-    floats: [f32; MAX_HEAD_DIM],
-    bits: [u16; MAX_HEAD_DIM],
-}
-
-impl Halves {
-    /// The result is always finite, so that a weight of zero in attention really hides a later token.
-    #[inline(always)]
-    fn of<S: Simd>(&mut self, simd: S, head: &[f32]) -> &[u16] {
-        const LARGEST: f32 = 65504.0;
-        self.floats[..head.len()].copy_from_slice(head);
-        for start in (0..head.len()).step_by(S::LANES) {
-            let finite =
-                simd.min(simd.max(simd.load(&self.floats[start..]), simd.splat(-LARGEST)), simd.splat(LARGEST));
-            simd.store_f16(finite, &mut self.bits[start..]);
-        }
-        &self.bits[..head.len()]
     }
 }

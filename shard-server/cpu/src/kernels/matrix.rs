@@ -2,12 +2,15 @@
 //!
 //! 16-bit weights are held as `i16` with a power-of-two scale for each output, since processors multiply integer
 //! pairs at twice the rate of floats. The scale keeps every bit of all but the smallest weights of a row; those round
-//! by about a ten-thousandth of the row's typical weight. `f32` weights stay as they are, and quantised ones
-//! keep their codes.
+//! by about a ten-thousandth of the row's typical weight. Where the processor can expand them quickly, those from
+//! bfloat16 are then made [`compact`]. `f32` weights stay as they are, and quantised ones keep their codes.
+
+use std::ops::Range;
 
 use shardfleet_backend::{Activation, Codes, Gate, HostLinear, HostMatrix, HostWeight, Precision, Result};
 
 use super::{
+    compact,
     fp4::Fp4Panels,
     norm::sum_of_squares,
     packed::{Half, Packed},
@@ -24,21 +27,33 @@ use crate::{
 pub const CHUNK: usize = 128;
 /// The greatest length, as vectors, of a chunk of weights and of a chunk of inputs, before rounding adds at most 6.
 /// By Cauchy-Schwarz no dot product exceeds the product of the two, which fits an `i32`.
-const WEIGHT_LENGTH: f32 = 65_500.0;
+pub const WEIGHT_LENGTH: f32 = 65_500.0;
 pub const INPUT_LENGTH: f32 = 32_750.0;
 const _: () = assert!((WEIGHT_LENGTH as i64 + 6) * (INPUT_LENGTH as i64 + 6) <= i32::MAX as i64);
 
 /// A panel is two vectors of outputs wide.
 pub enum Panels {
-    /// `[panel, input pair, output, 2]`, and the scales as `[panel, output]`.
-    Fixed {
-        weights: Region<i16>,
-        scales: Region<f32>,
-    },
+    Fixed(FixedPanels),
     /// `[panel, input, output]`.
     Float(Region<f32>),
     Packed(Packed),
     Fp4(Fp4Panels),
+}
+
+pub struct FixedPanels {
+    /// `[panel, input pair, output, 2]`, perhaps [`compact`].
+    weights: Region<i16>,
+    /// `[panel, output]`.
+    pub scales: Region<f32>,
+    pub is_compact: bool,
+    panel_len: usize,
+}
+
+impl FixedPanels {
+    #[inline(always)]
+    pub fn panel(&self, index: usize) -> &[i16] {
+        &self.weights[index * self.panel_len..][..self.panel_len]
+    }
 }
 
 impl Panels {
@@ -169,15 +184,17 @@ impl Matrix {
             });
             Panels::Float(weights)
         } else {
+            let is_compact = first.load_as == Precision::Bf16 && isa.shape().reads_compact;
+            let panel_len = if is_compact { compact::len(panel_len) } else { panel_len };
             let (mut weights, mut scales) = (arena.zeros(panel_count * panel_len)?, arena.zeros(panel_count * width)?);
             let shared = (Disjoint::new(&mut weights), Disjoint::new(&mut scales));
             pool.run(panel_count, |panel, _| {
                 // SAFETY: each panel is one task.
                 let (weights, scales) =
                     unsafe { (shared.0.part(panel * panel_len, panel_len), shared.1.part(panel * width, width)) };
-                vectorised!(isa, |simd| pack_fixed(simd, columns_of(panel), weights, scales));
+                vectorised!(isa, |simd| pack_fixed(simd, columns_of(panel), (weights, is_compact), scales));
             });
-            Panels::Fixed { weights, scales }
+            Panels::Fixed(FixedPanels { weights, scales, is_compact, panel_len })
         })
     }
 
@@ -189,10 +206,27 @@ impl Matrix {
         self.outputs
     }
 
+    /// Where a panel's weights lie, to ask for them and for those after them.
+    #[inline(always)]
+    pub(super) fn stored(&self, panel: usize) -> Range<*const u8> {
+        fn addresses<T>(values: &[T]) -> Range<*const u8> {
+            values.as_ptr().cast()..values.as_ptr_range().end.cast()
+        }
+        match &self.panels {
+            Panels::Fixed(panels) => addresses(panels.panel(panel)),
+            Panels::Packed(panels) => addresses(panels.panel(panel)),
+            Panels::Fp4(panels) => addresses(panels.panel(panel)),
+            Panels::Float(weights) => {
+                let len = padded(self.inputs) * 2 * self.isa.lanes();
+                addresses(&weights[panel * len..][..len])
+            }
+        }
+    }
+
     /// Its inputs and outputs, and what a product with `rows` involves.
     pub fn work(&self, rows: usize) -> ([usize; 2], Option<Work>) {
         let (arithmetic, bytes) = match &self.panels {
-            Panels::Fixed { weights, .. } => (Arithmetic::Int16, size_of_val(&**weights)),
+            Panels::Fixed(panels) => (Arithmetic::Int16, size_of_val(&*panels.weights)),
             Panels::Float(weights) => (Arithmetic::Float, size_of_val(&**weights)),
             Panels::Fp4(panels) => (Arithmetic::Float, panels.bytes()),
             Panels::Packed(panels) if panels.layout.bits == 4 => (Arithmetic::Int4, panels.bytes()),
@@ -211,10 +245,12 @@ impl Matrix {
         let (width, depth) = (2 * self.isa.lanes(), padded(self.inputs));
         let (start, column) = (output / width * width * depth, output % width);
         match &self.panels {
-            Panels::Fixed { weights, scales } => {
-                let pairs = weights[start..][..width * depth].as_chunks::<2>().0.chunks_exact(width);
-                for (values, pairs) in out[..depth].as_chunks_mut::<2>().0.iter_mut().zip(pairs) {
-                    *values = [0, 1].map(|index| values[index] + f32::from(pairs[column][index]) * scales[output]);
+            Panels::Fixed(panels) => {
+                let (weights, scale) = (panels.panel(output / width), panels.scales[output]);
+                for (input, value) in out[..depth].iter_mut().enumerate() {
+                    let index = (input / 2 * width + column) * 2 + input % 2;
+                    let weight = if panels.is_compact { compact::weight(weights, index) } else { weights[index] };
+                    *value += f32::from(weight) * scale;
                 }
             }
             Panels::Float(weights) => {
@@ -256,7 +292,18 @@ fn pack_float(columns: &[Source<'_>], width: usize, panel: &mut [f32]) {
 }
 
 #[inline(always)]
-fn pack_fixed<S: Simd>(simd: S, columns: &[Source<'_>], panel: &mut [i16], scales: &mut [f32]) {
+fn pack_fixed<S: Simd>(simd: S, columns: &[Source<'_>], (panel, is_compact): (&mut [i16], bool), scales: &mut [f32]) {
+    if S::READS_COMPACT && is_compact {
+        let mut weights = vec![0; panel.len() / 3 * 4];
+        round_panel(simd, columns, &mut weights, scales);
+        compact::compress(&weights, panel);
+    } else {
+        round_panel(simd, columns, panel, scales);
+    }
+}
+
+#[inline(always)]
+fn round_panel<S: Simd>(simd: S, columns: &[Source<'_>], panel: &mut [i16], scales: &mut [f32]) {
     let depth = panel.len() / (2 * S::LANES);
     let (mut values, mut rounded) = (vec![0.0; depth], vec![0; depth]);
     for (column, source) in columns.iter().enumerate() {

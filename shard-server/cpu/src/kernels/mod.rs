@@ -10,12 +10,17 @@
 
 pub mod adapters;
 pub mod attention;
+mod blocked;
+mod compact;
 pub mod convolution;
 pub mod delta_net;
 pub mod experts;
+mod fixed;
+mod float;
 mod fp4;
 mod fp8;
 pub mod full_attention;
+mod kv_page;
 pub mod kv_pool;
 pub mod linear;
 pub mod matrix;

@@ -8,7 +8,7 @@ use std::{mem::MaybeUninit, ops::Range};
 
 use super::{
     matrix::Matrix,
-    output::{Output, Target},
+    output::Output,
     packed::{Packed, RUN},
     pool::{Disjoint, Pool},
     row_blocks::RowBlocks,
@@ -55,18 +55,11 @@ impl InputRun {
     }
 }
 
-/// Multiplies `input` by the matrices of its `blocks`, into rows of this stride. `runs` is room for the rounded input.
-pub fn multiply(pool: &mut Pool, runs: &mut [InputRun], input: &Buffer, blocks: RowBlocks<'_>, target: Target<'_>) {
-    // Slices of act-order matrices are each padded differently.
-    let most =
-        blocks.blocks.iter().map(|block| run_count(weights_of(&blocks.matrices[block.matrix]))).max().unwrap_or(0);
-    round_input(pool, input, (blocks, most), runs);
-    pool.run(blocks.tasks(), |task, _| {
-        let (rows, matrix, panel) = blocks.task(task);
-        let (weights, out) = (weights_of(matrix), Output::new(matrix, target));
-        let runs = &runs[rows.start * most..][..rows.len() * run_count(weights)];
-        vectorised!(matrix.isa, |simd| multiply_block(simd, runs, rows, (weights, panel), &out));
-    });
+/// A rounded input: `[block, run, row]`, the order in which a panel reads it, with room for `most` runs a row.
+#[derive(Clone, Copy)]
+pub struct Runs<'a> {
+    runs: &'a [InputRun],
+    most: usize,
 }
 
 #[inline(always)]
@@ -79,9 +72,11 @@ fn run_count(weights: &Packed) -> usize {
     weights.layout.columns() / RUN
 }
 
-/// Fills `runs` as `[block, run, row]`, the order in which a panel reads them, with room for `most` runs a row.
-fn round_input(pool: &mut Pool, input: &Buffer, (blocks, most): (RowBlocks<'_>, usize), runs: &mut [InputRun]) {
-    let runs = Disjoint::new(runs);
+pub fn round_input<'a>(pool: &mut Pool, blocks: RowBlocks<'_>, input: &Buffer, room: &'a mut [InputRun]) -> Runs<'a> {
+    // Slices of act-order matrices are each padded differently.
+    let most =
+        blocks.blocks.iter().map(|block| run_count(weights_of(&blocks.matrices[block.matrix]))).max().unwrap_or(0);
+    let runs = Disjoint::new(room);
     pool.run_rows(input.rows(), |rows| {
         vectorised!(blocks.matrices[0].isa, |simd| {
             let mut room = [0.0; RUN];
@@ -96,17 +91,19 @@ fn round_input(pool: &mut Pool, input: &Buffer, (blocks, most): (RowBlocks<'_>, 
             }
         });
     });
+    Runs { runs: room, most }
 }
 
 /// Multiplies a block of rows by one panel.
 #[inline(always)]
-fn multiply_block<S: Simd>(
+pub fn multiply<S: Simd>(
     simd: S,
-    inputs: &[InputRun],
-    rows: Range<usize>,
-    (weights, panel): (&Packed, usize),
+    (input, rows): (Runs<'_>, Range<usize>),
+    (matrix, panel): (&Matrix, usize),
     out: &Output<'_>,
 ) {
+    let weights = weights_of(matrix);
+    let inputs = &input.runs[rows.start * input.most..][..rows.len() * run_count(weights)];
     let (layout, vector) = (&weights.layout, 4 * S::LANES);
     assert!(weights.width == 2 * S::LANES && layout.bits == 4 && inputs.len() == layout.columns() / RUN * rows.len());
     let mut totals = [MaybeUninit::uninit(); BLOCK_ROWS];

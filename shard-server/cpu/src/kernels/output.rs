@@ -38,8 +38,10 @@ impl<'a> Output<'a> {
             adapters.prefetch(simd, rows.clone(), panel);
         }
         for row in rows {
-            for column in (0..width).step_by(16) {
-                simd.prefetch_far(self.values.address(row * self.stride + panel * width + column));
+            let first = row * self.stride + panel * width;
+            simd.prefetch_far(self.values.address(first));
+            if width > 16 {
+                simd.prefetch_far(self.values.address(first + 16));
             }
         }
     }
@@ -53,6 +55,22 @@ impl<'a> Output<'a> {
             || {
                 let width = self.panel_width::<S>();
                 let bias = self.matrix.bias.as_ref().map(|bias| &bias[panel * 2 * S::LANES..]);
+                // The usual kinds are told apart once, since a jump for each vector costs a narrow matrix a twentieth.
+                let is_silu = matches!(self.matrix.gate, Some(Gate::Silu));
+                let is_plain = self.matrix.gate.is_none() && self.matrix.activation == Activation::Identity;
+                if (is_silu || is_plain) && bias.is_none() && self.adapters.is_none() {
+                    for (row, &[low, high]) in (first_row..).zip(sums) {
+                        // SAFETY: as below.
+                        let out = unsafe { self.values.part(row * self.stride + panel * width, width) };
+                        if is_silu {
+                            simd.store(gated(simd, Gate::Silu, low, high), out);
+                        } else {
+                            simd.store(low, out);
+                            simd.store(high, &mut out[S::LANES..]);
+                        }
+                    }
+                    return;
+                }
                 for (row, &[mut low, mut high]) in (first_row..).zip(sums) {
                     if let Some(adapters) = &self.adapters {
                         let [first, second] = adapters.columns::<S>(panel);

@@ -77,30 +77,9 @@ impl Packed {
         &self.bytes[index * len..][..len]
     }
 
-    /// The room that `widen` needs for a panel of this size.
-    pub fn widened_len(columns: usize, width: usize) -> usize {
-        (columns / 2 + columns.div_ceil(RUN)) * width
-    }
-
-    /// A panel of 8-bit weights as `[input pair, output, 2]` less their zero points, and its scales as `[group, output]`.
     #[inline(always)]
-    pub fn widen<'a, S: Simd>(&self, simd: S, index: usize, room: &'a mut [f32]) -> (&'a [i16], &'a [f32]) {
-        let width = 2 * S::LANES;
-        assert!(self.width == width && self.layout.bits == 8);
-        let (pairs, scales) = room.split_at_mut(self.layout.columns() / 2 * width);
-        let rooms = pairs.chunks_exact_mut(self.layout.group_size / 2 * width).zip(scales.chunks_exact_mut(width));
-        for (group, (pairs, scales)) in self.panel(index).chunks_exact(self.group_len()).zip(rooms) {
-            let (grids, lines) = (Grids::read(simd, group), group[4 * width..].chunks_exact(2 * width));
-            simd.store(grids.scales[0], scales);
-            simd.store(grids.scales[1], &mut scales[S::LANES..]);
-            for (line, pairs) in lines.zip(pairs.chunks_exact_mut(width)) {
-                let [low, high] = grids.widen(simd, line);
-                simd.store(simd.reinterpret(low), pairs);
-                simd.store(simd.reinterpret(high), &mut pairs[S::LANES..]);
-            }
-        }
-        // SAFETY: the bits of any `f32` are two valid `i16`.
-        (unsafe { std::slice::from_raw_parts(pairs.as_ptr().cast(), 2 * pairs.len()) }, scales)
+    pub fn group(&self, panel: usize, group: usize) -> &[u8] {
+        &self.panel(panel)[group * self.group_len()..][..self.group_len()]
     }
 
     /// Adds the weights of one output to `out`.

@@ -1,6 +1,9 @@
 //! Loops that do nothing but read or multiply, which give the limits that kernels are judged against.
 
-use std::{hint::black_box, time::Instant};
+use std::{
+    hint::black_box,
+    time::{Duration, Instant},
+};
 
 use shardfleet_backend::Result;
 
@@ -57,8 +60,11 @@ impl Peaks {
         let mut values: Region<f32> = Arena::default().zeros(bytes.div_ceil(4).next_multiple_of(PIECE))?;
         // Each thread writes the pages that it will read, which puts them on its own node.
         pool.run_each(&mut values.chunks_mut(PIECE).collect::<Vec<_>>(), |_, piece, _| piece.fill(1.0));
-        let bytes = best_rate(pool, values.len() / PIECE, 4 * PIECE, |task| {
-            vectorised!(isa, |simd| read(simd, &values[task * PIECE..][..PIECE]));
+        // Some processors serve one stream fastest, and some several.
+        let bytes = [1, 4].map(|streams| {
+            best_rate(pool, values.len() / PIECE, 4 * PIECE, |task| {
+                vectorised!(isa, |simd| read(simd, &values[task * PIECE..][..PIECE], streams));
+            })
         });
         let multiply_adds = Arithmetic::ALL.map(|arithmetic| {
             let in_a_lane = [1, 2, 4, 32][arithmetic as usize];
@@ -66,7 +72,20 @@ impl Peaks {
                 vectorised!(isa, |simd| multiply(simd, arithmetic));
             })
         });
-        Ok(Self { bytes, multiply_adds })
+        Ok(Self { bytes: bytes[0].max(bytes[1]), multiply_adds })
+    }
+
+    /// Raises them to what `work` reached in `time`. Neighbours on a shared machine can slow a probe down.
+    pub fn raise(&mut self, work: Work, time: Duration) {
+        let rate = &mut self.multiply_adds[work.arithmetic as usize];
+        *rate = rate.max(work.multiply_adds as f64 / time.as_secs_f64());
+        self.bytes = self.bytes.max(work.bytes as f64 / time.as_secs_f64());
+    }
+
+    /// The longer of its reading and its arithmetic.
+    pub fn least_time(&self, work: Work) -> Duration {
+        let multiplying = work.multiply_adds as f64 / self.multiply_adds(work.arithmetic);
+        Duration::from_secs_f64(multiplying.max(work.bytes as f64 / self.bytes))
     }
 
     pub fn multiply_adds(&self, arithmetic: Arithmetic) -> f64 {
@@ -86,15 +105,13 @@ fn best_rate(pool: &mut Pool, tasks: usize, units: usize, job: impl Fn(usize) + 
 }
 
 #[inline(always)]
-fn read<S: Simd>(simd: S, values: &[f32]) {
-    // Several streams keep more requests on their way than one does.
-    const STREAMS: usize = 4;
-    let (mut sum, len) = (simd.splat(0.0), values.len() / STREAMS);
+fn read<S: Simd>(simd: S, values: &[f32], streams: usize) {
+    let (mut sum, len) = (simd.splat(0.0), values.len() / streams);
     for start in (0..len).step_by(16) {
-        for stream in 0..STREAMS {
+        for stream in 0..streams {
             let line = &values[stream * len + start..];
-            simd.prefetch(line.as_ptr().wrapping_add(256).cast());
-            sum = simd.max(sum, simd.load(line));
+            simd.prefetch(line.as_ptr().wrapping_add(512).cast());
+            sum = simd.add(sum, simd.load(line));
         }
     }
     black_box(sum);

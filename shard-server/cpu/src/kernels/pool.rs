@@ -208,6 +208,13 @@ impl<'a, T> Disjoint<'a, T> {
         self.start.wrapping_add(index).cast()
     }
 
+    /// The start of `len` elements, for a task that writes scattered ones among them.
+    #[inline(always)]
+    pub fn elements(&self, start: usize, len: usize) -> *mut T {
+        assert!(start + len <= self.len);
+        self.start.wrapping_add(start)
+    }
+
     /// # Safety
     /// No task may write these elements while the result is in use.
     #[inline(always)]

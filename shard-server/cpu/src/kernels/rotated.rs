@@ -10,7 +10,7 @@ use super::{
     packed::Packed,
     pool::{Disjoint, Pool},
     row_blocks::RowBlocks,
-    simd::{Isa, Simd, vectorised},
+    simd::{Simd, vectorised},
     tile::{Prefetch, Tile, add_scaled},
 };
 use crate::{buffer::Buffer, memory::Element};
@@ -22,10 +22,10 @@ const VECTORS: usize = GROUP / 8;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct InputGroup {
-    values: [i8; GROUP],
-    scale: f32,
+    pub values: [i8; GROUP],
+    pub scale: f32,
     /// Minus the sum of `values`, by which a zero point is multiplied, and then a zero.
-    negated_sum: [i16; 2],
+    pub negated_sum: [i16; 2],
 }
 
 impl Default for InputGroup {
@@ -87,9 +87,27 @@ fn rotate<S: Simd>(simd: S, floats: &[f32]) -> [S::Floats; VECTORS] {
     vectors
 }
 
-/// Fills `groups` as `[group, row]`, so that a tile's rows lie together.
-pub fn round_input((isa, pool): (Isa, &mut Pool), blocks: RowBlocks<'_>, input: &Buffer, groups: &mut [InputGroup]) {
-    let groups = Disjoint::new(groups);
+/// A rounded input: `[group, row]`, so that a tile's rows lie together.
+#[derive(Clone, Copy)]
+pub struct Groups<'a> {
+    groups: &'a [InputGroup],
+    rows: usize,
+}
+
+impl<'a> Groups<'a> {
+    #[inline(always)]
+    pub fn tile<const ROWS: usize>(self, first_row: usize, group: usize) -> &'a [InputGroup] {
+        &self.groups[group * self.rows + first_row..][..ROWS]
+    }
+}
+
+pub fn round_input<'a>(
+    pool: &mut Pool,
+    blocks: RowBlocks<'_>,
+    input: &Buffer,
+    room: &'a mut [InputGroup],
+) -> Groups<'a> {
+    let (isa, groups) = (blocks.matrices[0].isa, Disjoint::new(room));
     pool.run_rows(input.rows(), |rows| {
         vectorised!(isa, |simd| {
             let mut room = [0.0; GROUP];
@@ -103,13 +121,14 @@ pub fn round_input((isa, pool): (Isa, &mut Pool), blocks: RowBlocks<'_>, input: 
             }
         });
     });
+    Groups { groups: room, rows: input.rows() }
 }
 
-/// Multiplies some rows by one panel. `inputs` starts at the first of them, and has `stride` rows for each group.
+/// Multiplies some rows by one panel.
 #[inline(always)]
 pub fn tile<S: Simd, const ROWS: usize>(
     simd: S,
-    (inputs, stride): (&[InputGroup], usize),
+    (input, first_row): (Groups<'_>, usize),
     (weights, panel): (&Packed, usize),
     mut ahead: Prefetch,
 ) -> Tile<S, ROWS> {
@@ -117,7 +136,7 @@ pub fn tile<S: Simd, const ROWS: usize>(
     assert!(weights.width == 2 * S::LANES && weights.layout.rotated && weights.layout.group_size == GROUP);
     let mut totals = [[simd.splat(0.0); 2]; ROWS];
     for (group, bytes) in weights.panel(panel).chunks_exact(weights.group_len()).enumerate() {
-        let (inputs, (grids, lines)) = (&inputs[group * stride..][..ROWS], bytes.split_at(2 * vector));
+        let (inputs, (grids, lines)) = (input.tile::<ROWS>(first_row, group), bytes.split_at(2 * vector));
         ahead.next_line(simd);
         // SAFETY: the split checks that there are two vectors.
         let grids =
@@ -127,7 +146,7 @@ pub fn tile<S: Simd, const ROWS: usize>(
             // SAFETY: the field is a pair.
             let sum = unsafe { simd.splat_pair(inputs[row].negated_sum.as_ptr()) };
             for half in 0..2 {
-                sums[row][half] = simd.dot_pairs(simd.zero_ints(), sum, simd.mask(grids[half], 0xff));
+                sums[row][half] = simd.multiply_pairs(sum, simd.mask(grids[half], 0xff));
             }
         }
         for (quad, line) in lines.chunks_exact(2 * vector).enumerate() {

@@ -15,6 +15,8 @@ pub struct RowBlock {
 pub struct RowBlocks<'a> {
     pub blocks: &'a [RowBlock],
     pub matrices: &'a [Matrix],
+    /// The panels that a task takes together.
+    pub task_panels: usize,
 }
 
 impl<'a> RowBlocks<'a> {
@@ -29,16 +31,17 @@ impl<'a> RowBlocks<'a> {
         self.matrices[self.of_row(row).matrix].panels.packed()
     }
 
-    /// One for each panel of each block, so that a thread's run of them reads weights as one stream.
+    /// They go through a block's panels in order, so that a thread's run of them reads weights as one stream.
     pub fn tasks(self) -> usize {
-        self.blocks.len() * self.matrices[0].panel_count
+        self.blocks.len() * self.matrices[0].panel_count.div_ceil(self.task_panels)
     }
 
-    /// A task's rows, matrix and panel.
+    /// A task's rows, matrix and panels.
     #[inline(always)]
-    pub fn task(self, task: usize) -> (Range<usize>, &'a Matrix, usize) {
+    pub fn task(self, task: usize) -> (Range<usize>, &'a Matrix, Range<usize>) {
         let panels = self.matrices[0].panel_count;
-        let block = &self.blocks[task / panels];
-        (block.rows.clone(), &self.matrices[block.matrix], task % panels)
+        let tasks = panels.div_ceil(self.task_panels);
+        let (block, first) = (&self.blocks[task / tasks], task % tasks * self.task_panels);
+        (block.rows.clone(), &self.matrices[block.matrix], first..panels.min(first + self.task_panels))
     }
 }

@@ -3,15 +3,13 @@
 //! Each chunk of each input row is rounded to `i16` with a scale of its own, which is finer than `f16` and confines an
 //! outlier to its chunk.
 
-use std::sync::Mutex;
-
 use shardfleet_backend::Result;
 
 use super::{
     matrix::{CHUNK, INPUT_LENGTH, Matrix, Panels},
     nibbles::InputRun,
     norm::sum_of_squares,
-    packed::{Packed, RUN},
+    packed::RUN,
     pool::{Disjoint, Pool},
     rotated::InputGroup,
     row_blocks::{RowBlock, RowBlocks},
@@ -28,8 +26,6 @@ pub struct Scratch {
     pub(super) fixed: Option<FixedInput>,
     pub(super) runs: Option<Region<InputRun>>,
     pub(super) groups: Option<Region<InputGroup>>,
-    /// For each thread, one panel of 8-bit weights, widened.
-    pub(super) widened: Vec<Mutex<Region<f32>>>,
     pub(super) blocks: Vec<RowBlock>,
 }
 
@@ -40,13 +36,7 @@ impl Scratch {
     }
 
     /// Makes room for `rows` of the input of `matrix`. Knowing the `widest` input of any saves growing again.
-    pub fn reserve(
-        &mut self,
-        (arena, threads): (&mut Arena, usize),
-        matrix: &Matrix,
-        rows: usize,
-        widest: usize,
-    ) -> Result<()> {
+    pub fn reserve(&mut self, arena: &mut Arena, matrix: &Matrix, rows: usize, widest: usize) -> Result<()> {
         self.blocks.clear();
         self.blocks.reserve(rows);
         let columns = matrix.panels.packed().map_or(matrix.inputs, |packed| packed.layout.columns());
@@ -69,12 +59,6 @@ impl Scratch {
                 if self.fixed.as_ref().is_none_or(|fixed| fixed.scales.len() < rows * columns.div_ceil(CHUNK)) {
                     self.fixed = Some(FixedInput::new(arena, rows, room)?);
                 }
-                let len = |columns| Packed::widened_len(columns, 2 * matrix.isa.lanes());
-                let held = self.widened.first_mut().and_then(|it| it.get_mut().ok()).map_or(0, |it| it.len());
-                if matrix.panels.packed().is_some() && held < len(columns) {
-                    self.widened =
-                        (0..threads).map(|_| arena.zeros(len(room)).map(Mutex::new)).collect::<Result<_>>()?;
-                }
             }
         }
         Ok(())
@@ -87,22 +71,24 @@ pub(super) struct FixedInput {
     values: Region<i16>,
     /// `[chunk, row]`.
     scales: Region<f32>,
+    rows: usize,
 }
 
 impl FixedInput {
     fn new(arena: &mut Arena, rows: usize, width: usize) -> Result<Self> {
         let chunks = rows * width.div_ceil(CHUNK);
-        Ok(Self { values: arena.resident_zeros(chunks * CHUNK)?, scales: arena.resident_zeros(chunks)? })
+        Ok(Self { values: arena.resident_zeros(chunks * CHUNK)?, scales: arena.resident_zeros(chunks)?, rows })
     }
 
-    /// Where a tile's inputs start at `column`, and their scales. `rows` is how many the input has in all.
+    /// Where a tile's inputs start at `column`, and their scales.
     #[inline(always)]
-    pub fn tile<const ROWS: usize>(&self, rows: usize, first_row: usize, column: usize) -> (*const i16, &[f32]) {
-        let index = column / CHUNK * rows + first_row;
+    pub fn tile<const ROWS: usize>(&self, first_row: usize, column: usize) -> (*const i16, &[f32]) {
+        let index = column / CHUNK * self.rows + first_row;
         (self.values[index * CHUNK..][..ROWS * CHUNK][column % CHUNK..].as_ptr(), &self.scales[index..][..ROWS])
     }
 
-    pub fn fill(&mut self, isa: Isa, pool: &mut Pool, input: &Buffer, blocks: RowBlocks<'_>) {
+    pub fn fill(&mut self, isa: Isa, pool: &mut Pool, input: &Buffer, blocks: RowBlocks<'_>) -> &Self {
+        self.rows = input.rows();
         let (values, scales) = (Disjoint::new(&mut self.values), Disjoint::new(&mut self.scales));
         pool.run_rows(input.rows(), |rows| {
             let mut room = [0.0; CHUNK];
@@ -123,6 +109,7 @@ impl FixedInput {
                 });
             }
         });
+        self
     }
 }
 

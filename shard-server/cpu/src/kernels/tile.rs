@@ -27,13 +27,16 @@ pub fn accumulate<S: Simd, const ROWS: usize>(
 /// Each count gets a function of its own: inlined into one, they take minutes to compile.
 macro_rules! with_rows {
     ($simd:ident: $kind:ty, $rows:expr, |$name:ident| $body:expr) => {
-        with_rows!(@each $simd, $kind, $rows, $name, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+        with_rows!($simd: $kind, $rows, at most <$kind>::TILE_ROWS, |$name| $body)
     };
-    (@each $simd:ident, $kind:ty, $rows:expr, $name:ident, $body:expr, $($count:literal)*) => {
+    ($simd:ident: $kind:ty, $rows:expr, at most $most:expr, |$name:ident| $body:expr) => {
+        with_rows!(@each $simd, $most, $rows, $name, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    (@each $simd:ident, $most:expr, $rows:expr, $name:ident, $body:expr, $($count:literal)*) => {
         match $rows {
             $($count => {
                 const $name: usize = $count;
-                if const { $count <= <$kind>::TILE_ROWS } {
+                if const { $count <= $most } {
                     $simd.enable(#[inline(always)] || $body)
                 } else {
                     unreachable!("a tile of {} rows", $count)

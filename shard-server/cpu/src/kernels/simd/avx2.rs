@@ -72,7 +72,6 @@ impl Simd for Avx2 {
 
     stores! {
         fn store(x, to: f32) = _mm256_storeu_ps(to, x);
-        fn store_f16(x, to: u16) = _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x));
         fn store_i16(x, to: i16) = {
             let ints = _mm256_cvtps_epi32(x);
             let packed = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256::<1>(ints));

@@ -55,6 +55,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const TILE_ROWS: usize = 12;
     const REGISTERS: usize = 32;
+    const TILE_PANELS: usize = 2;
+    const READS_COMPACT: bool = true;
     type Floats = __m512;
     type Ints = __m512i;
 
@@ -105,6 +107,26 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
     }
 
+    #[inline(always)]
+    unsafe fn read_compact(self, from: *const i16) -> [__m512i; 4] {
+        /// The bits of the second operand where the first has ones, and of the third elsewhere.
+        const SELECT: i32 = 0xca;
+        // SAFETY: `self` proves that the processor has the instructions, and the caller vouches for the pointer.
+        unsafe {
+            let [a, b, c] = [self.read_pairs(from), self.read_pairs(from.add(32)), self.read_pairs(from.add(64))];
+            let (top, count) = (_mm512_set1_epi16(!0x7f), _mm512_set1_epi16(7));
+            let last = _mm512_and_si512(_mm512_add_epi16(c, c), _mm512_set1_epi16(0x80));
+            let last = _mm512_ternarylogic_epi32::<SELECT>(_mm512_set1_epi16(0xf00), _mm512_slli_epi16::<5>(b), last);
+            let last = _mm512_ternarylogic_epi32::<SELECT>(_mm512_set1_epi16(!0xfff), _mm512_slli_epi16::<9>(a), last);
+            [
+                _mm512_srav_epi16(_mm512_and_si512(a, top), _mm512_and_si512(a, count)),
+                _mm512_srav_epi16(_mm512_and_si512(b, top), _mm512_and_si512(b, count)),
+                _mm512_srav_epi16(_mm512_and_si512(c, top), _mm512_and_si512(c, count)),
+                _mm512_srav_epi16(last, _mm512_and_si512(_mm512_srli_epi16::<3>(c), count)),
+            ]
+        }
+    }
+
     reads! {
         fn read(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
         fn read_f16(from: *const u16) -> __m512 = vcvtph2ps(from);
@@ -119,7 +141,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     stores! {
         fn store(x, to: f32) = _mm512_storeu_ps(to, x);
-        fn store_f16(x, to: u16) = _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<NEAREST>(x));
         fn store_i16(x, to: i16) = _mm256_storeu_si256(to.cast(), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(x)));
         fn store_i8(x, to: i8) = _mm_storeu_si128(to.cast(), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
     }
@@ -145,6 +166,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn zero_ints() -> __m512i = _mm512_setzero_si512();
         fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i =
             if VNNI { vpdpwssd(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) };
+        fn multiply_pairs(a: __m512i, b: __m512i) -> __m512i = _mm512_madd_epi16(a, b);
         fn dot_bytes(sum: __m512i, codes: __m512i, inputs: __m512i) -> __m512i = if VNNI {
             _mm512_dpbusd_epi32(sum, codes, inputs)
         } else {

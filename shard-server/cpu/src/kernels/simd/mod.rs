@@ -21,6 +21,10 @@ pub trait Simd: Copy {
     const TILE_ROWS: usize;
     /// Vector registers.
     const REGISTERS: usize;
+    /// Panels in the tile of a [blocked](super::blocked) product, which has that many times fewer rows.
+    const TILE_PANELS: usize = 1;
+    /// Whether it has [`Self::read_compact`].
+    const READS_COMPACT: bool = false;
     type Floats: Copy;
     /// A lane holds one `i32`, a pair of `i16` or four bytes.
     type Ints: Copy;
@@ -47,11 +51,17 @@ pub trait Simd: Copy {
     /// # Safety
     /// `2 * LANES` values must be readable.
     unsafe fn read_bytes(self, from: *const u8) -> Self::Ints;
+    /// Expands three vectors of [compact](super::compact) weights to four of pairs.
+    ///
+    /// # Safety
+    /// `6 * LANES` values must be readable.
+    unsafe fn read_compact(self, _from: *const i16) -> [Self::Ints; 4] {
+        unreachable!("weights are compact only where pairs can be shifted each by its own count")
+    }
     /// # Safety
     /// Two values must be readable.
     unsafe fn splat_pair(self, from: *const i16) -> Self::Ints;
     fn store(self, x: Self::Floats, to: &mut [f32]);
-    fn store_f16(self, x: Self::Floats, to: &mut [u16]);
     /// Rounds to the nearest integer, ties to even.
     fn store_i16(self, x: Self::Floats, to: &mut [i16]);
     /// Takes whole numbers.
@@ -80,6 +90,11 @@ pub trait Simd: Copy {
     fn zero_ints(self) -> Self::Ints;
     /// Adds to each lane the dot product of its pair in `a` and its pair in `b`, wrapping.
     fn dot_pairs(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// The same with nothing to add to.
+    #[inline(always)]
+    fn multiply_pairs(self, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        self.dot_pairs(self.zero_ints(), a, b)
+    }
     /// Adds to each lane the dot product of its four unsigned `codes` and its four signed `inputs`. The first two
     /// products must add up to an `i16`, and so must the last two.
     fn dot_bytes(self, sum: Self::Ints, codes: Self::Ints, inputs: Self::Ints) -> Self::Ints;
@@ -218,21 +233,33 @@ impl Isa {
     }
 
     pub(crate) fn lanes(self) -> usize {
-        self.shape().0
+        self.shape().lanes
     }
 
-    pub(crate) fn tile_rows(self) -> usize {
-        self.shape().1
-    }
-
-    fn shape(self) -> (usize, usize) {
+    pub(crate) fn shape(self) -> Shape {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Vnni(_) | Self::Avx512(_) => (Avx512::<false>::LANES, Avx512::<false>::TILE_ROWS),
+            Self::Avx512Vnni(simd) => Shape::of(simd),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => (Avx2::LANES, Avx2::TILE_ROWS),
-            Self::Portable(_) => (Portable::LANES, Portable::TILE_ROWS),
+            Self::Avx512(simd) => Shape::of(simd),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(simd) => Shape::of(simd),
+            Self::Portable(simd) => Shape::of(simd),
         }
+    }
+}
+
+/// The constants of [`Simd`], for code that is not compiled for each set.
+pub(crate) struct Shape {
+    pub lanes: usize,
+    pub tile_rows: usize,
+    pub tile_panels: usize,
+    pub reads_compact: bool,
+}
+
+impl Shape {
+    fn of<S: Simd>(_: S) -> Self {
+        Self { lanes: S::LANES, tile_rows: S::TILE_ROWS, tile_panels: S::TILE_PANELS, reads_compact: S::READS_COMPACT }
     }
 }
 

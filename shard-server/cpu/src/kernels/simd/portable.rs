@@ -2,7 +2,6 @@
 
 use std::array::from_fn;
 
-use half::f16;
 use shardfleet_backend::{fp4, fp8};
 
 use super::{Simd, exp2_in_parts};
@@ -87,11 +86,6 @@ impl Simd for Portable {
     #[inline(always)]
     fn store(self, x: Floats, to: &mut [f32]) {
         to[..LANES].copy_from_slice(&x);
-    }
-
-    #[inline(always)]
-    fn store_f16(self, x: Floats, to: &mut [u16]) {
-        to[..LANES].copy_from_slice(&x.map(|x| f16::from_f32(x).to_bits()));
     }
 
     #[inline(always)]

@@ -58,10 +58,8 @@ impl Case {
     fn plain(&self) -> Vec<Vec<f64>> {
         let (shape, tokens) = (&self.shape, self.qkv.len());
         let cached = |head: Vec<f32>, scale: f32| -> Vec<f32> {
-            let round = |x: f32| match shape.fp8_scales {
-                Some(_) => fp8::widen(fp8::narrow(x / scale)) * scale,
-                None => f16::from_f32(x).to_f32(),
-            };
+            let round =
+                |x: f32| if shape.fp8_scales.is_some() { fp8::widen(fp8::narrow(x / scale)) * scale } else { x };
             head.into_iter().map(round).collect()
         };
         let KvScales { key, value } = shape.kv_scales(1);
@@ -139,22 +137,22 @@ impl Case {
     }
 }
 
-/// Norming or scaling in another order can move a key to the next `f16`.
-const KEY_ROUNDING: f64 = 3e-3;
+/// The twin rounds nothing to 16 bits. Rounding a value to `f16` alone could be wrong by this much.
+const ROUNDING: f64 = 1.0 / 2048.0;
 
 #[test]
 fn attention_matches_the_twin_however_it_is_chunked() {
-    Case::new(64, &[3, 3], 70).check(1e-5);
-    Case::new(7, &[1, 1], 33).check(1e-5);
-    Case::new(80, &[1, 14, 2], 17).check(1e-5);
-    Case::new(8, &[1, 2], 600).check(1e-5);
+    Case::new(64, &[3, 3], 70).check(ROUNDING);
+    Case::new(7, &[1, 1], 33).check(ROUNDING);
+    Case::new(80, &[1, 14, 2], 17).check(ROUNDING);
+    Case::new(8, &[1, 2], 600).check(ROUNDING);
 }
 
 #[test]
 fn a_given_scale_replaces_the_usual_one() {
     let mut case = Case::new(16, &[2], 40);
     case.shape.scale = Some(0.07);
-    case.check(1e-5);
+    case.check(ROUNDING);
 }
 
 #[test]
@@ -162,7 +160,7 @@ fn a_window_hides_older_keys() {
     for (window, tokens) in [(1, 20), (7, 300), (270, 560)] {
         let mut case = Case::new(8, &[2], tokens);
         case.shape.windows[1] = Some(window);
-        case.check(1e-5);
+        case.check(ROUNDING);
     }
 }
 
@@ -172,7 +170,7 @@ fn an_encoder_sees_its_whole_span_without_rotation() {
         let mut case = Case::new(32, &[1, 1], tokens);
         case.shape.causal = false;
         case.shape.rotation.inverse_frequencies.clear();
-        case.check(1e-5);
+        case.check(ROUNDING);
     }
 }
 
@@ -181,10 +179,10 @@ fn heads_are_normed_and_then_rotated_in_part_in_either_pairing() {
     for interleaved in [false, true] {
         let mut case = Case::new(20, &[2, 1], 21);
         case.shape.rotation = RotaryEmbedding { inverse_frequencies: vec![1.0, 0.3, 0.1], interleaved, scale: 1.2 };
-        case.check(KEY_ROUNDING);
+        case.check(ROUNDING);
         let weights = random(&mut StdRng::seed_from_u64(7), 2, 20);
         case.norms = Some([0, 1].map(|index| norm(&weights[index], None, false, false)));
-        case.check(KEY_ROUNDING);
+        case.check(ROUNDING);
     }
 }
 
@@ -194,10 +192,32 @@ fn a_pool_of_fp8_uses_the_scales_of_its_layer() {
     // With no rotation, the twin rounds the very same keys. The values' scale makes the largest of them saturate.
     case.shape.rotation.inverse_frequencies.clear();
     case.shape.fp8_scales = Some(vec![KvScales::default(), KvScales { key: 0.3, value: 0.006 }]);
-    case.check(1e-4);
+    case.check(ROUNDING);
 }
 
 #[test]
 fn the_widest_heads_match_the_twin() {
     Case::new(512, &[2], 40).check(2e-3);
+}
+
+#[test]
+fn no_sum_overflows_when_keys_are_aligned_and_every_weight_is_equal() {
+    for head_dim in [2, 64, 512] {
+        let mut case = Case::new(head_dim, &[1], 300);
+        case.shape.rotation.inverse_frequencies.clear();
+        case.shape.scale = Some(1e-3);
+        case.qkv.iter_mut().for_each(|row| row.fill(-3.0));
+        case.check(ROUNDING);
+    }
+}
+
+#[test]
+fn tokens_of_any_size_and_of_zeros_keep_their_precision() {
+    let mut case = Case::new(64, &[2], 280);
+    for (token, row) in case.qkv.iter_mut().enumerate() {
+        row[128..192].iter_mut().for_each(|key| *key *= [1.0, 0.0, 1e-4][token % 3]);
+        row[192..].iter_mut().for_each(|value| *value *= [1e5, 1.0, 0.0, 1e-3, 1.0][token % 5]);
+    }
+    // A row whose large values all weigh little shows the error of its scores undiluted.
+    case.check(4.0 * ROUNDING);
 }

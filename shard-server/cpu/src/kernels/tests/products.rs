@@ -1,11 +1,11 @@
 use shardfleet_backend::{Activation, Gate, Grid, HostLinear, HostWeight, Layout, Quantized, Rounded};
 
 use super::*;
-use crate::kernels::{linear::linear, matrix::Matrix, packed::RUN, scratch::Scratch};
+use crate::kernels::{compact, linear::linear, matrix::Matrix, packed::RUN, scratch::Scratch};
 
 fn product(threads: usize, input: &[Vec<f32>], matrix: &Matrix) -> Rows {
     let mut scratch = Scratch::default();
-    scratch.reserve((&mut Arena::default(), threads), matrix, input.len(), input[0].len()).unwrap();
+    scratch.reserve(&mut Arena::default(), matrix, input.len(), input[0].len()).unwrap();
     let mut out = buffer(&vec![vec![f32::NAN; matrix.outputs()]; input.len()]);
     linear(&mut Pool::new(threads).unwrap(), &mut scratch, &buffer(input), matrix, &mut out);
     rows_of(&out)
@@ -14,7 +14,11 @@ fn product(threads: usize, input: &[Vec<f32>], matrix: &Matrix) -> Rows {
 #[test]
 fn products_match_the_twin_and_no_row_depends_on_the_others() {
     let (mut rng, mut arena, mut pool) = (StdRng::seed_from_u64(1), Arena::default(), Pool::new(2).unwrap());
-    let shapes = (1..=13).map(|rows| (rows, 7 * rows + 2, 41 * rows - 40)).chain([(131, 35, 2049), (25, 64, 128)]);
+    let shapes = (1..=13).map(|rows| (rows, 7 * rows + 2, 41 * rows - 40)).chain([
+        (131, 35, 2049),
+        (25, 64, 128),
+        (530, 300, 70),
+    ]);
     for (rows, outputs, inputs) in shapes {
         for (precision, tolerance) in [(Precision::Bf16, 1e-3), (Precision::F16, 1e-3), (Precision::F32, 2e-5)] {
             let (input, mut weights) = (random(&mut rng, rows, inputs), random(&mut rng, 2 * outputs, inputs));
@@ -38,6 +42,37 @@ fn products_match_the_twin_and_no_row_depends_on_the_others() {
                 assert_close(&unpacked[..inputs], &widened(&weights[outputs]), 2e-4);
             }
         }
+    }
+}
+
+#[test]
+fn every_weight_with_eight_significant_bits_is_compact_with_no_loss() {
+    let all: Vec<i16> = (0..8).flat_map(|shift| (-255..=255).map(move |weight: i16| weight << shift)).collect();
+    let mut rng = StdRng::seed_from_u64(10);
+    for vector in 0..4 {
+        let mut weights: Vec<i16> = (0..4 * 4096).map(|_| all[rng.random_range(0..all.len())]).collect();
+        all.iter().enumerate().for_each(|(index, &it)| weights[(index / 32 * 4 + vector) * 32 + index % 32] = it);
+        let mut words = vec![0; compact::len(weights.len())];
+        compact::compress(&weights, &mut words);
+        assert!((0..weights.len()).all(|index| compact::weight(&words, index) == weights[index]));
+    }
+}
+
+#[test]
+fn compact_weights_give_the_bits_of_whole_ones() {
+    let (mut rng, mut arena, mut pool) = (StdRng::seed_from_u64(11), Arena::default(), Pool::new(2).unwrap());
+    let mut weights = random(&mut rng, 70, 300);
+    // `f16` holds all of these too, and is never made compact.
+    let size = |rng: &mut StdRng| f32::from(rng.random_range(-255..=255i16)) * 2f32.powi(rng.random_range(-14..0));
+    weights.iter_mut().flatten().for_each(|weight| *weight = size(&mut rng));
+    for (isa, rows) in Isa::available().into_iter().flat_map(|isa| [(isa, 3), (isa, 60)]) {
+        let input = random(&mut rng, rows, 300);
+        let [compact, whole] = [Precision::Bf16, Precision::F16].map(|precision| {
+            let bytes = stored(&mut weights, precision);
+            let parts = [host(&bytes, precision, 0..70, 300).into()];
+            product(2, &input, &Matrix::stacked(isa, &mut arena, &mut pool, &parts, Activation::Identity).unwrap())
+        });
+        assert_eq!(compact, whole);
     }
 }
 
@@ -198,6 +233,7 @@ fn integer_products_match_the_twin_and_no_row_depends_on_the_others() {
         (64, 48, in_order(0..230, 128), 128),
         (3, 9, in_order(100..256, 128), 32),
         (65, 17, scattered, 64),
+        (70, 40, in_order(0..608, 32), 32),
     ];
     for ((rows, outputs, groups, group_size), bits) in cases.iter().flat_map(|case| [(case, 4), (case, 8)]) {
         // The twin leaves out the rounding to 16 bits, as it does for dense weights.
