@@ -25,12 +25,12 @@ mod wrapper;
 pub use adapter::{Adapter, AdapterModule, AdapterWeights, StoredMatrix};
 pub use config::{
     Activation, AdapterSlots, AttentionSpec, ClipSpec, Connector, DecoderSpec, DeltaNetProjections, DeltaNetSpec,
-    DenseMlpSpec, DraftSpec, Embedding, EncoderNames, EncoderSpec, ExpertLayout, ExpertNames, ExpertsSpec, Filter,
-    Fp4Format, Fp8Format, Head, HeadNames, ImageSpec, LayerInputSpec, LayerInputsSpec, LayerSpec, Markup, MaskHead,
-    Method, MixerSpec, MlpSpec, ModelConfig, ModelNames, NormKind, NormSpec, Packing, PairPrompt, ParallelMlpSpec,
-    Pooling, Preprocessing, Projections, Quantization, Quantize, ResidualSpec, Rope, RopeScaling, RoutingSpec,
-    SharedExpertSpec, Shift, Sizing, T5Spec, Task, TextEncoderShape, TowerNames, TowerSpec, Transform, TransformerSpec,
-    VaeSpec, Vision, VisionSpec, ZeroPoints,
+    DenseMlpSpec, DraftHeadSpec, DraftSpec, Embedding, EncoderNames, EncoderSpec, ExpertLayout, ExpertNames,
+    ExpertsSpec, Filter, Fp4Format, Fp8Format, Head, HeadNames, ImageSpec, LayerInputSpec, LayerInputsSpec, LayerSpec,
+    Markup, MaskHead, Method, MixerSpec, MlpSpec, ModelConfig, ModelNames, NormKind, NormSpec, Packing, PairPrompt,
+    ParallelMlpSpec, Pooling, Preprocessing, Projections, Quantization, Quantize, ResidualSpec, Rope, RopeScaling,
+    RoutingSpec, SharedExpertSpec, Shift, Sizing, T5Spec, Task, TextEncoderShape, TowerNames, TowerSpec, Transform,
+    TransformerSpec, VaeSpec, Vision, VisionSpec, ZeroPoints,
 };
 pub use dtype::DType;
 pub use error::Error;

@@ -26,9 +26,6 @@ fn main() -> ExitCode {
     let role = command.role();
     logging::start(&log, role.unwrap_or(Role::Launcher));
     notes.iter().for_each(|note| tracing::info!("{note}"));
-    if let Some(role) = role {
-        machine::allocator::release_freed_memory(!matches!(role, Role::Shard(_)));
-    }
     machine::descriptors::raise_limit();
     // A launcher always reads its shards' lines, and wants the last ones before a crash.
     let is_queued = role.is_some() && !matches!(&command, Command::Shard(shard) if shard.supervised);

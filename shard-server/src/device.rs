@@ -15,11 +15,11 @@ use crate::{
     loader::precision,
     runners::{self, Runner},
     service::{Group, Job, Rendezvous, Session},
-    speculation::{DraftModel, Drafter, Ngrams, Speculation},
+    speculation::{DraftModel, Drafter, HeadDrafter, Ngrams, Speculation},
     warm_up::WarmUp,
 };
 
-/// A draft model that was asked for is used, even if a busy machine has timed its step, or a row, above these shares of a step.
+/// A draft model or head that was asked for is used, even if a busy machine has timed its step, or a row, above these shares of a step.
 const COSTLIEST_DRAFT: f64 = 0.25;
 const COSTLIEST_ROW: f64 = 0.05;
 
@@ -103,11 +103,18 @@ fn measure_and_open<B: Backend + 'static>(
     let (cost, rank, most) = (warm_up.measure(runner)?, warm_up.assignment.rank, group.max_draft_tokens());
     if most > 0 {
         let (seconds, mut row_cost) = warm_up.row_cost(runner)?;
+        let head_seconds = warm_up.head_seconds(runner)?;
+        runner.follow_guesses();
         if rank == 0 {
             tracing::info!("drafting up to {most} tokens, where a row costs {:.1}% of a step", 100.0 * row_cost);
-            let drafter: Box<dyn Drafter> = match draft {
-                None => Box::new(Ngrams::default()),
-                Some((mut model, step)) => {
+            let drafter: Box<dyn Drafter> = match (draft, head_seconds) {
+                (None, None) => Box::new(Ngrams::default()),
+                (None, Some(step)) => {
+                    tracing::info!("a step of the draft head costs {:.1}% of a step", 100.0 * step / seconds);
+                    row_cost = row_cost.min(COSTLIEST_ROW);
+                    Box::new(HeadDrafter::new((step / seconds).min(COSTLIEST_DRAFT)))
+                }
+                (Some((mut model, step)), _) => {
                     let share = step.as_secs_f64() / seconds;
                     tracing::info!("a step of the draft model costs {:.1}% of a step", 100.0 * share);
                     if share > COSTLIEST_DRAFT {
@@ -202,7 +209,8 @@ fn serve<B: Backend>(runner: &mut dyn Runner<B>, session: &Session, jobs: &Recei
     let mut running: Option<(Job, Instant)> = None;
     loop {
         let next = match running {
-            Some(_) => next_while_busy(runner, jobs)?,
+            Some(_) if runner.may_overlap() => next_while_busy(runner, jobs)?,
+            Some(_) => None,
             None => {
                 let Ok(job) = jobs.recv() else { return Ok(()) };
                 session.begin_step(job.step.deadline);

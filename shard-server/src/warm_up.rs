@@ -58,6 +58,7 @@ impl WarmUp<'_> {
             // A library may also block in a call, where only the watchdog can end the wait.
             self.session.begin_step(Some(self.patience));
             runner.run(&step)?;
+            runner.rehearse_head(&step)?;
             self.session.end_step(0);
         }
         let Some(spec) = self.assignment.config.vision() else { return Ok(()) };
@@ -142,6 +143,21 @@ impl WarmUp<'_> {
         runner.run(&Step { reset: true, ..Step::default() })?;
         // A row cannot cost more than a step of its own, whatever a busy machine has measured.
         Ok((best[0], ((best[1] / best[0] - 1.0) / rows.max(2).saturating_sub(1) as f64).clamp(LEAST, 1.0)))
+    }
+
+    /// The seconds of a step of the model's draft head, if it has one.
+    pub fn head_seconds<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<Option<f64>, Failure> {
+        if self.assignment.config.draft_head().is_none() {
+            return Ok(None);
+        }
+        let mut best = f64::MAX;
+        for _ in 0..3 {
+            let step = self.step(&[1], 1, false);
+            let started = runner.run(&step).map(|_| Instant::now())?;
+            runner.rehearse_head(&step)?;
+            best = best.min(started.elapsed().as_secs_f64());
+        }
+        runner.run(&Step { reset: true, ..Step::default() }).map(|_| Some(best))
     }
 
     fn samples(&self) -> bool {

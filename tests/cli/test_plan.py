@@ -206,7 +206,8 @@ def test_each_of_three_shards_holds_a_third_of_the_weights(services, smol, tiny)
         process.ready().complete("Hello", 4)
         return process.shard_pids()
 
-    weights = (smol / "model.safetensors").stat().st_size
+    [whole] = plan(smol, "--device", "cpu")["shards"]
+    weights = whole["weights_bytes"]
     for pid, bare in zip(shards_of(smol), shards_of(tiny), strict=True):
         share, peak = ((procfs.memory(pid, size) - procfs.memory(bare, size)) / weights for size in ("VmRSS", "VmHWM"))
         print(f"a shard holds {share:.3f} of the weights, and {peak:.3f} at its peak")

@@ -47,6 +47,8 @@ def test_every_stage_on_two_gpus(host, tmp_path):
     for row in ("limit of memory bandwidth, bf16", "bf16", "FP8 weights", "int4", "vLLM, bf16"):
         assert re.search(rf"^\| {row} \| \d+ \| \d+ \|", timed_experts, re.M)
     assert re.search(r"^\| FP8( \| [\d.]+){5} \|$", report.partition("## images")[2], re.M)
+    for source in ("n-grams", "a draft model", "the model's head"):
+        assert re.search(rf"^\| {source} \| \d+ \| \d+ of \d+ \|$", report, re.M)
     assert "Two ranks, two GPUs" in report
     assert re.search("64-bit offsets +ok", report)
     assert "  skipped  " not in report

@@ -8,6 +8,7 @@ import pytest
 import reference
 from reference import families
 from reference.models import SMOL_135M, edit_json
+from reference.random_llama import TINY
 from support import in_parallel
 from support.accuracy import distance
 from support.process import run
@@ -28,7 +29,8 @@ def test_the_error_on_a_real_model_is_small(services, smol, flags, most):
 def test_an_fp8_cache_holds_twice_the_tokens_and_is_another_revision(services, tiny):
     plans = [run("plan", tiny, "--json", "--max-batch-total-tokens", 4096, *flags) for flags in ((), FP8_CACHE)]
     wide, narrow = (json.loads(plan.stdout)["shards"][0]["kv_bytes"] for plan in plans)
-    assert wide == 2 * narrow
+    # On the CPU, a key or a value of 16 bits also has a scale of four bytes.
+    assert wide == 2 * narrow + 4096 * 2 * TINY.layers * TINY.kv_heads * 4
     replies = [
         services.serve(tiny, *flags).ready().post("/v1/completions", {"prompt": "a"}) for flags in ((), FP8_CACHE)
     ]

@@ -165,9 +165,14 @@ def test_resident_weights_shrink_as_planned(services, smol, tiny):
     held = {mode: resident(smol, mode) - resident(tiny, mode) for mode in ("none", "int8", "int4")}
     plans = {mode: json.loads(run("plan", smol, "--quantize", mode, "--json").stdout) for mode in held}
     planned = {mode: plan["shards"][0]["weights_bytes"] for mode, plan in plans.items()}
+    stored = (smol / "model.safetensors").stat().st_size
+    bits = 12 if plans["none"]["hardware"]["compact_weights"] else 16
+    assert planned["none"] == pytest.approx(stored * bits / 16, rel=0.01)
+    # With the workspace, as the others are.
+    in_16_bits = held["none"] + stored - planned["none"]
     for mode, most in (("int8", 0.56), ("int4", 0.4)):
-        print(f"{mode} holds {held[mode] / held['none']:.3f} of what bf16 does")
-        assert held[mode] < most * held["none"]
+        print(f"{mode} holds {held[mode] / in_16_bits:.3f} of what 16 bits do")
+        assert held[mode] < most * in_16_bits
         # A difference leaves out the workspace, which is the same in every mode.
         assert held["none"] - held[mode] == pytest.approx(planned["none"] - planned[mode], rel=0.05)
 

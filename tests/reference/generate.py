@@ -20,6 +20,7 @@ from .inference import greedy, load_model, scored
 from .models import GPT2, GRANITE_MOE, SMOL_135M, SMOL_360M, Model
 from .random_llama import CHECKPOINTS, RandomLlama
 from .record_adapters import each_adapter
+from .record_draft_heads import each_draft_head
 from .record_encoders import each_encoder
 from .record_images import each_image
 from .record_layouts import each_layout, each_packed_layout
@@ -204,6 +205,7 @@ FILES: dict[str, Callable[[Path], dict[str, Any]]] = {
     "mixed-attention": lambda scratch: each_layout(mixed_attention.FAMILIES, mixed_attention.OMISSIONS, scratch),
     "hybrids": lambda scratch: each_layout(hybrids.FAMILIES, hybrids.RECORDED, scratch, hybrids.fused),
     "nvfp4": lambda scratch: each_packed_layout(nvfp4.FORMATS, scratch),
+    "draft-heads": each_draft_head,
     "encoders": each_encoder,
     "retrieval": each_retriever,
     "pictures": each_picture,

@@ -22,7 +22,7 @@ impl DecodeStream {
     pub(crate) fn new(vocabulary: Arc<Vocabulary>, context: &[u32], skip_special_tokens: bool) -> Self {
         let spaces_to_drop = vocabulary.spelling.leading_spaces;
         let mut decoder = Self { vocabulary, skip_special_tokens, held: Vec::new(), first: true, spaces_to_drop };
-        let shown = context.iter().rev().filter(|&&id| decoder.token(id).is_some());
+        let shown = context.iter().rev().filter(|&&id| !decoder.skips(id) && decoder.vocabulary.token(id).is_some());
         let tail: Vec<u32> = shown.take(CONTEXT_TOKENS + spaces_to_drop).copied().collect();
         for &id in tail.iter().rev() {
             decoder.push(id);
@@ -32,10 +32,15 @@ impl DecodeStream {
 
     /// The text that `id` adds; empty while a character is incomplete.
     pub fn push(&mut self, id: u32) -> String {
-        let Some(token) = self.token(id) else { return String::new() };
-        let bytes = self.vocabulary.spelling.bytes(token, std::mem::take(&mut self.first));
+        let Some(bytes) = self.vocabulary.bytes(id, self.first).filter(|_| !self.skips(id)) else {
+            return String::new();
+        };
+        self.first = false;
         let dropped = bytes.iter().take(self.spaces_to_drop).take_while(|&&byte| byte == b' ').count();
         self.spaces_to_drop = if dropped == bytes.len() { self.spaces_to_drop - dropped } else { 0 };
+        if let (true, Ok(text)) = (self.held.is_empty(), str::from_utf8(&bytes[dropped..])) {
+            return text.to_owned();
+        }
         self.held.extend_from_slice(&bytes[dropped..]);
         self.release(self.held.len() - unfinished_tail(&self.held))
     }
@@ -45,8 +50,8 @@ impl DecodeStream {
         self.release(self.held.len())
     }
 
-    fn token(&self, id: u32) -> Option<String> {
-        if self.skip_special_tokens && self.vocabulary.is_special(id) { None } else { self.vocabulary.token(id) }
+    fn skips(&self, id: u32) -> bool {
+        self.skip_special_tokens && self.vocabulary.is_special(id)
     }
 
     fn release(&mut self, count: usize) -> String {

@@ -1,9 +1,11 @@
 //! `tokenizer.json`. This is the only module that knows the `tokenizers` crate, so that an upgrade stays local.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, HashSet},
     ops::Range,
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
 use tokenizers::{AddedToken, Encoding, Token};
@@ -25,6 +27,9 @@ use crate::{
 /// A text up to this size is encoded in one piece, and to its end.
 const SHORT_BYTES: usize = 2 * Windows::DEFAULT.size;
 
+/// Nearly every token has at most this many bytes.
+const SHORT_TOKEN: usize = 14;
+
 const MISSING: &str = "there is no such file. If the model has only a SentencePiece tokenizer.model, convert it: python -c \
     \"from transformers import AutoTokenizer as T; T.from_pretrained('FOLDER').save_pretrained('FOLDER')\"";
 
@@ -35,6 +40,13 @@ pub(crate) struct Vocabulary {
     /// Around one text, and around a pair.
     pub frames: [Frame; 2],
     lowers_passages: bool,
+    /// For each id that has been decoded, its bytes unless they are too long. A token then costs one read of memory.
+    spelt: OnceLock<Box<[OnceLock<Option<Short>>]>>,
+}
+
+struct Short {
+    bytes: [u8; SHORT_TOKEN],
+    len: u8,
 }
 
 /// A vocabulary's files, in memory. It can be parsed later, whatever has become of its folder.
@@ -83,7 +95,7 @@ impl Vocabulary {
         let decoder = serde_json::to_value(inner.get_decoder()).map_err(|e| Error::load(path, e))?;
         let spelling = Spelling::of(&decoder).map_err(|cause| Error::load(path, cause))?;
         let frames = [frame(&inner, false).map_err(failed)?, frame(&inner, true).map_err(failed)?];
-        Ok(Self { inner, special, spelling, frames, lowers_passages: settings.lowers_passages })
+        Ok(Self { inner, special, spelling, frames, lowers_passages: settings.lowers_passages, spelt: OnceLock::new() })
     }
 
     /// One text of a passage, without its frame.
@@ -134,6 +146,21 @@ impl Vocabulary {
     /// A token as the file spells it. Models often have more embedding rows than there are tokens.
     pub fn token(&self, id: u32) -> Option<String> {
         self.inner.id_to_token(id)
+    }
+
+    /// What a token adds to a text, of which it may be the `first`.
+    pub fn bytes(&self, id: u32, first: bool) -> Option<Cow<'_, [u8]>> {
+        let spell = || Some(self.spelling.bytes(self.token(id)?, first));
+        let shorten = || {
+            let (long, mut bytes) = (spell()?, [0; SHORT_TOKEN]);
+            bytes.get_mut(..long.len())?.copy_from_slice(&long);
+            Some(Short { bytes, len: long.len() as u8 })
+        };
+        let spelt = self.spelt.get_or_init(|| (0..self.inner.get_vocab_size(false)).map(|_| OnceLock::new()).collect());
+        match spelt.get(id as usize).filter(|_| !first).and_then(|known| known.get_or_init(shorten).as_ref()) {
+            Some(Short { bytes, len }) => Some(Cow::Borrowed(&bytes[..usize::from(*len)])),
+            None => spell().map(Cow::Owned),
+        }
     }
 
     pub fn is_special(&self, id: u32) -> bool {

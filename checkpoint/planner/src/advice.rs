@@ -120,7 +120,9 @@ fn more_memory<'a>(asked: &Problem<'a>, least: &Plan) -> Option<Problem<'a>> {
     let pool = asked.least_pool().max(if is_open { context } else { 0 });
     let needed = asked.hardware.needed_bytes(&asked.plan_with(least.num_shard, pool).shards);
     let hardware = match asked.hardware {
-        Hardware::Cpu { cores, .. } => Hardware::Cpu { memory_bytes: needed.checked_next_multiple_of(1 << 20)?, cores },
+        Hardware::Cpu { cores, compact_weights, .. } => {
+            Hardware::Cpu { memory_bytes: needed.checked_next_multiple_of(1 << 20)?, cores, compact_weights }
+        }
         Hardware::Gpus { count, fraction, .. } => {
             let memory_bytes = ((needed as f64 / fraction).ceil() as u64).checked_next_multiple_of(1 << 30)?;
             Hardware::Gpus { count, memory_bytes, fraction }

@@ -32,7 +32,12 @@ pub const SHARED_MEMORY_BYTES: u64 = shardfleet_cpu::SHARED_MEMORY_BYTES as u64;
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Hardware {
     /// The memory is for all shards and the router together.
-    Cpu { memory_bytes: u64, cores: usize },
+    Cpu {
+        memory_bytes: u64,
+        cores: usize,
+        /// Whether its kernels hold bfloat16 weights in 12 bits.
+        compact_weights: bool,
+    },
     /// The memory is that of each GPU, and `fraction` the share of it to use.
     Gpus { count: usize, memory_bytes: u64, fraction: f64 },
 }

@@ -42,7 +42,10 @@ impl Counted {
 
 impl Hardware {
     pub(crate) fn with_footprint<T>(&self, threads: usize, count: impl FnOnce(&(dyn Footprint + 'static)) -> T) -> T {
-        if self.is_cpu() { count(&CpuFootprint { threads }) } else { count(&CudaFootprint) }
+        match *self {
+            Self::Cpu { compact_weights, .. } => count(&CpuFootprint { threads, compact_weights }),
+            Self::Gpus { .. } => count(&CudaFootprint),
+        }
     }
 }
 
@@ -66,7 +69,7 @@ impl Ranks {
                 state_bytes,
                 rank,
                 slice: slice.clone(),
-                weights_bytes: footprint.weights_bytes(),
+                weights_bytes: footprint.weights_bytes(device),
                 workspace_bytes: footprint.workspace_bytes(device, budgets),
                 kv_bytes: kv_bytes_per_token.saturating_mul(budgets.max_batch_total_tokens as u64),
                 kv_bytes_per_token,

@@ -26,7 +26,7 @@ fn qwen2_72b() -> ModelConfig {
 }
 
 fn cpu(memory_bytes: u64) -> Hardware {
-    Hardware::Cpu { memory_bytes, cores: 4 }
+    Hardware::Cpu { memory_bytes, cores: 4, compact_weights: false }
 }
 
 fn gpus(count: usize, gibibytes: u64) -> Hardware {
@@ -175,7 +175,7 @@ fn qwen2_72b_matches_the_calculation_by_hand() {
 
 #[test]
 fn rounded_weights_take_their_bits_and_four_bytes_a_group() {
-    let (hardware, norms) = (Hardware::Cpu { memory_bytes: 1 << 34, cores: 1 }, 61 * 576 * 4);
+    let (hardware, norms) = (Hardware::Cpu { memory_bytes: 1 << 34, cores: 1, compact_weights: false }, 61 * 576 * 4);
     let (layers, embedding) = (30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 49152 * 576);
     for (mode, layer_bytes) in [(Quantize::Int8, layers / 64 * 68), (Quantize::Int4, layers / 32 * 20)] {
         let plan =

@@ -36,6 +36,7 @@ impl ModelConfig {
             sum_parts: _,
             adapter_slots: _,
             draft: _,
+            draft_head: _,
             unservable,
         } = self;
         let Some(LayerSpec {

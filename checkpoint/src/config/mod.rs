@@ -66,6 +66,8 @@ pub struct ModelConfig {
     pub adapter_slots: Option<AdapterSlots>,
     /// A smaller model that guesses its next tokens.
     pub draft: Option<Box<DraftSpec>>,
+    /// Its own means to guess them, if its family has one.
+    pub draft_head: Option<Box<DraftHeadSpec>>,
     /// Why the model can be planned but not served. Only [`Self::load_for_planning`] sets it.
     pub unservable: Option<String>,
 }
@@ -75,6 +77,21 @@ pub struct ModelConfig {
 pub struct DraftSpec {
     pub dir: std::path::PathBuf,
     pub config: ModelConfig,
+}
+
+/// A head for multi-token prediction. It joins a token's embedding to the final hidden state before it, and guesses the
+/// token after it with one more layer and the model's own output layer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DraftHeadSpec {
+    pub is_used: bool,
+    /// Its layer counts as the one after the model's last. With a path here, it is stored apart from those, and the
+    /// names below are the model's and not the layer's.
+    pub own_path: Option<&'static str>,
+    pub embedding_norm: NormSpec,
+    pub hidden_norm: NormSpec,
+    /// `[hidden, 2 * hidden]`, the embedding's inputs first.
+    pub projection: &'static str,
+    pub final_norm: NormSpec,
 }
 
 /// How many LoRA adapters a device holds at once, and the highest rank of each.
@@ -180,6 +197,22 @@ impl ModelConfig {
     /// How it takes pictures, if it does.
     pub fn vision(&self) -> Option<&VisionSpec> {
         if let Vision::Used(spec) = &self.vision { Some(spec) } else { None }
+    }
+
+    /// Its draft head, if that is to be used.
+    pub fn draft_head(&self) -> Option<&DraftHeadSpec> {
+        self.draft_head.as_deref().filter(|head| head.is_used)
+    }
+
+    /// The layer, if any, that the modules of that are named within.
+    pub fn draft_head_scope(&self) -> Option<usize> {
+        self.draft_head()?.own_path.is_none().then_some(self.layers.len())
+    }
+
+    /// The head's own layer: the last of the model's, with attention even if that one has none.
+    pub fn draft_layer(&self) -> Option<LayerSpec> {
+        let mixer = MixerSpec::Attention(self.draft_head().and(self.attention_layers().last())?.clone());
+        Some(LayerSpec { mixer, ..self.layers.last()?.clone() })
     }
 
     /// Those of its layers for one token, and for each pair of a token and a position that it attends to.

@@ -92,6 +92,7 @@ pub(crate) fn read(dir: &Path) -> Result<ModelConfig, Error> {
         sum_parts: None,
         adapter_slots: None,
         draft: None,
+        draft_head: None,
         unservable: None,
     })
 }

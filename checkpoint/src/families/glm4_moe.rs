@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Error,
-    config::{AttentionSpec, ExpertsSpec, MlpSpec, ModelConfig, RopeSchema, RoutingSpec, Task},
+    config::{AttentionSpec, DraftHeadSpec, ExpertsSpec, MlpSpec, ModelConfig, RopeSchema, RoutingSpec, Task},
 };
 
 pub const FAMILY: Family =
@@ -45,7 +45,16 @@ fn read(config: &Reader<'_>) -> Result<ModelConfig, Error> {
     let guessing = config.get::<usize>("num_nextn_predict_layers")?.or(config.get("num_mtp_layers")?);
     let unused =
         (layers.len()..).take(guessing.unwrap_or(1).clamp(1, MAX_COUNT)).map(|index| format!("layers.{index}."));
-    Ok(config.model(&shape, llama::NAMES, layers, Task::Generate(llama::decoder(&shape)))?.skipping(unused))
+    let model = config.model(&shape, llama::NAMES, layers, Task::Generate(llama::decoder(&shape)))?;
+    let head = DraftHeadSpec {
+        is_used: false,
+        own_path: None,
+        embedding_norm: shape.norm("enorm"),
+        hidden_norm: shape.norm("hnorm"),
+        projection: "eh_proj",
+        final_norm: shape.norm("shared_head.norm"),
+    };
+    Ok(ModelConfig { draft_head: (guessing != Some(0)).then(|| Box::new(head)), ..model.skipping(unused) })
 }
 
 fn experts(config: &Reader<'_>, shape: &Shape) -> Result<ExpertsSpec, Error> {

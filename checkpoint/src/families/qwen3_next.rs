@@ -11,8 +11,8 @@ use super::{
 use crate::{
     Error,
     config::{
-        AttentionSpec, DeltaNetProjections, DeltaNetSpec, ExpertsSpec, MixerSpec, MlpSpec, ModelConfig, NormKind,
-        NormSpec, RopeSchema, SharedExpertSpec, Task,
+        AttentionSpec, DeltaNetProjections, DeltaNetSpec, DraftHeadSpec, ExpertsSpec, MixerSpec, MlpSpec, ModelConfig,
+        NormKind, NormSpec, RopeSchema, SharedExpertSpec, Task,
     },
 };
 
@@ -82,7 +82,16 @@ pub fn model(
     for (layer, _) in layers.iter_mut().zip(&shape.kinds).filter(|(_, kind)| **kind == LayerKind::Linear) {
         layer.mixer = MixerSpec::DeltaNet(delta_net);
     }
-    Ok(config.model(shape, llama::NAMES, layers, Task::Generate(llama::decoder(shape)))?.skipping(["mtp.", "visual."]))
+    let model = config.model(shape, llama::NAMES, layers, Task::Generate(llama::decoder(shape)))?;
+    let head = DraftHeadSpec {
+        is_used: false,
+        own_path: Some("mtp.layers.0"),
+        embedding_norm: shape.norm("mtp.pre_fc_norm_embedding"),
+        hidden_norm: shape.norm("mtp.pre_fc_norm_hidden"),
+        projection: "mtp.fc",
+        final_norm: shape.norm("mtp.norm"),
+    };
+    Ok(ModelConfig { draft_head: Some(Box::new(head)), ..model.skipping(["mtp.", "visual."]) })
 }
 
 fn delta_net(config: &Reader<'_>, shape: &Shape, input: DeltaNetProjections) -> Result<DeltaNetSpec, Error> {

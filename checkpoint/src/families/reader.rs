@@ -299,6 +299,7 @@ impl<'a> Reader<'a> {
             sum_parts: None,
             adapter_slots: None,
             draft: None,
+            draft_head: None,
             unservable: (!obstacles.is_empty()).then(|| obstacles.join(". Also, ")),
         })
     }

@@ -41,6 +41,7 @@ pub(super) fn arithmetic(config: &ModelConfig, dtype: DType, longest: usize) -> 
         sum_parts: _,
         adapter_slots: _,
         draft: _,
+        draft_head: _,
         unservable: _,
     } = config;
     let mut lines = Lines::default();

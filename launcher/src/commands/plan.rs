@@ -54,7 +54,10 @@ impl PlanArgs {
                 let (count, fraction) = (self.gpu_count.unwrap_or(1), replica.gpu.fraction());
                 Some(Hardware::Gpus { count, memory_bytes, fraction })
             }
-            (None, Some(memory_bytes), _) => Some(Hardware::Cpu { memory_bytes, cores: Host::probe().cores }),
+            // Its processor is not known, so weights are counted at their most.
+            (None, Some(memory_bytes), _) => {
+                Some(Hardware::Cpu { memory_bytes, cores: Host::probe().cores, compact_weights: false })
+            }
             (None, None, _) => None,
         })
     }

@@ -1,7 +1,7 @@
 //! The flags of speculative decoding, in our spelling and vLLM's.
 
 use anyhow::{Result, bail, ensure};
-use clap::{Args, value_parser};
+use clap::{Args, builder::BoolishValueParser, value_parser};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardfleet_checkpoint::{ModelConfig, Source};
@@ -11,13 +11,17 @@ use super::{as_text, parse::json_object, quantize::QuantizeArg};
 
 /// A draft model stops sooner by itself where it is unsure.
 const USUAL_TOKENS: u8 = 8;
+/// A head is trained to guess one token ahead, and is soon wrong beyond that.
+const USUAL_HEAD_TOKENS: u8 = 3;
 /// vLLM's name for no draft model at all.
 const NGRAMS: [&str; 2] = ["ngram", "[ngram]"];
+/// Its names for a model's own head, which it treats alike.
+const HEAD_METHODS: [&str; 5] = ["mtp", "qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp", "deepseek_mtp"];
 
 #[derive(Args, Clone, Default, Serialize, Deserialize)]
 #[command(next_help_heading = "Speculative decoding, which changes no output")]
 pub struct DraftArgs {
-    /// Guess up to this many tokens a step, at most 16: by the draft model, or else from the prompt and the output so far [default: 8 with a draft model, or else 0]
+    /// Guess up to this many tokens a step, at most 16: by the draft model or head, or else from the prompt and the output so far [default: 8 with a draft model, 3 with a head, or else 0]
     #[arg(long, env = "SPECULATE", alias = "num-speculative-tokens", value_name = "N", value_parser = value_parser!(u8).range(..=MAX_DRAFT as i64))]
     speculate: Option<u8>,
     /// A much smaller model with the same vocabulary, which makes the guesses: a hub id or a folder
@@ -30,7 +34,11 @@ pub struct DraftArgs {
     #[arg(long, env = "SHARDFLEET_DRAFT_QUANTIZE", value_parser = str::parse::<QuantizeArg>, value_name = "MODE")]
     #[serde(default, with = "as_text::optional")]
     draft_quantize: Option<QuantizeArg>,
-    /// vLLM's form of those four, such as {"model": "...", "num_speculative_tokens": 5}
+    /// Guess with the model's own head for multi-token prediction (MTP), as Qwen3-Next, Qwen3.5 and GLM-4.5 have
+    #[arg(long, env = "SHARDFLEET_DRAFT_HEAD", value_parser = BoolishValueParser::new())]
+    #[serde(default)]
+    draft_head: bool,
+    /// vLLM's form of those five, such as {"model": "...", "num_speculative_tokens": 5}
     #[arg(long, env = "SHARDFLEET_SPECULATIVE_CONFIG", value_parser = vllm_config, value_name = "JSON")]
     #[serde(skip)]
     speculative_config: Option<Box<DraftArgs>>,
@@ -47,14 +55,36 @@ impl DraftArgs {
             draft_model_id: text(own.draft_model_id, json.draft_model_id).filter(|it| !NGRAMS.contains(&it.as_str())),
             draft_revision: text(own.draft_revision, json.draft_revision),
             draft_quantize: own.draft_quantize.or(json.draft_quantize),
+            draft_head: own.draft_head || json.draft_head,
             speculative_config: None,
         }
     }
 
     /// The most tokens in a draft.
     pub fn tokens(&self) -> usize {
-        let Self { speculate, draft_model_id, .. } = self.merged();
-        speculate.or(draft_model_id.map(|_| USUAL_TOKENS)).unwrap_or(0).into()
+        let Self { speculate, draft_model_id, draft_head, .. } = self.merged();
+        speculate
+            .or(draft_model_id.map(|_| USUAL_TOKENS))
+            .unwrap_or(if draft_head { USUAL_HEAD_TOKENS } else { 0 })
+            .into()
+    }
+
+    /// Has `config` use its draft head, if that is asked for.
+    pub(super) fn apply(&self, config: &mut ModelConfig) -> Result<()> {
+        let Self { draft_head: true, draft_model_id, .. } = self.merged() else { return Ok(()) };
+        ensure!(
+            draft_model_id.is_none(),
+            "give either --draft-head (vLLM's method mtp) or a draft model, and not both"
+        );
+        ensure!(self.tokens() > 0, "--draft-head is of no use with --speculate 0: drop one of them");
+        let Some(head) = &mut config.draft_head else {
+            bail!(
+                "--draft-head (vLLM's method mtp) needs a model with a head for multi-token prediction, such as Qwen3-Next, \
+                 Qwen3.5 or GLM-4.5. For this one, give --draft-model-id or just --speculate"
+            );
+        };
+        head.is_used = true;
+        Ok(())
     }
 
     /// The draft model, and how it is to be held.
@@ -95,8 +125,12 @@ fn vllm_config(text: &str) -> Result<Box<DraftArgs>> {
                 }
             }
             ("method", method) if method == "ngram" => _ = args.speculate.get_or_insert(USUAL_TOKENS),
+            ("method", Value::String(method)) if HEAD_METHODS.contains(&method.as_str()) => args.draft_head = true,
             ("method", method) => {
-                ensure!(method == "draft_model", "the `method` {method} is not supported; draft_model and ngram are")
+                ensure!(
+                    method == "draft_model",
+                    "the `method` {method} is not supported; draft_model, mtp and ngram are"
+                )
             }
             // None could change a reply, and each is decided here as the server runs.
             (

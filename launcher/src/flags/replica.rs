@@ -117,6 +117,7 @@ impl ReplicaArgs {
         if self.sum_parts.is_some() {
             Slice::of(&config, 0, self.plan_options().num_shard.unwrap_or(1))?;
         }
+        self.draft.apply(&mut config)?;
         Ok(config)
     }
 

@@ -127,12 +127,12 @@ impl Resources {
 
 impl Allocations {
     fn left_of(&mut self, hardware: Hardware) -> Hardware {
-        let Hardware::Cpu { memory_bytes, cores } = hardware else { return hardware };
+        let Hardware::Cpu { memory_bytes, cores, compact_weights } = hardware else { return hardware };
         let claimed: u64 = self.by_model.values().map(|allocation| allocation.cpu_bytes).sum();
         if claimed == 0 {
             self.cpu_bytes = memory_bytes;
         }
-        Hardware::Cpu { memory_bytes: memory_bytes.min(self.cpu_bytes.saturating_sub(claimed)), cores }
+        Hardware::Cpu { memory_bytes: memory_bytes.min(self.cpu_bytes.saturating_sub(claimed)), cores, compact_weights }
     }
 
     /// Those of `gpus` that have room for one more replica, the emptiest first, and the fraction that it may take.
@@ -204,9 +204,11 @@ pub fn share_in_turn(hardware: Hardware, replicas: usize, shards: usize) -> Hard
 /// What each of several replicas gets.
 pub fn share_of(hardware: Hardware, replicas: usize) -> Hardware {
     match hardware {
-        Hardware::Cpu { memory_bytes, cores } => {
-            Hardware::Cpu { memory_bytes: memory_bytes / replicas as u64, cores: (cores / replicas).max(1) }
-        }
+        Hardware::Cpu { memory_bytes, cores, compact_weights } => Hardware::Cpu {
+            memory_bytes: memory_bytes / replicas as u64,
+            cores: (cores / replicas).max(1),
+            compact_weights,
+        },
         Hardware::Gpus { count, memory_bytes, fraction } => {
             let count = count.min(count * (WHOLE / fraction) as usize / replicas);
             Hardware::Gpus { count, memory_bytes, fraction }

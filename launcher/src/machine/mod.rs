@@ -1,7 +1,7 @@
 //! What a replica runs on here, the CPU or some GPUs, and why.
 
 pub mod adapters;
-pub mod allocator;
+mod allocator;
 pub mod cpu;
 pub mod descriptors;
 pub mod draft;
@@ -115,7 +115,8 @@ impl Machine {
 
     fn cpu(no_gpu: Option<String>) -> Self {
         let Host { memory_bytes, cores, .. } = Host::probe();
-        Self::Cpu { hardware: Hardware::Cpu { memory_bytes, cores }, no_gpu }
+        let compact_weights = cpu::kernels().is_ok_and(|isa| isa.has_compact_weights());
+        Self::Cpu { hardware: Hardware::Cpu { memory_bytes, cores, compact_weights }, no_gpu }
     }
 
     /// Leaves the GPUs, if that is allowed, where they cannot run this model.

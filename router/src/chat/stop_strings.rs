@@ -18,6 +18,10 @@ impl StopMatcher {
 
     /// Appends to `out` the text that is now safe to send, and returns whether a stop string has ended the output.
     pub fn push(&mut self, piece: &str, out: &mut String) -> bool {
+        if self.stops.is_empty() {
+            out.push_str(piece);
+            return false;
+        }
         let held = self.tail.len();
         self.tail.push_str(piece);
         let text = self.tail.as_str();

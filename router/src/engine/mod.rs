@@ -9,6 +9,7 @@
 mod adapters;
 mod attach;
 mod link;
+mod mailbox;
 mod memory;
 mod prepare;
 mod pump;
@@ -78,7 +79,7 @@ pub(crate) struct Stats {
     pub wanted: Duration,
 }
 
-type Events = mpsc::UnboundedSender<Event>;
+type Events = mailbox::Sender;
 
 enum Command {
     Submit(Box<Submission>, Events),
@@ -231,14 +232,14 @@ impl Engine {
 
 /// The events of a submitted sequence. Dropping it cancels the sequence.
 pub(crate) struct EventStream {
-    events: mpsc::UnboundedReceiver<Event>,
+    events: mailbox::Receiver,
     cancel: Option<(RequestId, mpsc::UnboundedSender<Command>)>,
 }
 
 impl EventStream {
     /// A stream that no engine knows, and its sender. A sender that is dropped early counts as a loss.
     pub fn detached() -> (Events, Self) {
-        let (sender, events) = mpsc::unbounded_channel();
+        let (sender, events) = mailbox::channel();
         (sender, Self { events, cancel: None })
     }
 
@@ -249,7 +250,7 @@ impl EventStream {
 
     /// An event that is already waiting.
     pub fn try_next(&mut self) -> Option<Event> {
-        self.events.try_recv().ok()
+        self.events.try_recv()
     }
 }
 

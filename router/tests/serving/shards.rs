@@ -71,6 +71,7 @@ impl Shards {
     pub async fn start(dir: &Path, size: u32, token: Option<ClusterToken>) -> Self {
         let group = Group {
             tower: None,
+            draft_head: false,
             makes_images: false,
             text_encoders_on_host: false,
             row_width: 0,

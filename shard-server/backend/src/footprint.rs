@@ -8,6 +8,10 @@ use crate::{BufferKind, ExpertsShape, Limits, Precision, fp4, quantized::tightes
 pub trait Footprint {
     /// As [`crate::Sampling::max_picks`].
     fn max_picks(&self, limits: &Limits) -> usize;
+    /// How much less than two bytes each it takes for this many weights of bfloat16 matrices.
+    fn bytes_saved(&self, _bf16_weights: usize) -> usize {
+        0
+    }
     /// Of an [`crate::Operations::buffer`].
     fn buffer_bytes(&self, rows: usize, width: usize, kind: BufferKind) -> usize;
     /// Of one layer of a [`crate::PagedAttention::kv_pool`].
@@ -77,7 +81,7 @@ impl HeadShape {
 }
 
 impl MatrixShape {
-    /// Of its weights, on any back end, less the padding of its edges.
+    /// Of its weights, on any back end, less the padding of its edges and before [`Footprint::bytes_saved`].
     pub fn bytes(&self) -> usize {
         let (inputs, count) = (&self.inputs, self.inputs.len());
         let (bits, group, act_order) = match self.storage {

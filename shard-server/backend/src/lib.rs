@@ -308,4 +308,8 @@ pub enum Graph {
     Layers,
     /// From hidden states to the logits of the picks that start at this index.
     Logits(usize),
+    /// From final hidden states to a draft head's keys and values.
+    HeadKeys,
+    /// From those states to the head's own.
+    Head,
 }

@@ -163,6 +163,10 @@ pub trait Sampling: Tensors {
     fn max_picks(&self) -> usize;
     /// Writes guesses at the tokens from position `first` on. Whatever is sampled at their positions replaces them.
     fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]);
+    /// As [`Operations::embed`], for the token after each of the batch's. A row that has none gets any finite values.
+    fn embed_next(&mut self, table: &Self::Matrix, out: &mut Self::Buffer) -> Result<()>;
+    /// Gives every rank the `words` of rank 0, at most [`Self::max_picks`]. No step may be waiting to be collected.
+    fn share(&mut self, words: &mut [u32]) -> Result<()>;
     /// Copies the row of each of these picks.
     fn gather(&mut self, input: &Self::Buffer, picks: Range<usize>, out: &mut Self::Buffer) -> Result<()>;
     /// Samples or scores these picks on rank 0, from every rank's `logits`, and appends the sampled tokens to their

@@ -4,7 +4,9 @@ use shardfleet_backend::{BufferKind, ExpertsShape, Footprint, HeadShape, Limits,
 
 use crate::{
     buffer::Buffer,
-    kernels::{attention::Attention, experts::Mixer, full_attention::FullAttention, kv_pool::KvPool, scratch::Scratch},
+    kernels::{
+        attention::Attention, compact, experts::Mixer, full_attention::FullAttention, kv_pool::KvPool, scratch::Scratch,
+    },
     sampler::Sampler,
     shared_memory::BYTES_PER_RANK,
 };
@@ -19,6 +21,13 @@ const PROCESS_BYTES: usize = 10 << 20;
 /// The sizes of a [`crate::Cpu`] with this many threads.
 pub struct CpuFootprint {
     pub threads: usize,
+    /// As [`crate::Isa::has_compact_weights`].
+    pub compact_weights: bool,
+}
+
+impl CpuFootprint {
+    /// One thread, on any processor.
+    pub const PLAIN: Self = Self { threads: 1, compact_weights: false };
 }
 
 /// Rank 0 has a sampler for each thread that can have a pick.
@@ -35,6 +44,10 @@ pub fn gathered_logits(rank: usize, limits: &Limits) -> usize {
 impl Footprint for CpuFootprint {
     fn max_picks(&self, _: &Limits) -> usize {
         MAX_PICKS
+    }
+
+    fn bytes_saved(&self, weights: usize) -> usize {
+        if self.compact_weights { (weights - compact::len(weights)) * size_of::<i16>() } else { 0 }
     }
 
     fn buffer_bytes(&self, rows: usize, width: usize, _: BufferKind) -> usize {

@@ -160,6 +160,27 @@ impl Cpu {
         Ok(matrix)
     }
 
+    /// Embeds the token that is `offset` after each of the batch's.
+    fn look_up(&mut self, table: &Matrix, offset: usize, out: &mut Buffer) -> Result<()> {
+        let own = &self.limits.vocab[self.rank];
+        assert_eq!(table.outputs(), own.len());
+        out.set_rows(self.places[0].len());
+        let spans = self.batch.spans.iter();
+        let tokens = spans.flat_map(|span| {
+            let known = &self.sequences[span.slot.0].tokens;
+            (span.start..span.start + span.count).map(move |at| known.get(at + offset).unwrap_or(&known[at]))
+        });
+        self.lookups.clear();
+        self.lookups.extend(tokens.map(|&token| token as usize));
+        for_each_row(&mut self.pool, out, |row, out| {
+            out.fill(0.0);
+            if own.contains(&self.lookups[row]) {
+                table.add_row(self.lookups[row] - own.start, out);
+            }
+        });
+        self.done(|_| (Operation::Embed, None))
+    }
+
     /// On rank 0, makes the choice of each pick from `logits`, `[rank, pick, stride]`.
     fn choose(&mut self, own_logits: &Buffer, picks: Range<usize>, masks: &Masks) {
         let logits = if self.peers.is_some() { &self.all_logits } else { own_logits.values() };
@@ -222,20 +243,7 @@ impl Operations for Cpu {
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
-        let own = &self.limits.vocab[self.rank];
-        assert_eq!(table.outputs(), own.len());
-        out.set_rows(self.places[0].len());
-        let spans = self.batch.spans.iter();
-        let tokens = spans.flat_map(|span| &self.sequences[span.slot.0].tokens[span.start..][..span.count]);
-        self.lookups.clear();
-        self.lookups.extend(tokens.map(|&token| token as usize));
-        for_each_row(&mut self.pool, out, |row, out| {
-            out.fill(0.0);
-            if own.contains(&self.lookups[row]) {
-                table.add_row(self.lookups[row] - own.start, out);
-            }
-        });
-        self.done(|_| (Operation::Embed, None))
+        self.look_up(table, 0, out)
     }
 
     fn add_positions(&mut self, positions: &Matrix, segments: Option<&Matrix>, out: &mut Buffer) -> Result<()> {
@@ -344,6 +352,19 @@ impl Sampling for Cpu {
         let known = &mut self.sequences[slot.0].tokens;
         known.truncate(first);
         known.extend_from_slice(tokens);
+    }
+
+    fn embed_next(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
+        self.look_up(table, 1, out)
+    }
+
+    fn share(&mut self, words: &mut [u32]) -> Result<()> {
+        let Some(peers) = &mut self.peers else { return Ok(()) };
+        let bits = &mut [0f32; MAX_PICKS][..words.len()];
+        bits.iter_mut().zip(&*words).for_each(|(bits, &word)| *bits = f32::from_bits(word));
+        peers.broadcast(bits, 0)?;
+        words.iter_mut().zip(bits).for_each(|(word, bits)| *word = bits.to_bits());
+        Ok(())
     }
 
     fn gather(&mut self, input: &Buffer, picks: Range<usize>, out: &mut Buffer) -> Result<()> {

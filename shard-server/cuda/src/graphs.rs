@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use shardfleet_backend::Batch;
+use shardfleet_backend::{Batch, Graph};
 
 use crate::ffi::driver::Recording;
 
@@ -19,7 +19,7 @@ pub struct Graphs {
     pub buckets: Vec<usize>,
     /// A bucket first runs once unrecorded, so that cuBLAS and NCCL set up what they may not during a capture.
     /// Steps in which some row has an adapter have graphs of their own, so that the others do not pay for them.
-    pub seen: HashMap<(usize, bool), Option<Recording>>,
+    pub seen: HashMap<(Graph, usize, bool), Option<Recording>>,
 }
 
 impl Graphs {

@@ -13,6 +13,7 @@ use crate::{
         memory::{Array, Pinned, Ptr},
         nccl::{Floats, Nccl},
     },
+    footprint::max_picks,
     params::{ROW_THREADS, Term, TermsParams, padded},
     upload::Uploader,
 };
@@ -35,6 +36,8 @@ pub struct Peers {
     of_parts: Option<Order>,
     /// `[subtree, rank, count]`.
     received: Array<f32>,
+    /// For [`Self::share`].
+    shared: Pinned,
 }
 
 impl Peers {
@@ -71,6 +74,7 @@ impl Peers {
             of_ranks: order(batch_invariant.then(|| SumTree::of_ranks(limits.ranks())))?,
             of_parts: order(limits.sum_tree.clone())?,
             add_terms: module.kernel("add_terms", ROW_THREADS, 0)?,
+            shared: Pinned::new(context, size_of::<u32>() * max_picks(limits))?,
             received: Array::unset(context, Self::received_len(limits))?,
             context: context.clone(),
             nccl,
@@ -117,6 +121,24 @@ impl Peers {
             nccl.all_gather(&part, Some(&mut room(subtree, size * rest)))?;
         }
         add(first, rest)
+    }
+
+    /// Gives every rank the `words` of rank 0, by way of `room` on the device.
+    pub fn share(&mut self, words: &mut [u32], room: Ptr<u32>, patience: Duration) -> Result<()> {
+        let (count, bytes): (_, &mut [u8]) = (words.len(), bytemuck::cast_slice_mut(words));
+        let is_root = self.nccl.rank() == 0;
+        if is_root {
+            let host = self.shared.contents(patience, || self.nccl.check_health());
+            host.map_err(|error| self.nccl.blame(error, patience))?[..bytes.len()].copy_from_slice(bytes);
+            self.shared.send(room.cast(), bytes.len())?;
+        }
+        self.nccl.broadcast(&mut Floats { start: room.cast(), count }, 0)?;
+        if !is_root {
+            self.shared.fetch(room, count)?;
+            let host = self.shared.contents(patience, || self.nccl.check_health());
+            bytes.copy_from_slice(&host.map_err(|error| self.nccl.blame(error, patience))?[..4 * count]);
+        }
+        Ok(())
     }
 
     /// The least of every rank's `value`.

@@ -32,6 +32,8 @@ pub struct Step {
 
     /// How many rows the next operation works on.
     pub rows: usize,
+    /// How many it began with.
+    pub all_rows: usize,
     /// The padded count of rows, if a graph can run this step.
     pub bucket: Option<usize>,
     /// How many rows the last layer keeps, unless it keeps all.
@@ -52,7 +54,8 @@ impl Step {
         let [tokens, page_tables] = Self::table_lens(limits);
         let sequence_pages = sequence_tokens.div_ceil(BLOCK_SIZE);
         Ok(Self {
-            tokens: Array::unset(context, tokens)?,
+            // A draft head reads one token past a sequence.
+            tokens: Array::unset(context, tokens + 1)?,
             sequence_tokens,
             page_tables: [Array::unset(context, page_tables)?, Array::unset(context, 0)?],
             sequence_pages,
@@ -64,6 +67,7 @@ impl Step {
             pick_rows: Array::unset(context, step_tokens)?,
             words: Vec::with_capacity(size_of::<Row>() / size_of::<u32>() * step_tokens),
             rows: 0,
+            all_rows: 0,
             bucket: None,
             kept: None,
             has_dropped_rows: false,
@@ -88,6 +92,7 @@ impl Step {
     pub fn begin(&mut self, uploader: &mut Uploader, batch: &Batch, bucket: Option<usize>) {
         let (rows, outputs) = (batch.rows(), batch.spans.iter().map(|span| span.outputs).sum());
         (self.rows, self.bucket, self.pick_count) = (bucket.unwrap_or(rows), bucket, batch.picks.len());
+        self.all_rows = self.rows;
         (self.kept, self.has_dropped_rows) = ((outputs < rows).then_some(outputs), false);
 
         let positions =

@@ -8,13 +8,12 @@ mod pipeline;
 pub use pipeline::PipelineFootprint;
 use shardfleet_backend::{
     BLOCK_SIZE, BlockTable, BufferKind, ExpertsShape, Footprint, HeadShape, HostDeltaNet, KvScales, MatrixShape, Norm,
-    Routing, Storage, Tensors,
+    Precision, Routing, Storage, Tensors,
 };
 use shardfleet_checkpoint::{
     Activation, AdapterSlots, DType, ExpertLayout, ExpertsSpec, Fp4Format, ModelConfig, NormKind, NormSpec,
     Quantization, Slice, Task, VisionSpec,
 };
-use shardfleet_cpu::CpuFootprint;
 
 use crate::{
     Budgets, Failure, SidePools,
@@ -40,6 +39,8 @@ struct Counter {
     dtype: DType,
     quantization: Option<Quantization>,
     weights_bytes: usize,
+    /// Those of its matrices that are in bfloat16.
+    bf16_weights: usize,
     /// Of its slices, and those of them that a token does not meet.
     parameters: usize,
     idle_parameters: usize,
@@ -70,16 +71,10 @@ impl RankFootprint {
             counter.adaptable.first().map(|matrix| (Rows::Tokens, matrix.layout.shrunk_width(), BufferKind::Sums));
         counter.buffers.extend(shrunk);
         let vision = config.vision().map(|spec| (spec.clone(), config.hidden_size));
-        if let Some((spec, width)) = &vision {
-            let (least, device) = (PictureRoom { tile: 1, rows: 1 }, CpuFootprint { threads: 1 });
-            let tower = PipelineFootprint::of_tower((&spec.tower, *width, dtype), least, &device);
-            counter.weights_bytes += tower.weights_bytes as usize;
-        }
         let draft = config.draft.as_ref().filter(|_| rank == 0).map(|draft| {
             let whole = Slice::of(&draft.config, 0, 1).expect("any model runs on one shard");
             (Box::new(Self::new(&draft.config, dtype, 0, &whole)), draft.config.max_position_embeddings)
         });
-        counter.weights_bytes += draft.as_ref().map_or(0, |(draft, _)| draft.counter.weights_bytes);
         Self { rank, widths: Widths::of(config, slice), counter, pools, vision, draft }
     }
 
@@ -88,7 +83,7 @@ impl RankFootprint {
         let (draft, context) = self.draft.as_ref()?;
         let budgets = budgets.of_draft(*context);
         let pool = draft.kv_bytes_per_token(device) * budgets.max_batch_total_tokens as u64;
-        Some([draft.weights_bytes(), draft.workspace_bytes(device, &budgets) + pool])
+        Some([draft.weights_bytes(device), draft.workspace_bytes(device, &budgets) + pool])
     }
 
     /// What its vision tower takes, which is part of its weights and its workspace.
@@ -97,9 +92,14 @@ impl RankFootprint {
         Some(PipelineFootprint::of_tower((&spec.tower, *width, dtype), PictureRoom::of(spec, budgets), device))
     }
 
-    /// Its slice of every matrix, its norms and biases in f32, and its slots for adapters.
-    pub fn weights_bytes(&self) -> u64 {
-        self.counter.weights_bytes as u64 + self.adapter_bytes()
+    /// Its slice of every matrix, its norms and biases in f32, its slots for adapters, and any tower and draft model.
+    pub fn weights_bytes(&self, device: &dyn Footprint) -> u64 {
+        let tower = self.vision.as_ref().map_or(0, |(spec, width)| {
+            let least = PictureRoom { tile: 1, rows: 1 };
+            PipelineFootprint::of_tower((&spec.tower, *width, self.counter.dtype), least, device).weights_bytes
+        });
+        let draft = self.draft.as_ref().map_or(0, |(draft, _)| draft.weights_bytes(device));
+        self.counter.weights_bytes_on(device) as u64 + self.adapter_bytes() + tower + draft
     }
 
     pub fn adapter_bytes(&self) -> u64 {
@@ -168,6 +168,7 @@ impl Counter {
             dtype,
             quantization,
             weights_bytes: 0,
+            bf16_weights: 0,
             parameters: 0,
             idle_parameters: 0,
             state_bytes: 0,
@@ -215,12 +216,19 @@ impl Counter {
         };
         let biases: usize = parts.iter().filter(|part| part.bias).map(|part| part.outputs.len()).sum();
         self.weights_bytes += copies * (shape.bytes() + biases * size_of::<f32>());
+        if storage == Storage::Dense(Precision::Bf16) {
+            self.bf16_weights += copies * shape.outputs * shape.inputs.len();
+        }
         // Keys that also serve as values are held twice.
         let distinct = parts.chunk_by(|a, b| (a.module, &a.outputs) == (b.module, &b.outputs)).map(|same| &same[0]);
         let parameters: usize =
             distinct.map(|part| part.outputs.len() * (part.inputs.len() + usize::from(part.bias))).sum();
         self.parameters += copies * parameters;
         shape
+    }
+
+    fn weights_bytes_on(&self, device: &dyn Footprint) -> usize {
+        self.weights_bytes - device.bytes_saved(self.bf16_weights)
     }
 
     fn count_floats(&mut self, count: usize) {

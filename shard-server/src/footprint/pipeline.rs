@@ -66,7 +66,7 @@ impl PipelineFootprint {
 
     /// What the text encoders take of the host, where they are kept there.
     pub fn of_text_encoders(config: &ModelConfig, dtype: DType, budgets: &Budgets) -> Self {
-        let (whole, device) = (Slice::of(config, 0, 1).expect("any model fits one rank"), CpuFootprint { threads: 1 });
+        let (whole, device) = (Slice::of(config, 0, 1).expect("any model fits one rank"), CpuFootprint::PLAIN);
         let mut survey = Survey::new(dtype, &device);
         TextEncoders::build(&mut survey, Layout::of(config, &whole, budgets)).expect("counting cannot fail");
         survey.finish(0, &Widths::of(config, &whole).of_text_encoders(budgets))
@@ -86,7 +86,7 @@ impl<'a> Survey<'a> {
     fn with_overhead(self, overhead: usize) -> PipelineFootprint {
         PipelineFootprint {
             parameters: self.counter.parameters as u64,
-            weights_bytes: self.counter.weights_bytes as u64,
+            weights_bytes: self.counter.weights_bytes_on(self.device) as u64,
             workspace_bytes: (self.buffer_bytes + self.attention_bytes + overhead) as u64,
         }
     }

@@ -105,7 +105,15 @@ enum Weight {
 
 impl Loader {
     pub fn open(dir: &Path, config: &ModelConfig, dtype: DType) -> Result<Self, Failure> {
-        Ok(Self::new(Weights::open(dir)?, dtype, config.quantization, config.names.prefix))
+        let loader = Self::new(Weights::open(dir)?, dtype, config.quantization, config.names.prefix);
+        if let Some(head) = config.draft_head() {
+            let name = names::path(config, config.draft_head_scope(), head.projection);
+            if !loader.has_weight(&name) {
+                let fault = "is missing: this checkpoint was saved without its draft head, so drop --draft-head";
+                return Err(loader.weights.fault(&loader.take(&name, "weight"), fault).into());
+            }
+        }
+        Ok(loader)
     }
 
     fn new(weights: Weights, dtype: DType, quantization: Option<Quantization>, prefix: &'static str) -> Self {

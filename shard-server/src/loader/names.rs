@@ -121,5 +121,9 @@ impl Loader {
 }
 
 pub(super) fn path(config: &ModelConfig, layer: Option<usize>, name: &str) -> String {
-    layer.map_or_else(|| name.to_owned(), |index| format!("{}.{index}.{name}", config.names.layers))
+    match (layer, config.draft_head().and_then(|head| head.own_path)) {
+        (None, _) => name.to_owned(),
+        (Some(index), Some(head)) if index == config.layers.len() => format!("{head}.{name}"),
+        (Some(index), _) => format!("{}.{index}.{name}", config.names.layers),
+    }
 }

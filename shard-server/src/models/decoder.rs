@@ -7,7 +7,10 @@ use shardfleet_backend::{
 };
 use shardfleet_checkpoint::{DecoderSpec, ModelConfig, Slice};
 
-use super::layers::{LayerInputs, LayerOperations, Stack, Style, scale};
+use super::{
+    draft_head::DraftHead,
+    layers::{LayerInputs, LayerOperations, Stack, Style, scale},
+};
 use crate::{
     Failure,
     loader::{Builder, Role, Rows, WeightSlice},
@@ -22,6 +25,7 @@ pub struct Decoder<B: Tensors> {
     final_norm: Norm<B::Vector>,
     /// Absent where the embedding serves as the output layer.
     output_layer: Option<B::Matrix>,
+    draft_head: Option<DraftHead<B>>,
     logit_scale: f32,
     logit_cap: Option<f32>,
     /// `[picks, hidden]`.
@@ -58,7 +62,11 @@ impl<B: Tensors> Decoder<B> {
                 }),
                 None => None,
             },
-            final_norm: builder.norm(None, &spec.final_norm, hidden)?,
+            final_norm: Norm {
+                in_place: config.draft_head().is_some(),
+                ..builder.norm(None, &spec.final_norm, hidden)?
+            },
+            draft_head: config.draft_head().map(|spec| DraftHead::build(builder, config, spec)).transpose()?,
             picked: builder.buffer(Rows::Picks, hidden, BufferKind::Operands)?,
             logits: builder.buffer(Rows::Picks, widest_vocab, BufferKind::Sums)?,
             embedding_scale: spec.embedding_scale,
@@ -85,14 +93,45 @@ impl<B: LayerOperations + PictureOperations + Sampling + Stepping> Decoder<B> {
         runs(batch, backend.max_picks()).take(1).try_for_each(|picks| self.logits(backend, picks))
     }
 
-    /// Queues the rest of the step.
-    pub fn finish(&mut self, backend: &mut B, batch: &Batch, masks: &Masks) -> backend::Result<()> {
+    /// Queues the rest of the step. With a draft head, every row of the batch must have an output.
+    pub fn finish(
+        &mut self,
+        backend: &mut B,
+        kv: &mut [B::KvPool],
+        batch: &Batch,
+        masks: &Masks,
+    ) -> backend::Result<()> {
         for picks in runs(batch, backend.max_picks()) {
             if picks.start > 0 {
                 self.logits(backend, picks.clone())?;
             }
             backend.sample(&self.logits, picks, masks)?;
         }
+        if let Some(head) = self.draft_head.as_mut().filter(|_| !batch.spans.is_empty()) {
+            head.follow(backend, (&self.embedding, &mut self.stack), kv)?;
+        }
+        backend.finish()
+    }
+
+    /// Queues a whole step of the draft head. Each span has one row and one pick, two positions after it. The pick's row
+    /// is that of the hidden state to go on from, in the step before.
+    pub fn guess(
+        &mut self,
+        backend: &mut B,
+        kv: &mut [B::KvPool],
+        batch: &Batch,
+        masks: &Masks,
+    ) -> backend::Result<()> {
+        let (head, picks) = (self.draft_head.as_mut().expect("the model has a head"), batch.picks.len());
+        backend.begin(batch)?;
+        head.forward(backend, (&self.embedding, &mut self.stack), kv, picks)?;
+        // No family that has a head scales or caps its logits.
+        backend.linear(
+            &self.stack.buffers.normed,
+            self.output_layer.as_ref().unwrap_or(&self.embedding),
+            &mut self.logits,
+        )?;
+        backend.sample(&self.logits, 0..picks, masks)?;
         backend.finish()
     }
 

@@ -4,6 +4,7 @@
 //! give partial sums, so each is followed by an all-reduce; the residual stream is whole on every rank.
 
 mod decoder;
+mod draft_head;
 mod encoder;
 mod encoder_heads;
 pub mod flux;

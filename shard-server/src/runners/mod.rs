@@ -33,6 +33,19 @@ pub trait Runner<B: PagedAttention> {
     /// Makes this the rank that offers drafts. It is asked only of a runner that [samples](RunnerType::samples).
     fn speculate(&mut self, _: Speculation) {}
 
+    /// Whether the next step may begin before the one last begun is collected.
+    fn may_overlap(&self) -> bool {
+        true
+    }
+
+    /// Has a draft head, if there is one, guess once for every sequence of `step`, which has just run.
+    fn rehearse_head(&mut self, _: &Step) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// From now on a draft head runs when rank 0 asks. Every rank must be told.
+    fn follow_guesses(&mut self) {}
+
     /// Runs `step` with no other in flight.
     fn run(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
         self.begin(step)?;

@@ -19,7 +19,7 @@ pub struct Sequence {
     /// The slot of its adapter.
     pub adapter: Option<usize>,
     pub placeholders: Vec<Placeholder>,
-    blocks: usize,
+    pub blocks: usize,
     window_blocks: usize,
 }
 
@@ -98,6 +98,11 @@ impl<B: PagedAttention + Stepping> RunnerState<B> {
     }
 
     /// One that has been extended.
+    pub(super) fn sequence(&self, sequence: u64) -> &Sequence {
+        &self.sequences[&sequence]
+    }
+
+    /// The same, with the batch.
     pub(super) fn sequence_and_batch(&mut self, sequence: u64) -> (&Sequence, &mut Batch) {
         (&self.sequences[&sequence], &mut self.batch)
     }

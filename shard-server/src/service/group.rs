@@ -58,6 +58,7 @@ impl Group {
             adapter_slots: config.adapter_slots.map_or(0, |slots| slots.count as u32),
             max_adapter_rank: config.adapter_slots.map_or(0, |slots| slots.rank as u32),
             tower: tower(assignment),
+            draft_head: config.draft_head().is_some(),
             makes_images: config.image().is_some(),
             text_encoders_on_host: assignment.text_encoders_on_host,
         }))

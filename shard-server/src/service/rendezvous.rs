@@ -202,6 +202,7 @@ fn disagreement(group: &Group, request: &JoinRequest) -> Option<String> {
             ("--max-batch-prefill-tokens", group.max_batch_prefill_tokens.to_string()),
             ("--max-batch-size", group.max_sequences.to_string()),
             ("--speculate", group.max_draft_tokens.to_string()),
+            ("--draft-head", group.draft_head.to_string()),
             ("--sum-parts", group.sum_parts.to_string()),
             ("--max-loras", group.adapter_slots.to_string()),
             ("--max-lora-rank", group.max_adapter_rank.to_string()),

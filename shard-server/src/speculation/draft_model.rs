@@ -14,7 +14,7 @@ use shardfleet_backend::{
 use shardfleet_checkpoint::Task;
 
 use super::{
-    Drafter,
+    Drafter, RunHead,
     odds::{Calibration, HitRate, Stake},
 };
 use crate::{Assignment, Failure, loader::CheckpointBuilder, models::Decoder};
@@ -114,7 +114,7 @@ impl<B: Backend> DraftModel<B> {
     /// Runs the batch, and empties it.
     fn step(&mut self) -> Result<Vec<ScoredToken>, Failure> {
         self.model.begin(&mut self.backend, &mut self.kv, &self.batch, &[])?;
-        self.model.finish(&mut self.backend, &self.batch, &self.masks)?;
+        self.model.finish(&mut self.backend, &mut self.kv, &self.batch, &self.masks)?;
         self.batch.spans.clear();
         self.batch.picks.clear();
         Ok(self.backend.collect()?.to_vec())
@@ -196,7 +196,13 @@ impl<B: Backend> Drafter for DraftModel<B> {
         sequence.pushed += 1;
     }
 
-    fn propose(&mut self, sequences: &[u64], most: usize, price: f64) -> Result<Vec<Vec<u32>>, Failure> {
+    fn propose(
+        &mut self,
+        sequences: &[u64],
+        most: usize,
+        price: f64,
+        _: RunHead<'_>,
+    ) -> Result<Vec<Vec<u32>>, Failure> {
         let (mut offers, mut drafts) = (vec![Vec::new(); sequences.len()], Vec::new());
         for (index, &sequence) in sequences.iter().enumerate() {
             // A first token does not wait for the prompt to be read.

@@ -3,10 +3,12 @@
 //! A draft changes no output: a guess is kept only where it equals the token that is sampled there. So all that is
 //! decided here is which guesses are worth the rows that they take.
 
+mod draft_head;
 mod draft_model;
 mod ngram;
 mod odds;
 
+pub use draft_head::HeadDrafter;
 pub use draft_model::DraftModel;
 pub use ngram::Ngrams;
 use shardfleet_backend::SamplingRules;
@@ -18,6 +20,10 @@ pub const MAX_DRAFT: usize = 16;
 /// A step with drafts also waits for the one before it, which a longer shot than this would not pay for.
 const LEAST_CHANCE: f64 = 0.25;
 
+/// Has the model's own head guess one more token for each of the sequences at these places, and gives those guesses.
+/// A sequence that has no room for one gets none.
+pub type RunHead<'a> = &'a mut dyn FnMut(&[usize]) -> Result<Vec<Option<u32>>, Failure>;
+
 /// A source of guesses.
 pub trait Drafter {
     /// `tokens` are the prompt, and any output of an earlier incarnation.
@@ -27,7 +33,13 @@ pub trait Drafter {
     /// For each of `sequences`, up to `most` next tokens that are worth their `price`.
     ///
     /// That is what one more row for every stream adds to a step, as a share of the step. It rises with the load.
-    fn propose(&mut self, sequences: &[u64], most: usize, price: f64) -> Result<Vec<Vec<u32>>, Failure>;
+    fn propose(
+        &mut self,
+        sequences: &[u64],
+        most: usize,
+        price: f64,
+        head: RunHead<'_>,
+    ) -> Result<Vec<Vec<u32>>, Failure>;
 }
 
 pub struct Speculation {
@@ -39,9 +51,9 @@ pub struct Speculation {
 
 impl Speculation {
     /// The drafts of those `sequences` that have sampled, in a step of so many `streams`.
-    pub fn offer(&mut self, sequences: &[u64], streams: usize) -> Result<Vec<Vec<u32>>, Failure> {
+    pub fn offer(&mut self, sequences: &[u64], streams: usize, head: RunHead<'_>) -> Result<Vec<Vec<u32>>, Failure> {
         let rows = streams as f64 * self.row_cost;
-        self.drafter.propose(sequences, self.most, rows / (1.0 + rows))
+        self.drafter.propose(sequences, self.most, rows / (1.0 + rows), head)
     }
 }
 
@@ -54,7 +66,8 @@ mod tests {
         let mut drafter = Box::new(Ngrams::default());
         drafter.open(0, &(0..40).chain(0..20).collect::<Vec<_>>(), 60, &SamplingRules::default());
         let mut speculation = Speculation { drafter, most: 6, row_cost: 0.05 };
-        let [alone, busy, full] = [1, 20, 200].map(|streams| speculation.offer(&[0], streams).unwrap().remove(0));
+        let [alone, busy, full] =
+            [1, 20, 200].map(|streams| speculation.offer(&[0], streams, &mut |_| unreachable!()).unwrap().remove(0));
         assert_eq!(alone, [20, 21, 22, 23, 24, 25]);
         assert!(!busy.is_empty() && busy.len() < alone.len() && full.is_empty(), "{busy:?} {full:?}");
     }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use shardfleet_backend::SamplingRules;
 
-use super::{Drafter, LEAST_CHANCE};
+use super::{Drafter, LEAST_CHANCE, RunHead};
 use crate::Failure;
 
 const SHORTEST_MATCH: usize = 2;
@@ -98,7 +98,13 @@ impl Drafter for Ngrams {
             continued.into_iter().chain(history.search()).min_by_key(|found| std::cmp::Reverse(found.length));
     }
 
-    fn propose(&mut self, sequences: &[u64], most: usize, price: f64) -> Result<Vec<Vec<u32>>, Failure> {
+    fn propose(
+        &mut self,
+        sequences: &[u64],
+        most: usize,
+        price: f64,
+        _: RunHead<'_>,
+    ) -> Result<Vec<Vec<u32>>, Failure> {
         const MARGIN: f64 = 1.25;
         Ok(sequences.iter().map(|&sequence| self.draft(sequence, most, LEAST_CHANCE.max(MARGIN * price))).collect())
     }

@@ -1,8 +1,10 @@
-//! How likely a draft model's guesses are to be right, as learnt from those that were checked.
+//! How likely a draft model's or a draft head's guesses are to be right, as learnt from those that were checked.
 
 use super::LEAST_CHANCE;
 
 const BUCKETS: usize = 10;
+/// How many times its measured cost a first guess must be worth.
+const MARGIN: f64 = 2.0;
 /// Of a guess that is not yet made, until a sequence shows otherwise.
 const USUAL_CHANCE: f64 = 0.7;
 
@@ -50,8 +52,8 @@ impl HitRate {
 
 /// A draft in the making. Times are shares of a plain step.
 pub struct Stake {
-    hit_rate: f64,
-    /// Of a row in the model's step, and of a step of the draft model.
+    pub hit_rate: f64,
+    /// Of a row in the model's step, and of a step of the drafter.
     row: f64,
     step: f64,
     /// That every guess so far is right.
@@ -65,9 +67,13 @@ impl Stake {
         Self { hit_rate, row, step, chance: 1.0, tokens: 1.0, time: 1.0 }
     }
 
-    /// The draft model must first read the prompt, and rows cost more than was measured once they fill the multipliers.
+    /// Rows cost more than was measured once they fill the multipliers.
+    pub fn is_worth_a_guess(&self) -> bool {
+        self.hit_rate > LEAST_CHANCE.max(MARGIN * self.row + self.step)
+    }
+
+    /// The same for a draft model, which must first read the prompt.
     pub fn is_worth_starting(&self) -> bool {
-        const MARGIN: f64 = 2.0;
         self.hit_rate > LEAST_CHANCE.max(MARGIN * (self.row + self.step))
     }
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 
-from .comparing import REPEATING, transformers
 from .models import LLAMA_8B, SMALL, Shape
 from .server import Server
 from .session import Session, Skipped
@@ -81,17 +79,6 @@ def speed(session: Session) -> None:
         measure(session, "vLLM, bf16", Vllm(session, program, shape.write(session.scratch)))
     else:
         session.say("\nvLLM is not installed, so it is left out.")
-
-
-def speculation(session: Session) -> None:
-    session.wait_for_quiet()
-    count = 16 if session.small else 512
-    with tuned_server(session, timed_shape(session), "--speculate=8") as server:
-        started = time.monotonic()
-        rate = len(list(server.stream([5] * 32, count, **REPEATING))) / (time.monotonic() - started)
-    session.say(f"With --speculate=8, one stream whose every draft is right gave {rate:.0f} tokens a second.")
-    if theirs := transformers(session, "speed", timed_shape(session).write(session.scratch), STANDARD_LOADS):
-        session.say("transformers gave " + ", ".join(f"{rate:.0f} on {load}" for load, rate in theirs.items()) + ".")
 
 
 def scaling(session: Session) -> None:

@@ -139,7 +139,7 @@ fn usual_step(problem: &Problem<'_>) -> (usize, usize) {
 
 /// As many sequences as have states that take the memory of the KV pool, so that neither crowds the other out.
 fn most_states(problem: &Problem<'_>, pool: usize) -> usize {
-    let (ranks, device) = (problem.counted.ranks(problem.config, problem.dtype, 1), &CpuFootprint { threads: 1 });
+    let (ranks, device) = (problem.counted.ranks(problem.config, problem.dtype, 1), &CpuFootprint::PLAIN);
     let [_, state] = ranks.first().side_pool_bytes(device, SidePools { state_slots: 1, ..SidePools::default() });
     let states = ranks.first().kv_bytes_per_token(device).saturating_mul(pool as u64).checked_div(state);
     states.map_or(usize::MAX, |states| LEAST_STATES.max(states as usize))

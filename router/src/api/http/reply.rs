@@ -23,6 +23,8 @@ use crate::{
 
 /// A stream that was quiet for a whole such period gets a comment, so that proxies keep it open.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
+/// A token's event in chat fits this.
+const USUAL_EVENT_BYTES: usize = 384;
 /// Rendering this much takes well under a millisecond.
 const INLINE_BYTES: usize = 128 << 10;
 
@@ -109,6 +111,16 @@ impl Events {
         self.0.extend_from_slice(b"\n\n");
     }
 
+    /// An event of the fields in `opening`, which is an object without its last brace, and then those of the object `rest`.
+    pub fn joined(&mut self, opening: &[u8], rest: &impl Serialize) {
+        self.0.extend_from_slice(b"data: ");
+        self.0.extend_from_slice(opening);
+        let brace = self.0.len();
+        serde_json::to_writer(&mut self.0, rest).expect("reply types serialise");
+        self.0[brace] = b',';
+        self.0.extend_from_slice(b"\n\n");
+    }
+
     /// An event with an `event:` line.
     pub fn named(&mut self, name: &str, event: &impl Serialize) {
         self.0.extend_from_slice(&[b"event: ", name.as_bytes(), b"\n"].concat());
@@ -156,7 +168,7 @@ struct Stream<S, F> {
 impl<S: Source, F: FnMut(Result<S::Item, Error>, &mut Events)> Stream<S, F> {
     async fn next(&mut self) -> Option<Vec<u8>> {
         let mut events = std::mem::take(&mut self.opening);
-        events.0.reserve(256);
+        events.0.reserve(USUAL_EVENT_BYTES);
         while events.0.is_empty() {
             tokio::select! {
                 biased;

@@ -49,6 +49,16 @@ pub(super) struct Envelope<C: ToSchema> {
     prompt_token_ids: Option<Vec<u32>>,
 }
 
+/// The fields of an [`Envelope`] that differ from one chunk to the next.
+#[derive(Serialize)]
+struct Changing<'a, C: ToSchema> {
+    choices: &'a [Choice<C>],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [u32]>,
+}
+
 #[derive(Serialize, ToSchema)]
 struct Choice<C: ToSchema> {
     index: usize,
@@ -115,9 +125,9 @@ pub(super) async fn respond<R: Route>(
     let id = format!("{}-{:032x}", R::ID_PREFIX, rand::random::<u128>());
     let mut writer = Writer { route, id, created: unix_seconds(), info, delivery };
     if delivery.stream {
-        let headers = reply::early_headers(&writer.info);
+        let (headers, opening) = (reply::early_headers(&writer.info), writer.opening());
         return Ok(reply::stream(generation, headers, Events::default(), move |chunk, events| match chunk {
-            Ok(chunk) => writer.stream(chunk, events),
+            Ok(chunk) => writer.stream(chunk, &opening, events),
             Err(error) => {
                 events.json(&Failure::from(error));
                 events.done();
@@ -143,7 +153,18 @@ struct Writer<R> {
 }
 
 impl<R: Route> Writer<R> {
-    fn stream(&mut self, chunk: Chunk, events: &mut Events) {
+    /// What every chunk starts with, which is written only once.
+    fn opening(&self) -> Vec<u8> {
+        let mut empty = serde_json::to_vec(&self.envelope(Vec::new(), None)).expect("reply types serialise");
+        empty.truncate(empty.strip_suffix(br#","choices":[]}"#).expect("the choices come last").len());
+        empty
+    }
+
+    fn stream(&mut self, chunk: Chunk, opening: &[u8], events: &mut Events) {
+        let mut write = |choices: &[Choice<R::Content>], usage: Option<generate::Usage>| {
+            let (usage, prompt_token_ids) = (usage.map(Usage::from), prompt_token_ids(choices));
+            events.joined(opening, &Changing { choices, usage, prompt_token_ids });
+        };
         let Chunk { first, finish, usage, last, .. } = chunk;
         if first
             || finish.is_some()
@@ -151,12 +172,11 @@ impl<R: Route> Writer<R> {
             || self.delivery.token_ids
             || self.route.has_logprobs()
         {
-            let choices = vec![self.choice(chunk)];
-            events.json(&self.envelope(choices, self.delivery.continuous_usage.then_some(usage)));
+            write(&[self.choice(chunk)], self.delivery.continuous_usage.then_some(usage));
         }
         if last {
             if self.delivery.include_usage {
-                events.json(&self.envelope(Vec::new(), Some(usage)));
+                write(&[], Some(usage));
             }
             events.done();
         }
@@ -182,16 +202,19 @@ impl<R: Route> Writer<R> {
     }
 
     fn envelope(&self, choices: Vec<Choice<R::Content>>, usage: Option<generate::Usage>) -> Envelope<R::Content> {
-        let first = choices.first().filter(|choice| choice.index == 0);
         Envelope {
             id: self.id.clone(),
             object: if self.delivery.stream { R::CHUNK_OBJECT } else { R::WHOLE_OBJECT },
             created: self.created,
             model: self.info.model.clone(),
             system_fingerprint: self.info.fingerprint.clone(),
-            prompt_token_ids: first.and_then(|choice| choice.prompt_token_ids.clone()),
+            prompt_token_ids: prompt_token_ids(&choices).map(<[u32]>::to_vec),
             choices,
             usage: usage.map(Usage::from),
         }
     }
+}
+
+fn prompt_token_ids<C: ToSchema>(choices: &[Choice<C>]) -> Option<&[u32]> {
+    choices.first().filter(|choice| choice.index == 0)?.prompt_token_ids.as_deref()
 }

@@ -184,7 +184,7 @@ impl Matrix {
             });
             Panels::Float(weights)
         } else {
-            let is_compact = first.load_as == Precision::Bf16 && isa.shape().reads_compact;
+            let is_compact = first.load_as == Precision::Bf16 && isa.has_compact_weights();
             let panel_len = if is_compact { compact::len(panel_len) } else { panel_len };
             let (mut weights, mut scales) = (arena.zeros(panel_count * panel_len)?, arena.zeros(panel_count * width)?);
             let shared = (Disjoint::new(&mut weights), Disjoint::new(&mut scales));

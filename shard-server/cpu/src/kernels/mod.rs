@@ -11,7 +11,7 @@
 pub mod adapters;
 pub mod attention;
 mod blocked;
-mod compact;
+pub mod compact;
 pub mod convolution;
 pub mod delta_net;
 pub mod experts;

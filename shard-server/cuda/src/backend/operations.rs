@@ -48,6 +48,23 @@ impl Adapters for Cuda {
 }
 
 impl Cuda {
+    /// Embeds the token that is `offset` after each of the batch's.
+    pub(super) fn look_up(&self, table: &Matrix, offset: usize, out: &Buffer) -> Result<()> {
+        let (own, rows) = (&self.limits.vocab[self.rank], self.step.rows);
+        assert!(table.dimensions.outputs >= own.len() && table.dimensions.input_stride == out.stride);
+        let params = EmbedParams {
+            rows: self.step.row_table.ptr(),
+            tokens: self.step.tokens.ptr().add(offset),
+            table: table.weights(),
+            out: out.floats(rows),
+            sequence_tokens: self.step.sequence_tokens as u32,
+            first_token: own.start as u32,
+            token_count: own.len() as u32,
+            stride: out.stride as u32,
+        };
+        self.products.embed(table).launch([rows, 1], params)
+    }
+
     fn map_rows(&self, operation: u32, values: &Buffer, other: Option<&Buffer>, cap: f32) -> Result<()> {
         let rows = self.step.rows;
         assert!(other.is_none_or(|other| [1, values.width].contains(&other.width)));
@@ -69,19 +86,7 @@ impl Operations for Cuda {
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
-        let (own, rows) = (&self.limits.vocab[self.rank], self.step.rows);
-        assert!(table.dimensions.outputs >= own.len() && table.dimensions.input_stride == out.stride);
-        let params = EmbedParams {
-            rows: self.step.row_table.ptr(),
-            tokens: self.step.tokens.ptr(),
-            table: table.weights(),
-            out: out.floats(rows),
-            sequence_tokens: self.step.sequence_tokens as u32,
-            first_token: own.start as u32,
-            token_count: own.len() as u32,
-            stride: out.stride as u32,
-        };
-        self.products.embed(table).launch([rows, 1], params)
+        self.look_up(table, 0, out)
     }
 
     fn add_positions(&mut self, positions: &Matrix, segments: Option<&Matrix>, out: &mut Buffer) -> Result<()> {

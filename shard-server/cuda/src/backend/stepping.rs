@@ -16,6 +16,7 @@ use crate::{
         nccl::{Floats, Nccl},
     },
     footprint::max_picks,
+    matrix::Matrix,
     params::{self, AppendParams, PoolParams, ROW_THREADS},
     peers::Peers,
     sampler::Logits,
@@ -28,6 +29,16 @@ impl Sampling for Cuda {
 
     fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]) {
         self.uploader.write(&self.step.tokens, slot.0 * self.step.sequence_tokens + first, tokens);
+    }
+
+    fn embed_next(&mut self, table: &Matrix, out: &mut Buffer) -> Result<()> {
+        self.step.rows = self.step.all_rows;
+        self.look_up(table, 1, out)
+    }
+
+    fn share(&mut self, words: &mut [u32]) -> Result<()> {
+        let Some(peers) = &mut self.peers else { return Ok(()) };
+        peers.share(words, self.chosen.range(0, words.len()), self.uploader.patience)
     }
 
     fn gather(&mut self, input: &Buffer, picks: Range<usize>, out: &mut Buffer) -> Result<()> {
@@ -114,10 +125,12 @@ impl Stepping for Cuda {
         self.uploader.flush().map_err(|error| blame(self.nccl(), error, batch.patience))
     }
 
-    /// Only the layers are recorded. The few launches after them are queued while the layers run.
+    /// Only layers are recorded. The few launches after them are queued while the layers run.
     fn run(&mut self, graph: Graph, operations: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let (Graph::Layers, Some(rows)) = (graph, self.step.bucket) else { return operations(self) };
-        let key = (rows, self.adapters.are_used);
+        let (Graph::Layers | Graph::HeadKeys | Graph::Head, Some(rows)) = (graph, self.step.bucket) else {
+            return operations(self);
+        };
+        let key = (graph, rows, self.adapters.are_used);
         match self.graphs.seen.get(&key) {
             Some(Some(recording)) => recording.replay(),
             Some(None) => {

@@ -192,6 +192,25 @@ fn gated_queries(spec: &AttentionSpec, heads: Range<usize>, hidden: usize) -> [V
 }
 
 impl<B: Operations + PagedAttention> Attention<B> {
+    pub(super) fn qkv_buffer(&self) -> usize {
+        self.scratch[0]
+    }
+
+    /// Leaves the rotated queries in `qkv`.
+    pub(super) fn store(
+        &self,
+        backend: &mut B,
+        normed: &B::Buffer,
+        qkv: &mut B::Buffer,
+        kv: &mut [B::KvPool],
+    ) -> backend::Result<()> {
+        backend.linear(normed, &self.qkv, qkv)?;
+        match &self.keys {
+            Keys::Own(norms) => backend.rotate_and_store(qkv, norms.as_ref(), &mut kv[self.group], self.pool_layer),
+            Keys::Shared(norm) => backend.rotate_queries(qkv, norm.as_ref(), &kv[self.group]),
+        }
+    }
+
     pub(super) fn forward(
         &self,
         backend: &mut B,
@@ -199,7 +218,7 @@ impl<B: Operations + PagedAttention> Attention<B> {
         kv: &mut [B::KvPool],
         is_last: bool,
     ) -> backend::Result<()> {
-        let (Buffers { residual, normed, delta, layer_input, scratch, .. }, pool) = (buffers, &mut kv[self.group]);
+        let Buffers { residual, normed, delta, layer_input, scratch, .. } = buffers;
         let (qkv, attended, mut gate) = match &self.gate {
             Some((matrix, gate)) => {
                 let [qkv, attended, gate] = borrow(&mut scratch.buffers, [self.scratch[0], self.scratch[1], *gate]);
@@ -211,15 +230,11 @@ impl<B: Operations + PagedAttention> Attention<B> {
                 (qkv, attended, None)
             }
         };
-        backend.linear(normed, &self.qkv, qkv)?;
-        match &self.keys {
-            Keys::Own(norms) => backend.rotate_and_store(qkv, norms.as_ref(), pool, self.pool_layer)?,
-            Keys::Shared(norm) => backend.rotate_queries(qkv, norm.as_ref(), pool)?,
-        }
+        self.store(backend, normed, qkv, kv)?;
         if is_last {
             backend.keep_outputs(&mut [Some(qkv), Some(residual), gate.as_deref_mut(), layer_input.as_mut()])?;
         }
-        backend.attend(qkv, pool, self.pool_layer, attended)?;
+        backend.attend(qkv, &kv[self.group], self.pool_layer, attended)?;
         if let Some(gate) = gate {
             backend.modulate(attended, gate, true)?;
         }

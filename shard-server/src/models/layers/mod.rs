@@ -48,6 +48,8 @@ pub enum Style {
 /// All of a model's layers, and the buffers that they work in.
 pub struct Stack<B: Tensors> {
     pub layers: Vec<Layer<B>>,
+    /// That of a draft head.
+    pub draft_layer: Option<Layer<B>>,
     pub buffers: Buffers<B>,
     pub kv_groups: Vec<KvGroup>,
 }
@@ -149,6 +151,10 @@ impl<B: Tensors> Stack<B> {
             config.layers.iter().enumerate().map(|(index, spec)| Layer::build(builder, &mut context, index, spec));
         let layers = layers.collect::<Result<_, _>>()?;
 
+        let draft_layer =
+            config.draft_layer().map(|spec| Layer::build(builder, &mut context, config.layers.len(), &spec));
+        let draft_layer = draft_layer.transpose()?;
+
         let parts = PartBuffers::build(builder, &context)?;
         let mut buffer = |width, kind| builder.buffer(Rows::Tokens, width, kind);
         let buffers = Buffers {
@@ -166,7 +172,7 @@ impl<B: Tensors> Stack<B> {
                 parts,
             },
         };
-        Ok(Self { layers, buffers, kv_groups: context.kv_groups })
+        Ok(Self { layers, draft_layer, buffers, kv_groups: context.kv_groups })
     }
 }
 
@@ -221,6 +227,12 @@ impl<B: LayerOperations> Mixer<B> {
             Self::Attention(attention) => attention.forward(backend, buffers, kv, is_last),
             Self::DeltaNet(delta_net) => delta_net.forward(backend, buffers, is_last),
         }
+    }
+
+    /// Only stores the keys and values of `normed`.
+    pub fn store(&self, backend: &mut B, buffers: &mut Buffers<B>, kv: &mut [B::KvPool]) -> backend::Result<()> {
+        let Self::Attention(attention) = self else { unreachable!("a draft head has attention") };
+        attention.store(backend, &buffers.normed, &mut buffers.scratch.buffers[attention.qkv_buffer()], kv)
     }
 }
 

@@ -1,11 +1,13 @@
 //! Generation: a step scores prompt tokens, samples new ones under their grammars, and checks drafts.
 
 mod constraints;
+mod guessing;
 mod pictures;
 
 use std::{collections::VecDeque, ops::Range};
 
 use constraints::Constraints;
+use guessing::Guessing;
 use pictures::Pictures;
 use shardfleet_backend::{Backend, Masks, PagedAttention, Pick, Span};
 use shardfleet_checkpoint::DecoderSpec;
@@ -33,6 +35,14 @@ struct PendingResult {
     usable: usize,
 }
 
+/// A sequence that has sampled, with its places in the step's work and in its results.
+struct Stream {
+    sequence: u64,
+    item: usize,
+    result: usize,
+    sampled: usize,
+}
+
 pub struct GenerateRunner<B: PagedAttention> {
     /// It drops first, since freeing a device's memory may wait for its back end's graphs and collectives.
     state: RunnerState<B>,
@@ -42,6 +52,12 @@ pub struct GenerateRunner<B: PagedAttention> {
     is_queued: bool,
     constraints: Constraints,
     speculation: Option<Speculation>,
+    /// Present if the model has a draft head.
+    guessing: Option<Guessing>,
+    /// Whether warming up is over, so that the head's steps are as rank 0 decides.
+    is_guessing: bool,
+    /// Whether the head may guess after the step last begun, and so needs its hidden states.
+    head_may_follow: bool,
     masks: Masks,
     /// The digest of the adapter in each slot.
     adapters: Vec<String>,
@@ -64,6 +80,9 @@ impl<B: Backend> GenerateRunner<B> {
         Ok(Self {
             constraints: Constraints::new(grammars, state.limits.sequences),
             speculation: None,
+            guessing: config.draft_head().map(|_| Guessing::new(&state.limits)),
+            is_guessing: false,
+            head_may_follow: false,
             adapters: vec![String::new(); config.adapter_slots.map_or(0, |slots| slots.count)],
             masks: Masks::with_limits(&state.limits),
             pending: VecDeque::with_capacity(2 * state.limits.sequences),
@@ -126,7 +145,7 @@ impl<B: Backend> GenerateRunner<B> {
         }
         self.state.add_state(work)?;
         let samples = usize::from(work.sample) + drafted;
-        let outputs = if work.score { count + drafted } else { samples };
+        let outputs = if work.score || self.guessing.is_some() { count + drafted } else { samples };
         let (span, (sequence, batch)) =
             (Span::new(slot, start, count + drafted, outputs), self.state.sequence_and_batch(work.sequence));
         match &self.pictures {
@@ -142,6 +161,31 @@ impl<B: Backend> GenerateRunner<B> {
         self.state.batch.picks.extend(positions.map(|position| Pick { row: row_for(position), slot, position }));
         Ok(outputs)
     }
+
+    /// On the rank that offers drafts, one for each of `streams`. The others run the head for as long as that asks.
+    fn drafts(&mut self, step: &Step, streams: &[Stream]) -> Result<Vec<Vec<u32>>, Failure> {
+        let Self { state, model, speculation, guessing, is_guessing, .. } = self;
+        let (mut head, items) =
+            (guessing.as_mut().filter(|_| *is_guessing && Guessing::may_follow(&step.work)), step.work.len());
+        head.iter_mut().for_each(|head| head.start(state, &step.work));
+        let Some(speculation) = speculation else {
+            while let Some(head) = &mut head
+                && head.step((state, model), &mut vec![0; items])?.is_some()
+            {}
+            return Ok(Vec::new());
+        };
+        let mut run_head = |places: &[usize]| {
+            let Some(head) = &mut head else { return Ok(Vec::new()) };
+            let (mut sampled, wanted) = (vec![0; items], places.iter().map(|&place| &streams[place]));
+            wanted.clone().for_each(|stream| sampled[stream.item] = stream.sampled as u32);
+            let guesses = head.step((state, model), &mut sampled)?;
+            Ok(wanted.map(|stream| guesses.as_ref()?[stream.item]).collect())
+        };
+        let sequences: Vec<_> = streams.iter().map(|stream| stream.sequence).collect();
+        let offers = speculation.offer(&sequences, items, &mut run_head)?;
+        // Asking for none lets the other ranks go on.
+        run_head(&[]).map(|_| offers)
+    }
 }
 
 impl<B: Backend> Runner<B> for GenerateRunner<B> {
@@ -151,6 +195,20 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
 
     fn speculate(&mut self, speculation: Speculation) {
         self.speculation = Some(speculation);
+    }
+
+    fn follow_guesses(&mut self) {
+        self.is_guessing = self.guessing.is_some();
+    }
+
+    fn may_overlap(&self) -> bool {
+        !self.head_may_follow
+    }
+
+    fn rehearse_head(&mut self, step: &Step) -> Result<(), Failure> {
+        let Some(guessing) = self.guessing.as_mut().filter(|_| Guessing::may_follow(&step.work)) else { return Ok(()) };
+        guessing.start(&self.state, &step.work);
+        guessing.step((&mut self.state, &mut self.model), &mut vec![1; step.work.len()]).map(drop)
     }
 
     /// This allocates only for pictures, and to copy a new sequence's bias and end tokens.
@@ -177,6 +235,7 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
             self.state.batch.adapters.clear();
         }
         self.is_queued = uses_device(step);
+        self.head_may_follow = self.is_guessing && Guessing::may_follow(&step.work);
         if !step.work.is_empty() {
             let embeddings = self.pictures.as_ref().map_or(&[][..], |pictures| &pictures.tower.embeddings);
             self.model.begin(&mut self.state.backend, &mut self.state.kv, &self.state.batch, embeddings)?;
@@ -198,7 +257,7 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
             pick += pending.scores + pending.samples;
         }
         if self.is_queued {
-            self.model.finish(&mut self.state.backend, &self.state.batch, &self.masks)?;
+            self.model.finish(&mut self.state.backend, &mut self.state.kv, &self.state.batch, &self.masks)?;
         }
         Ok(())
     }
@@ -206,14 +265,15 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
     fn collect(&mut self, step: &Step) -> Result<Vec<SequenceResult>, Failure> {
         let mut choices = if uses_device(step) { self.state.backend.collect()? } else { &[] };
         let (mut results, mut streams) = (Vec::new(), Vec::new());
-        for PendingResult { sequence, scores, samples, draft, usable } in self.pending.drain(..step.work.len()) {
+        for (item, pending) in self.pending.drain(..step.work.len()).enumerate() {
+            let PendingResult { sequence, scores, samples, draft, usable } = pending;
             let Some(own) = choices.split_off(..scores + samples).filter(|own| !own.is_empty()) else { continue };
             let (scored, sampled) = own.split_at(scores);
             let accepted = sampled.iter().zip(&draft[..usable]).take_while(|(choice, guess)| choice.token == **guess);
             let sampled = &sampled[..samples.min(accepted.count() + 1)];
             if let Some(speculation) = self.speculation.as_mut().filter(|_| samples > 0) {
                 sampled.iter().for_each(|choice| speculation.drafter.push(sequence, choice.token));
-                streams.push((sequence, results.len()));
+                streams.push(Stream { sequence, item, result: results.len(), sampled: sampled.len() });
             }
             let followed = self.constraints.advance(sequence, sampled);
             let output = Output::Tokens {
@@ -225,12 +285,9 @@ impl<B: Backend> Runner<B> for GenerateRunner<B> {
             };
             results.push(SequenceResult { sequence, output });
         }
-        if let Some(speculation) = &mut self.speculation {
-            let (sequences, places): (Vec<_>, Vec<_>) = streams.into_iter().unzip();
-            for (place, offer) in places.into_iter().zip(speculation.offer(&sequences, step.work.len())?) {
-                if let Output::Tokens { draft, .. } = &mut results[place].output {
-                    *draft = offer;
-                }
+        for (stream, offer) in streams.iter().zip(self.drafts(step, &streams)?) {
+            if let Output::Tokens { draft, .. } = &mut results[stream.result].output {
+                *draft = offer;
             }
         }
         Ok(results)

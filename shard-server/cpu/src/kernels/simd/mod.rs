@@ -232,6 +232,11 @@ impl Isa {
         }
     }
 
+    /// Whether it holds bfloat16 weights in 12 bits.
+    pub fn has_compact_weights(self) -> bool {
+        self.shape().reads_compact
+    }
+
     pub(crate) fn lanes(self) -> usize {
         self.shape().lanes
     }
@@ -254,7 +259,7 @@ pub(crate) struct Shape {
     pub lanes: usize,
     pub tile_rows: usize,
     pub tile_panels: usize,
-    pub reads_compact: bool,
+    reads_compact: bool,
 }
 
 impl Shape {
