@@ -19,8 +19,8 @@ def check_guesses(start: Callable[..., Process], name: str, shards: int, least_l
     """`start` starts a shard with more flags. Guesses that lead by less than `least_lead` may differ."""
     addresses = [f"127.0.0.1:{port}" for port in free_ports(shards)]
     group = ("--draft-head", "--num-shard", shards, "--master-addr", addresses[0], "--max-batch-size", 2)
-    group += ("--max-batch-prefill-tokens", 64)
-    ranks = [start(*group, "--rank", rank, "--listen", address) for rank, address in enumerate(addresses)]
+    own = [("--rank", rank, "--listen", address) for rank, address in enumerate(addresses)]
+    ranks = [start(*group, "--max-batch-prefill-tokens", 64, *flags) for flags in own]
     ranks[0].event("warmed up")
     record = load("draft-heads")["checkpoints"][name]
     ids, depths = record["ids"], []

@@ -31,6 +31,8 @@ def limit(workload: str, least: Least) -> float | None:
             return 1024 / least(1024, 1)[0]
         case "batch":
             return 32 * 64 / (32 * least(128, 1)[0] + 2 * 63 * least(128 + 32, 16)[1])
+        case "few":
+            return 8 * 64 / (8 * least(128, 1)[0] + 63 * least(128 + 32, 8)[1])
         case "shared":
             prefix, (longer, step) = least(768, 1)[0], least(768 + 32, 8)
             return 16 * 32 / (prefix + 16 * max(longer - prefix, prefix * 32 / 768) + 2 * 31 * step)

@@ -16,6 +16,7 @@ from .servers import Command, Server, running
 from .setup import note, run
 
 WORKLOADS = ("single", "prefill", "batch", "shared", "stall")
+FEW = ("--requests", "8", "--concurrency", "8", "--input-tokens", "128", "--output-tokens", "64")
 OBSERVATIONS = ("start", "memory")
 LONG_CONTEXT = 8192
 LONG = ("--requests", "1", "--input-tokens", "8000", "--output-tokens", "64")
@@ -31,6 +32,8 @@ class Figures:
     higher_is_better: bool
     rounds: dict[str, list[float]] = field(default_factory=dict)
     limit: float | None = None
+    # In a race in pairs, shardfleet's rounds beside each peer.
+    beside: dict[str, list[float]] = field(default_factory=dict)
 
     def medians(self) -> dict[str, float]:
         return {server: statistics.median(values) for server, values in self.rounds.items()}
@@ -44,7 +47,10 @@ class Figures:
         ours = others.pop(subject, None)
         if ours is None or not others:
             return None
-        return ours / max(others.values()) if self.higher_is_better else min(others.values()) / ours
+        return min(self.lead(statistics.median(self.beside.get(name, [ours])), it) for name, it in others.items())
+
+    def lead(self, ours: float, theirs: float) -> float:
+        return ours / theirs if self.higher_is_better else theirs / ours
 
 
 def names_from(known: Sequence[str]) -> Callable[[str], list[str]]:
@@ -59,7 +65,9 @@ def names_from(known: Sequence[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def take_turn(binary: str, server: Server, workloads: list[str]) -> Iterator[tuple[str, float | None, Figures]]:
+def take_turn(
+    binary: str, server: Server, workloads: list[str], is_warm: bool = False
+) -> Iterator[tuple[str, float | None, Figures]]:
     """Yields each figure's name, its value, and an empty record of its kind."""
 
     def bench(*flags: str) -> list[dict[str, Any]]:
@@ -68,12 +76,15 @@ def take_turn(binary: str, server: Server, workloads: list[str]) -> Iterator[tup
 
     if "start" in workloads:
         yield "start", server.seconds_to_first_token(), Figures("s to the first token", higher_is_better=False)
-    if workloads != ["start"]:
+    if workloads != ["start"] and not is_warm:
         bench(*WARM_UP)
     if standard := [name for name in workloads if name in WORKLOADS]:
         for report in bench("--workload", ",".join(standard)):
             figure = report["figure"]
             yield report["name"], figure["value"], Figures(figure["unit"], figure["higher_is_better"])
+    if "few" in workloads:
+        (report,) = bench(*FEW)
+        yield "few", report["output_tokens"] / report["seconds"], Figures("output tokens/s", higher_is_better=True)
     if "long" in workloads:
         (report,) = bench(*LONG)
         waited = report["time_to_first_token_ms"]["max"] / 1000

@@ -165,7 +165,8 @@ pub trait Sampling: Tensors {
     fn guess(&mut self, slot: Slot, first: usize, tokens: &[u32]);
     /// As [`Operations::embed`], for the token after each of the batch's. A row that has none gets any finite values.
     fn embed_next(&mut self, table: &Self::Matrix, out: &mut Self::Buffer) -> Result<()>;
-    /// Gives every rank the `words` of rank 0, at most [`Self::max_picks`]. No step may be waiting to be collected.
+    /// Gives every rank the `words` of rank 0: at most one for each sequence, and [`Self::max_picks`] in all. No step
+    /// may be waiting to be collected.
     fn share(&mut self, words: &mut [u32]) -> Result<()>;
     /// Copies the row of each of these picks.
     fn gather(&mut self, input: &Self::Buffer, picks: Range<usize>, out: &mut Self::Buffer) -> Result<()>;

@@ -13,7 +13,6 @@ use crate::{
         memory::{Array, Pinned, Ptr},
         nccl::{Floats, Nccl},
     },
-    footprint::max_picks,
     params::{ROW_THREADS, Term, TermsParams, padded},
     upload::Uploader,
 };
@@ -74,7 +73,7 @@ impl Peers {
             of_ranks: order(batch_invariant.then(|| SumTree::of_ranks(limits.ranks())))?,
             of_parts: order(limits.sum_tree.clone())?,
             add_terms: module.kernel("add_terms", ROW_THREADS, 0)?,
-            shared: Pinned::new(context, size_of::<u32>() * max_picks(limits))?,
+            shared: Pinned::new(context, size_of::<u32>() * limits.sequences)?,
             received: Array::unset(context, Self::received_len(limits))?,
             context: context.clone(),
             nccl,

@@ -1,6 +1,6 @@
 """The stage that times each source of drafts. No speed fails it.
 
-Random weights agree on nothing, so a bias makes every guess right. Each figure is therefore the most that its source can give.
+Random weights agree on nothing, so a bias makes every guess right. Each figure is the most that its source can give.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class WithHead(Shape):
 def speculation(session: Session) -> None:
     session.wait_for_quiet()
     count, plain = 16 if session.small else 512, timed_shape(session)
-    shape = WithHead(**dataclasses.asdict(plain) | {"name": f"{plain.name}-with-head"})
+    shape = dataclasses.replace(WithHead(*dataclasses.astuple(plain)), name=f"{plain.name}-with-head")
     # Llama 3.2 1B, if the model is of real size.
     small = Shape("draft", 2048, 8192, heads=32, kv_heads=8, head_dim=64, vocab=plain.vocab, layers=16)
     draft = (dataclasses.replace(plain, name="draft", layers=1) if session.small else small).write(session.scratch)
