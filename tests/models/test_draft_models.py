@@ -116,6 +116,9 @@ def test_what_cannot_draft_is_refused_by_name(services, tiny, tmp_path):
     assert "recurrent layers" in refusal(tiny, "--draft-model-id", recurrent)
     assert "--speculate 0" in refusal(tiny, "--draft-model-id", tiny, "--speculate", 0)
     assert "need --draft-model-id" in refusal(tiny, "--draft-quantize", "int8")
+    assert "needs a `model`" in refusal(tiny, "--speculative-config", '{"method": "draft_model"}')
+    assert "ngram uses neither" in refusal(tiny, "--spec-method", "ngram", "--spec-model", tiny, "--spec-tokens", 2)
+    assert "drop the draft `model`" in refusal(tiny, "-sc", json.dumps({"method": "mtp", "model": str(tiny)}))
     assert '"eagle3" is not supported' in services.serve(tiny, "--speculative-config", '{"method": "eagle3"}').refusal()
 
 

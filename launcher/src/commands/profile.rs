@@ -47,7 +47,10 @@ pub async fn run(mut args: ProfileArgs) -> Result<()> {
         args.replica.plan_options().num_shard.is_none_or(|count| count == 1),
         "profile runs one shard: drop --num-shard"
     );
-    ensure!(args.replica.draft.tokens() == 0, "profile times plain steps: drop --speculate, and any draft model");
+    ensure!(
+        args.replica.draft.tokens() == 0,
+        "profile times plain steps: drop --speculate, --speculative-config, and any draft model or head"
+    );
     args.replica.device = DeviceArg::Cpu;
     let (isa, machine) = (cpu::kernels()?, Machine::find(&args.replica)?);
     let PreparedModel { checkpoint, config, task, plan, .. } = prepare(&args.model, &args.replica, machine).await?;

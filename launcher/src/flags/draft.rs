@@ -1,5 +1,7 @@
 //! The flags of speculative decoding, in our spelling and vLLM's.
 
+use std::str::FromStr;
+
 use anyhow::{Result, bail, ensure};
 use clap::{Args, builder::BoolishValueParser, value_parser};
 use serde::{Deserialize, Serialize};
@@ -15,17 +17,15 @@ const USUAL_TOKENS: u8 = 8;
 const USUAL_HEAD_TOKENS: u8 = 3;
 /// vLLM's name for no draft model at all.
 const NGRAMS: [&str; 2] = ["ngram", "[ngram]"];
-/// Its names for a model's own head, which it treats alike.
-const HEAD_METHODS: [&str; 5] = ["mtp", "qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp", "deepseek_mtp"];
 
 #[derive(Args, Clone, Default, Serialize, Deserialize)]
 #[command(next_help_heading = "Speculative decoding, which changes no output")]
 pub struct DraftArgs {
     /// Guess up to this many tokens a step, at most 16: by the draft model or head, or else from the prompt and the output so far [default: 8 with a draft model, 3 with a head, or else 0]
-    #[arg(long, env = "SPECULATE", alias = "num-speculative-tokens", value_name = "N", value_parser = value_parser!(u8).range(..=MAX_DRAFT as i64))]
+    #[arg(long, env = "SPECULATE", aliases = ["num-speculative-tokens", "spec-tokens"], value_name = "N", value_parser = value_parser!(u8).range(..=MAX_DRAFT as i64))]
     speculate: Option<u8>,
     /// A much smaller model with the same vocabulary, which makes the guesses: a hub id or a folder
-    #[arg(long, env = "SHARDFLEET_DRAFT_MODEL_ID", alias = "speculative-model", value_name = "MODEL")]
+    #[arg(long, env = "SHARDFLEET_DRAFT_MODEL_ID", aliases = ["speculative-model", "spec-model"], value_name = "MODEL")]
     draft_model_id: Option<String>,
     /// Its branch, tag or commit [default: main]
     #[arg(long, env = "SHARDFLEET_DRAFT_REVISION", value_name = "REVISION")]
@@ -42,6 +42,32 @@ pub struct DraftArgs {
     #[arg(long, env = "SHARDFLEET_SPECULATIVE_CONFIG", value_parser = vllm_config, value_name = "JSON")]
     #[serde(skip)]
     speculative_config: Option<Box<DraftArgs>>,
+    /// vLLM's flag, and the key of its JSON.
+    #[arg(long = "spec-method", hide = true, value_parser = str::parse::<Method>)]
+    #[serde(skip)]
+    method: Option<Method>,
+}
+
+/// Where guesses come from.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Ngrams,
+    Model,
+    Head,
+}
+
+impl FromStr for Method {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Ok(match name {
+            "ngram" => Self::Ngrams,
+            "draft_model" => Self::Model,
+            // vLLM treats these alike.
+            "mtp" | "qwen3_next_mtp" | "qwen3_5_mtp" | "glm4_moe_mtp" | "deepseek_mtp" => Self::Head,
+            _ => bail!("the `method` {name:?} is not supported; draft_model, mtp and ngram are"),
+        })
+    }
 }
 
 impl DraftArgs {
@@ -50,12 +76,14 @@ impl DraftArgs {
         let (own, json) = (self.clone(), self.speculative_config.clone().unwrap_or_default());
         // Deployment templates often set a variable to nothing.
         let text = |own: Option<String>, json: Option<String>| own.into_iter().chain(json).find(|it| !it.is_empty());
+        let method = own.method.or(json.method);
         Self {
-            speculate: own.speculate.or(json.speculate),
+            speculate: own.speculate.or(json.speculate).or((method == Some(Method::Ngrams)).then_some(USUAL_TOKENS)),
+            method,
             draft_model_id: text(own.draft_model_id, json.draft_model_id).filter(|it| !NGRAMS.contains(&it.as_str())),
             draft_revision: text(own.draft_revision, json.draft_revision),
             draft_quantize: own.draft_quantize.or(json.draft_quantize),
-            draft_head: own.draft_head || json.draft_head,
+            draft_head: own.draft_head || method == Some(Method::Head),
             speculative_config: None,
         }
     }
@@ -71,11 +99,21 @@ impl DraftArgs {
 
     /// Has `config` use its draft head, if that is asked for.
     pub(super) fn apply(&self, config: &mut ModelConfig) -> Result<()> {
-        let Self { draft_head: true, draft_model_id, .. } = self.merged() else { return Ok(()) };
-        ensure!(
-            draft_model_id.is_none(),
-            "give either --draft-head (vLLM's method mtp) or a draft model, and not both"
-        );
+        let Self { draft_head, draft_model_id, method, .. } = self.merged();
+        match (method, &draft_model_id) {
+            (Some(Method::Model), None) => {
+                bail!("the method draft_model needs a `model` in --speculative-config, or --draft-model-id")
+            }
+            (Some(Method::Ngrams), _) if draft_head || draft_model_id.is_some() => {
+                bail!("the method ngram uses neither a draft model nor --draft-head: drop the method, or those")
+            }
+            (Some(Method::Head), Some(_)) => {
+                bail!("the method mtp uses the served model's own head: drop the draft `model`")
+            }
+            _ if !draft_head => return Ok(()),
+            _ => {}
+        }
+        ensure!(draft_model_id.is_none(), "give either --draft-head or a draft model, and not both");
         ensure!(self.tokens() > 0, "--draft-head is of no use with --speculate 0: drop one of them");
         let Some(head) = &mut config.draft_head else {
             bail!(
@@ -93,7 +131,7 @@ impl DraftArgs {
         let Some(model_id) = draft_model_id else {
             ensure!(
                 revision.is_none() && draft_quantize.is_none(),
-                "--draft-revision and --draft-quantize need --draft-model-id"
+                "--draft-revision and --draft-quantize (`revision` and `quantization` in --speculative-config) need --draft-model-id"
             );
             return Ok(None);
         };
@@ -124,14 +162,7 @@ fn vllm_config(text: &str) -> Result<Box<DraftArgs>> {
                     None => bail!("`num_speculative_tokens` must be a number from 1 to {MAX_DRAFT}"),
                 }
             }
-            ("method", method) if method == "ngram" => _ = args.speculate.get_or_insert(USUAL_TOKENS),
-            ("method", Value::String(method)) if HEAD_METHODS.contains(&method.as_str()) => args.draft_head = true,
-            ("method", method) => {
-                ensure!(
-                    method == "draft_model",
-                    "the `method` {method} is not supported; draft_model, mtp and ngram are"
-                )
-            }
+            ("method", Value::String(method)) => args.method = Some(method.parse()?),
             // None could change a reply, and each is decided here as the server runs.
             (
                 "prompt_lookup_min"

@@ -1,7 +1,7 @@
 """Races shardfleet against one peer at a time.
 
-A shared machine's speed drifts by more than servers differ, so the two take turns at each workload, seconds apart. The peer is
-suspended while it waits, since some spin when idle. Only two models are in memory at once, and each peer starts only once.
+A shared machine's speed drifts by more than servers differ, so the two take turns at each workload, seconds
+apart. The peer is suspended while it waits, since some spin when idle. Only two models are in memory at once.
 """
 
 import contextlib
@@ -52,7 +52,10 @@ def race(
 
         for name, command in commands.items():
             servers[name] = stack.enter_context(running(command))
-            turn(name, [it for it in workloads if it == "start"] + ["warm-up"], is_warm=False)
+            if "start" in workloads:
+                turn(name, ["start"])
+            if workloads != ["start"]:
+                turn(name, [], is_warm=False)
         for workload in (name for name in workloads if name not in OBSERVATIONS):
             for index in range(rounds):
                 *_, names = (turn(name, [workload]) for name in sorted(servers, reverse=index % 2 == 1))

@@ -214,7 +214,12 @@ fn notes(problem: &Problem<'_>, plan: &Plan, pool_reason: &str) -> Vec<String> {
     }
     let draft = problem.hardware.with_footprint(plan.threads, |device| ranks.first().draft_bytes(device, budgets));
     if let Some([weights, rest]) = draft.map(|bytes| bytes.map(Size)) {
-        notes.push(format!("rank 0 also holds the draft model: {weights} of its weights, and {rest} of its workspace"));
+        notes.push(format!(
+            "the draft model is on rank 0: {weights} in the weights, and {rest} in the workspace, with its KV"
+        ));
+    }
+    if problem.config.draft_head().is_some() {
+        notes.push("the weights and the KV pool include the draft head, which is one more layer".into());
     }
     if options.max_total_tokens.is_none() && budgets.max_total_tokens < context {
         notes.push(format!(
