@@ -208,7 +208,9 @@ def test_each_of_three_shards_holds_a_third_of_the_weights(services, smol, tiny)
 
     [whole] = plan(smol, "--device", "cpu")["shards"]
     weights = whole["weights_bytes"]
-    for pid, bare in zip(shards_of(smol), shards_of(tiny), strict=True):
+    pairs = list(zip(shards_of(smol), shards_of(tiny), strict=True))
+    procfs.wait_for_freed_memory()
+    for pid, bare in pairs:
         share, peak = ((procfs.memory(pid, size) - procfs.memory(bare, size)) / weights for size in ("VmRSS", "VmHWM"))
         print(f"a shard holds {share:.3f} of the weights, and {peak:.3f} at its peak")
         assert 0.3 < share < 0.4

@@ -101,7 +101,7 @@ def test_memory_and_shards_on_common_cards(tmp_path, name, gib, shards):
 
 def test_layers_that_share_keys_and_values_take_no_room_for_them(tmp_path):
     result = plan(families.write("gemma4-shared", tmp_path), "--memory", "1GiB")
-    kv_per_token = 2 * 2 * 512 * 2  # K and V of two heads, in one of the two full layers.
+    kv_per_token = 2 * 2 * (512 * 2 + 4)  # K and V of two heads with their scales, in one of the two full layers.
     assert result["shards"][0]["kv_bytes"] == result["budgets"]["max_batch_total_tokens"] * kv_per_token
 
 

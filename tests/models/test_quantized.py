@@ -157,12 +157,14 @@ def test_the_error_is_about_llama_cpp_s_or_less(services, smol, mode, peer, fact
 def test_resident_weights_shrink_as_planned(services, smol, tiny):
     small = ("--max-batch-total-tokens", 64, "--max-batch-prefill-tokens", 16)
 
-    def resident(model, mode):
+    def shard_of(model, mode):
         process = services.serve(model, "--quantize", mode, *small)
         process.ready().complete("Hello", 4)
-        return procfs.memory(process.shard_pids()[0], "VmRSS")
+        return process.shard_pids()[0]
 
-    held = {mode: resident(smol, mode) - resident(tiny, mode) for mode in ("none", "int8", "int4")}
+    pids = {mode: (shard_of(smol, mode), shard_of(tiny, mode)) for mode in ("none", "int8", "int4")}
+    procfs.wait_for_freed_memory()
+    held = {mode: procfs.memory(pid, "VmRSS") - procfs.memory(bare, "VmRSS") for mode, (pid, bare) in pids.items()}
     plans = {mode: json.loads(run("plan", smol, "--quantize", mode, "--json").stdout) for mode in held}
     planned = {mode: plan["shards"][0]["weights_bytes"] for mode, plan in plans.items()}
     stored = (smol / "model.safetensors").stat().st_size

@@ -43,3 +43,8 @@ def listening_ports(pid: int) -> list[int]:
             own.add(str(descriptor.readlink()))
     rows = (line.split() for table in Path(f"/proc/{pid}/net").glob("tcp*") for line in table.read_text().splitlines())
     return [int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+
+
+def wait_for_freed_memory() -> None:
+    """The allocator gives pages back over two seconds, so a process that has just loaded a model still has some."""
+    time.sleep(2.5)

@@ -73,7 +73,8 @@ fn a_roomy_cpu_gets_the_defaults() {
     assert_eq!((plan.num_shard, plan.threads, budgets(&plan)), (1, 4, [8191, 8192, 512, 65536, 128]));
     // The published count of parameters, of which 61 norms of 576 are held in f32.
     assert_eq!(plan.shards[0].weights_bytes, 134_515_008 * 2 + 61 * 576 * 2);
-    assert_eq!(plan.shards[0].kv_bytes, 65536 * 30 * 3 * 2 * 64 * 2);
+    // A key or a value has a scale in f32.
+    assert_eq!(plan.shards[0].kv_bytes, 65536 * 30 * 3 * 2 * (64 * 2 + 4));
     assert_eq!(serde_json::to_value(&plan).unwrap()["dtype"], "bfloat16");
     assert!(plan.to_string().contains("256.6 MiB"), "{plan}");
     assert_eq!(smol_plan(16 * GIB, "--num-shard 9").unwrap().threads, 1);
