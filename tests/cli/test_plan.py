@@ -206,12 +206,14 @@ def test_each_of_three_shards_holds_a_third_of_the_weights(services, smol, tiny)
         process.ready().complete("Hello", 4)
         return process.shard_pids()
 
-    [whole] = plan(smol, "--device", "cpu")["shards"]
-    weights = whole["weights_bytes"]
+    weights = (smol / "model.safetensors").stat().st_size
+    # What each would hold beyond this, on a processor that keeps all 16 bits.
+    saved = (weights - plan(smol, "--device", "cpu")["shards"][0]["weights_bytes"]) / 3
     pairs = list(zip(shards_of(smol), shards_of(tiny), strict=True))
     procfs.wait_for_freed_memory()
     for pid, bare in pairs:
-        share, peak = ((procfs.memory(pid, size) - procfs.memory(bare, size)) / weights for size in ("VmRSS", "VmHWM"))
+        held = (procfs.memory(pid, size) - procfs.memory(bare, size) for size in ("VmRSS", "VmHWM"))
+        share, peak = ((each + saved) / weights for each in held)
         print(f"a shard holds {share:.3f} of the weights, and {peak:.3f} at its peak")
         assert 0.3 < share < 0.4
         assert peak < 0.6

@@ -132,11 +132,11 @@ def print_results(results: dict[str, Figures], subject: str, ratio_title: str, a
     if as_json:
         print(json.dumps(summary(results, subject), indent=2))
         return
-    servers = list(next(iter(results.values())).rounds)
+    servers = list(dict.fromkeys(server for figures in results.values() for server in figures.rounds))
     rows = [["workload", "figure", *servers, ratio_title, "of the limit"]]
     for workload, figures in results.items():
         medians, ratio = figures.medians(), figures.ratio(subject)
-        cells = [f"{medians[server]:.{1 if medians[server] >= 10 else 2}f}" for server in servers]
+        cells = ["-" if it is None else f"{it:.{1 if it >= 10 else 2}f}" for it in map(medians.get, servers)]
         rows.append([workload, figures.unit, *cells, "-" if ratio is None else f"{ratio:.2f}x"])
         rows[-1].append("-" if (share := figures.share_of_limit(subject)) is None else f"{share:.0%}")
     print_table(rows if any(figures.limit for figures in results.values()) else [row[:-1] for row in rows])
