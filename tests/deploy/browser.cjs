@@ -12,6 +12,8 @@ async function main([executablePath, origin]) {
   const context = await browser.newContext({ baseURL: origin, viewport: { width: 1280, height: 800 } });
   const page = await context.newPage();
   page.setDefaultTimeout(60_000);
+  // Chromium reports file choosers only from a moment after the first listener is added, so a test's own could be too late.
+  page.on("filechooser", () => {});
   const problems = [];
   page.on("pageerror", (error) => problems.push(error.message));
   page.on("dialog", (dialog) => problems.push(`a dialog: ${dialog.message()}`) && dialog.dismiss());
