@@ -189,4 +189,4 @@ def test_versions_follow_the_workspace(tmp_path):
     services = rendered_services(tmp_path, {}, "compose.gpu.yaml").values()
     images = {each["image"] for each in services if "build" in each}
     assert images == {f"shardfleet:{package['version']}{suffix}" for suffix in ("", "-cuda")}
-    assert f"FROM rust:{package['rust-version']}-" in (DEPLOY / "Dockerfile").read_text()
+    assert f"FROM docker.io/library/rust:{package['rust-version']}-" in (DEPLOY / "Dockerfile").read_text()
