@@ -103,6 +103,7 @@ fn measure_and_open<B: Backend + 'static>(
     let (cost, rank, most) = (warm_up.measure(runner)?, warm_up.assignment.rank, group.max_draft_tokens());
     if most > 0 {
         let (seconds, mut row_cost) = warm_up.row_cost(runner)?;
+        let full_row_cost = (warm_up.full_row_seconds(runner)? / seconds).min(COSTLIEST_ROW);
         let head_seconds = warm_up.head_seconds(runner)?;
         runner.follow_guesses();
         if rank == 0 {
@@ -126,7 +127,7 @@ fn measure_and_open<B: Backend + 'static>(
                     Box::new(model)
                 }
             };
-            runner.speculate(Speculation { drafter, most, row_cost });
+            runner.speculate(Speculation { drafter, most, row_cost, full_row_cost });
         }
     }
     if rank == 0 {

@@ -145,6 +145,24 @@ impl WarmUp<'_> {
         Ok((best[0], ((best[1] / best[0] - 1.0) / rows.max(2).saturating_sub(1) as f64).clamp(LEAST, 1.0)))
     }
 
+    /// The seconds that a row adds to a step that has many already, or 0 if no step can.
+    pub fn full_row_seconds<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<f64, Failure> {
+        const MANY: usize = 32;
+        if self.longest().min(self.assignment.budgets.max_batch_prefill_tokens) < 2 * MANY {
+            return Ok(0.0);
+        }
+        let mut best = [f64::MAX; 2];
+        for _ in 0..2 {
+            for (best, rows) in best.iter_mut().zip([MANY, 2 * MANY]) {
+                let (step, started) = (self.step(&[rows], rows.div_ceil(BLOCK_SIZE), false), Instant::now());
+                runner.run(&step)?;
+                *best = best.min(started.elapsed().as_secs_f64());
+            }
+        }
+        runner.run(&Step { reset: true, ..Step::default() })?;
+        Ok((best[1] - best[0]).max(0.0) / MANY as f64)
+    }
+
     /// The seconds of a step of the model's draft head, if it has one.
     pub fn head_seconds<B: Backend>(&self, runner: &mut dyn Runner<B>) -> Result<Option<f64>, Failure> {
         if self.assignment.config.draft_head().is_none() {
