@@ -25,6 +25,9 @@ pub struct BenchArgs {
     /// Use shardfleet's gRPC API instead of /v1/completions
     #[arg(long)]
     pub grpc: bool,
+    /// Count a broken stream as failed, instead of asking shardfleet for the rest of it
+    #[arg(long)]
+    pub no_resume: bool,
     /// The served model name [default: the server's first, or its first that does --task]
     #[arg(long)]
     pub model: Option<String>,
@@ -150,6 +153,7 @@ impl BenchArgs {
     pub(crate) fn client_options(&self) -> ClientOptions {
         ClientOptions {
             grpc: self.grpc,
+            resume: !self.no_resume,
             model: self.model.clone(),
             task: self.task,
             api_key: self.api_key.clone(),

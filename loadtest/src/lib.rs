@@ -12,6 +12,7 @@ mod plan;
 mod prompts;
 mod report;
 mod results;
+mod resume;
 mod sse;
 mod targets;
 mod trace;
@@ -28,6 +29,7 @@ use conversations::Fit;
 use plan::{Plan, Session};
 use prompts::{ImageShape, Input, Lengths, Message, Prompts, Request, Task};
 use results::Results;
+pub use resume::ResumingStream;
 
 /// Measures each server in turn, and prints the figures: those so far, if Ctrl-C or an error ends it early.
 pub async fn run(args: BenchArgs) -> anyhow::Result<()> {

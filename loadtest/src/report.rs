@@ -28,6 +28,9 @@ pub struct Report {
     pub figure: Figure,
     pub requests: usize,
     pub failed: usize,
+    /// Requests that succeeded after their stream had broken.
+    #[serde(default)]
+    pub resumed: usize,
     /// How many requests failed with each message.
     pub errors: BTreeMap<String, usize>,
     seconds: f64,
@@ -166,6 +169,7 @@ impl Report {
             figure,
             requests: outcome.replies.len(),
             failed: outcome.replies.len() - traces.len(),
+            resumed: traces.iter().filter(|trace| trace.was_resumed).count(),
             errors,
             seconds,
             input_tokens,
@@ -197,7 +201,7 @@ impl Report {
     }
 
     /// Each column's title, and this report's entry if it has one.
-    fn cells(&self) -> [(&'static str, Option<String>); 12] {
+    fn cells(&self) -> [(&'static str, Option<String>); 13] {
         let spread = |of: Option<Percentiles>| of.map(|p| [p.p50, p.p90, p.p99].map(rounded).join(" / "));
         let is_encoder = self.texts_per_second.is_some();
         let generates = !is_encoder && self.images_per_minute.is_none();
@@ -209,6 +213,7 @@ impl Report {
             ("figure", figure.map(|value| format!("{value:.1} {}", self.figure.unit))),
             ("requests", Some(self.requests.to_string())),
             ("failed", Some(self.failed.to_string())),
+            ("resumed", (self.resumed > 0).then(|| self.resumed.to_string())),
             ("req/s", Some(format!("{:.2}", self.requests_per_second))),
             ("in tok/s", is_encoder.then(|| format!("{:.1}", self.input_tokens_per_second))),
             ("out tok/s", generates.then(|| format!("{:.1}", self.output_tokens_per_second))),

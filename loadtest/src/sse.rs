@@ -4,11 +4,14 @@ use anyhow::ensure;
 
 const MAX_EVENT_BYTES: usize = 64 << 20;
 
-/// Collects the `data` of each event. Comments and other fields are skipped.
+/// Collects the `data` and the `id` of each event. Comments and other fields are skipped.
 #[derive(Default)]
 pub struct Parser {
     line: Vec<u8>,
     data: Vec<u8>,
+    id: Option<Vec<u8>>,
+    /// Of the last whole event that had one.
+    pub last_id: Option<Vec<u8>>,
     /// The last line ended in a carriage return, so a line feed that comes next belongs to it.
     after_return: bool,
 }
@@ -34,6 +37,9 @@ impl Parser {
                 on_event(data)?;
             }
             self.data.clear();
+            self.last_id = self.id.take().or(self.last_id.take());
+        } else if let Some(value) = self.line.strip_prefix(b"id:") {
+            self.id = Some(value.trim_ascii_start().to_vec());
         } else if let Some(value) = self.line.strip_prefix(b"data:") {
             self.data.extend_from_slice(value.strip_prefix(b" ").unwrap_or(value));
             self.data.push(b'\n');
@@ -65,6 +71,13 @@ mod tests {
     fn only_finished_events_with_data_count() {
         let wire = b": keep-alive\n\nevent: x\ndata:a\ndata:  b\n\ndata: unfinished\n";
         assert_eq!(parse([&wire[..]]), ["a\n b"]);
+    }
+
+    #[test]
+    fn an_id_counts_once_its_event_is_whole() {
+        let mut parser = Parser::default();
+        parser.feed(b"id: 1\ndata: a\n\n: keep-alive\n\nid: 2\ndata: b\n", |_| Ok(())).unwrap();
+        assert_eq!(parser.last_id.unwrap(), b"1");
     }
 
     #[test]

@@ -34,13 +34,15 @@ pub struct Trace {
     pub usage: Usage,
     /// How many an encoder was given.
     pub texts: usize,
+    /// Whether its stream broke, and the rest came in another.
+    pub was_resumed: bool,
 }
 
 impl Trace {
     /// A reply that comes whole: an encoder's, or an image, which has no texts.
     pub fn of_texts(after: Duration, texts: usize, input_tokens: usize) -> Self {
         let usage = Usage { input_tokens, output_tokens: 0, cached_tokens: 0 };
-        Self { arrivals: vec![Arrival { after, tokens: 0.0 }], usage, texts }
+        Self { arrivals: vec![Arrival { after, tokens: 0.0 }], usage, texts, was_resumed: false }
     }
 
     pub fn first_token_ms(&self) -> f64 {
@@ -66,6 +68,7 @@ impl Trace {
             arrivals: arrivals.to_vec(),
             usage: Usage { input_tokens: 100, output_tokens: 6, cached_tokens: 0 },
             texts: 0,
+            was_resumed: false,
         }
     }
 
@@ -83,11 +86,19 @@ pub struct Recorder {
     pub usage: Option<Usage>,
     /// The reply of a chat, which its next turn quotes.
     pub text: String,
+    pub was_resumed: bool,
 }
 
 impl Recorder {
     pub fn start(on_first_token: Option<oneshot::Sender<()>>) -> Self {
-        Self { sent: Instant::now(), arrivals: Vec::new(), on_first_token, usage: None, text: String::new() }
+        Self {
+            sent: Instant::now(),
+            arrivals: Vec::new(),
+            on_first_token,
+            usage: None,
+            text: String::new(),
+            was_resumed: false,
+        }
     }
 
     pub fn arrived(&mut self, tokens: usize) {
@@ -122,7 +133,7 @@ impl Recorder {
         }
         let scale = usage.output_tokens as f64 / self.arrivals.iter().map(|arrival| arrival.tokens).sum::<f64>();
         self.arrivals.iter_mut().for_each(|arrival| arrival.tokens *= scale);
-        Ok(Trace { arrivals: self.arrivals, usage, texts: 0 })
+        Ok(Trace { arrivals: self.arrivals, usage, texts: 0, was_resumed: self.was_resumed })
     }
 }
 

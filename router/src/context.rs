@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use axum::http::HeaderMap;
+use ring::digest::{Context, Digest, SHA256};
 
 use crate::{memory::Reservation, sync::lock, telemetry::RequestRecord};
 
@@ -14,6 +15,28 @@ pub(crate) struct RequestContext {
     pub memory: Reservation,
     /// Added to its reply, whatever that is.
     pub reply_headers: Arc<Mutex<HeaderMap>>,
+    /// Present if its client wants a stream that it can resume.
+    pub resumable: Option<Arc<Resumable>>,
+}
+
+/// It names the format of what follows.
+pub(crate) const RESUME_TOKEN_PREFIX: &str = "sf1.";
+
+pub(crate) struct Resumable {
+    /// The same whenever the same request is sent.
+    pub request: Digest,
+    /// Of the last event that the client has, if this is not its first attempt.
+    pub token: Option<String>,
+    /// What its API calls the token.
+    pub field: &'static str,
+}
+
+impl Resumable {
+    pub fn new(field: &'static str, request: &[&[u8]], token: Option<String>) -> Self {
+        let mut digest = Context::new(&SHA256);
+        request.iter().for_each(|part| digest.update(part));
+        Self { request: digest.finish(), token, field }
+    }
 }
 
 impl RequestContext {

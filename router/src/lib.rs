@@ -15,6 +15,7 @@
 //! | `replica` | Load balancing and failover |
 //! | `engine` | One replica's steps, around the scheduler crate |
 //! | `sequence` | What the layers above pass down and get back |
+//! | `responses` | The stored responses in this router's memory |
 //! | `memory` | The budget for bytes in flight |
 //! | `telemetry`, `validate`, and the loose files | Used by all, and know none |
 
@@ -33,6 +34,7 @@ mod fuzz;
 mod guard;
 mod memory;
 mod replica;
+mod responses;
 mod sequence;
 mod server;
 mod structured_output;
@@ -42,7 +44,7 @@ mod telemetry;
 mod validate;
 
 pub use admission::KeyLimits;
-pub use api::{ResponseStoreLimits, batch::BatchLine};
+pub use api::batch::BatchLine;
 pub use catalog::{
     AdapterOpener, GenerationDefaults, Launch, Lifecycle, LifecycleError, ModelHandle, ModelSpec, PairPrompt,
     PictureRules, Pictures, Pipeline, ReplicaHandle, Task,
@@ -51,6 +53,7 @@ pub use cluster::{ClusterOptions, Registration, Resolver, ShardRecord, Store};
 pub use engine::ReplicaSpec;
 pub use guard::{GuardOptions, Guards};
 pub use replica::{ModelKey, Routing};
+pub use responses::ResponseStoreLimits;
 pub use sequence::{Adapter, PromptIdentity};
 pub use server::{BatchAnswer, BatchRunner, Router, RouterOptions};
 pub use tasks::RequestLimits;

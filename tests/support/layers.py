@@ -22,7 +22,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 # From top to bottom: each layer may use only those after it. Every folder in these crates' `src` must be listed.
 LAYERS = {
     "router": "server api console guard tasks admission cluster catalog chat structured_output replica engine sequence "
-    "context memory telemetry validate error",
+    "responses context memory telemetry validate error",
     "shard-server": "service runners speculation footprint models loader",
     "launcher": "commands hosting supervisor machine telemetry flags signals",
 }

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use shardfleet_loadtest::ResumingStream;
 use shardfleet_proto::v1::{
     FleetRequest, GenerateRequest, InfoRequest, Message, Messages, Picture, Sampling, Stopping,
     generate_request::Input, picture::Source, text_generation_client::TextGenerationClient,
@@ -84,7 +85,7 @@ pub async fn run(args: ChatArgs) -> Result<()> {
             },
             _ => {
                 messages.push(Message { pictures: std::mem::take(&mut pictures), ..message("user", line) });
-                match reply(&mut client, &args, &model, &messages).await {
+                match reply(&client, &args, &model, &messages).await {
                     Ok(content) => messages.push(message("assistant", content)),
                     Err(status) if interactive && status.code() != Code::Cancelled => {
                         eprintln!("error: {}", status.message());
@@ -119,15 +120,20 @@ fn picture(given: &str) -> Result<Picture> {
 }
 
 /// Prints the reply as it comes, and returns it.
-async fn reply(client: &mut Client, args: &ChatArgs, model: &str, messages: &[Message]) -> Result<String, Status> {
+async fn reply(client: &Client, args: &ChatArgs, model: &str, messages: &[Message]) -> Result<String, Status> {
     let request = GenerateRequest {
         model: model.to_owned(),
         input: Some(Input::Messages(Messages { messages: messages.to_vec(), ..Messages::default() })),
         sampling: Some(Sampling { temperature: Some(args.temperature), ..Sampling::default() }),
         stopping: Some(Stopping { max_tokens: args.max_tokens, ..Stopping::default() }),
+        resumable: true,
         ..GenerateRequest::default()
     };
-    let (mut pieces, mut content) = (client.generate_stream(request).await?.into_inner(), String::new());
+    let call = |request| {
+        let mut client = client.clone();
+        async move { client.generate_stream(request).await }
+    };
+    let (mut pieces, mut content) = (ResumingStream::new(request, call), String::new());
     let mut interrupted = pin!(ctrl_c());
     while let Some(piece) = tokio::select! {
         piece = pieces.message() => piece?,

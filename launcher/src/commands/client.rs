@@ -11,6 +11,7 @@ use tonic::{
 
 pub type Connection = InterceptedService<Channel, Authorization>;
 
+#[derive(Clone)]
 pub struct Authorization(Option<AsciiMetadataValue>);
 
 impl Interceptor for Authorization {

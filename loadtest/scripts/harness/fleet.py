@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -87,6 +88,16 @@ class PipedService(Service):
         return status
 
 
+def program(name: str) -> str:
+    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    return found or sys.exit(f"{name} is not installed; tests/run installs it")
+
+
+def redis_server(port: int, folder: Path) -> Service:
+    options = ("--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder)
+    return Service("redis", port, folder, program("redis-server"), *options)
+
+
 def call(port: int, path: str, body: object = None, timeout: float = PATIENCE) -> Any:
     """The JSON of a reply with status 200, `{}` if it is empty, or else `None`."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
@@ -122,25 +133,35 @@ class Stream:
     error: str | None = None
     # The server behind a proxy that sets X-Upstream.
     upstream: str = ""
+    last_id: str = ""
 
     @property
     def output(self) -> object:
         return self.texts, self.ids, sorted(self.endings), self.usage, self.dones, self.error
 
-    def read(self, port: int, request: dict[str, Any]) -> Self:
+    def read(self, port: int, request: dict[str, Any], resumable: bool = False) -> Self:
+        """If it is `resumable`, reading again adds the rest."""
+        self.began, self.error = time.monotonic(), None
+        headers = {"x-shardfleet-resumable": "true", "Last-Event-ID": self.last_id} if resumable else {}
         body = {**request, "stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
             try:
-                connection.request("POST", "/v1/completions", json.dumps(body))
+                connection.request("POST", "/v1/completions", json.dumps(body), headers)
                 response = connection.getresponse()
                 self.upstream = response.headers.get("X-Upstream", "").split(", ")[-1]
                 if response.status != 200:
                     self.error = f"status {response.status}: {response.read().decode()}"
+                event: dict[bytes, bytes] = {}
                 for line in response:
-                    if line.startswith(b"data: ") and line.endswith(b"\n"):
-                        self._add(line.removeprefix(b"data: ").strip())
+                    if line != b"\n":
+                        name, _, value = line.strip().partition(b": ")
+                        event[name] = value
+                    elif b"data" in event:
+                        self._add(event.pop(b"data"))
+                        self.last_id = event.pop(b"id", b"").decode() or self.last_id
             except (OSError, http.client.HTTPException) as error:
-                self.error = repr(error)
+                # A connection may break after the last event.
+                self.error = self.error if self.dones else repr(error)
         return self
 
     def _add(self, data: bytes) -> None:

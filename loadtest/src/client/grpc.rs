@@ -13,12 +13,14 @@ use tonic::{
 use super::{CONNECT_TIMEOUT, ClientOptions};
 use crate::{
     prompts::{self, Request},
+    resume::ResumingStream,
     trace::{Recorder, Usage},
 };
 
 pub struct GrpcClient {
     client: TextGenerationClient<Channel>,
     model: String,
+    resumable: bool,
     authorization: Option<AsciiMetadataValue>,
 }
 
@@ -29,6 +31,7 @@ impl GrpcClient {
         Ok(Self {
             client: TextGenerationClient::new(channel),
             model: options.model.clone().unwrap_or_default(),
+            resumable: options.resume,
             authorization: authorization.transpose().context("--api-key is not printable")?,
         })
     }
@@ -47,17 +50,21 @@ impl GrpcClient {
             }
         };
         let is_chat = matches!(input, Input::Messages(_));
-        let mut call = tonic::Request::new(GenerateRequest {
+        let request = GenerateRequest {
             model: self.model.clone(),
             input: Some(input),
             sampling: Some(Sampling { temperature: Some(0.0), ..Sampling::default() }),
             stopping: Some(Stopping { max_tokens, ignore_eos: true, ..Stopping::default() }),
+            resumable: self.resumable,
             ..GenerateRequest::default()
+        };
+        let mut stream = ResumingStream::new(request, |request| {
+            let (mut client, mut call) = (self.client.clone(), tonic::Request::new(request));
+            if let Some(value) = &self.authorization {
+                call.metadata_mut().insert("authorization", value.clone());
+            }
+            async move { client.generate_stream(call).await }
         });
-        if let Some(value) = &self.authorization {
-            call.metadata_mut().insert("authorization", value.clone());
-        }
-        let mut stream = self.client.clone().generate_stream(call).await.map_err(describe)?.into_inner();
         while let Some(piece) = stream.message().await.map_err(describe)? {
             recorder.arrived(piece.tokens.len());
             if is_chat {
@@ -71,6 +78,7 @@ impl GrpcClient {
                 });
             }
         }
+        recorder.was_resumed = stream.was_resumed;
         Ok(())
     }
 }

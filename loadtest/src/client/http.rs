@@ -1,6 +1,6 @@
 //! OpenAI's completions and chat, with the extensions that open servers share.
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use clap::ValueEnum;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde::{Deserialize, de::IgnoredAny};
@@ -9,10 +9,12 @@ use serde_json::{Value, json};
 use super::{CONNECT_TIMEOUT, ClientOptions};
 use crate::{
     prompts::{Input, Request, Task},
+    resume::Attempts,
     sse,
     trace::{Recorder, Usage},
 };
 
+const RESUMABLE: &str = "x-shardfleet-resumable";
 const MAX_SHOWN_CHARACTERS: usize = 300;
 
 pub struct HttpClient {
@@ -20,6 +22,7 @@ pub struct HttpClient {
     /// Reuses its connections, since an encoder's short requests would soon use up the ports.
     for_replies: reqwest::Client,
     base: String,
+    resumes: bool,
     pub model: Option<String>,
 }
 
@@ -45,21 +48,21 @@ impl HttpClient {
         let (for_streams, for_replies) = (builder().pool_max_idle_per_host(0).build()?, builder().build()?);
         let listed = listed_model(&for_streams, base, options).await?;
         let model = options.model.clone().or(listed["id"].as_str().map(str::to_owned));
-        Ok((Self { for_streams, for_replies, base: base.to_owned(), model }, task_of(&listed)))
+        Ok((Self { for_streams, for_replies, base: base.to_owned(), resumes: options.resume, model }, task_of(&listed)))
     }
 
-    /// Names the model in `body`. A status other than success is an error.
-    pub async fn post(&self, path: &str, mut body: Value) -> anyhow::Result<reqwest::Response> {
+    /// A status other than success is an error.
+    pub async fn post(&self, path: &str, body: Value) -> anyhow::Result<reqwest::Response> {
+        accepted(self.request(path, body).send().await?).await
+    }
+
+    /// Names the model in `body`.
+    fn request(&self, path: &str, mut body: Value) -> reqwest::RequestBuilder {
         if let Some(model) = &self.model {
             body["model"] = json!(model);
         }
         let client = if body["stream"] == true { &self.for_streams } else { &self.for_replies };
-        let mut response = client.post(format!("{}{path}", self.base)).json(&body).send().await?;
-        let status = response.status();
-        if !status.is_success() {
-            bail!("HTTP {status}: {}", excerpt(&response.chunk().await?.unwrap_or_default()));
-        }
-        Ok(response)
+        client.post(format!("{}{path}", self.base)).json(&body)
     }
 
     pub async fn stream(&self, request: &Request, recorder: &mut Recorder) -> anyhow::Result<()> {
@@ -76,13 +79,52 @@ impl HttpClient {
             "stream": true,
             "stream_options": { "include_usage": true },
         });
-        let mut response = self.post(path, body).await?;
-        let mut parser = sse::Parser::default();
-        while let Some(bytes) = response.chunk().await? {
-            parser.feed(&bytes, |data| record(data, recorder))?;
+        let ask = |last_id: &Option<Vec<u8>>| {
+            let request = self.request(path, body.clone()).header(RESUMABLE, self.resumes.to_string());
+            last_id.iter().fold(request, |request, id| request.header("last-event-id", &id[..])).send()
+        };
+        let (mut last_id, mut attempts) = (None, Attempts::default());
+        let mut response = accepted(ask(&last_id).await?).await?;
+        let is_resumable = response.headers().contains_key(RESUMABLE);
+        loop {
+            let (mut parser, mut is_done) = (sse::Parser::default(), false);
+            let mut broke = loop {
+                match response.chunk().await {
+                    Ok(Some(bytes)) => parser.feed(&bytes, |data| {
+                        is_done |= data == b"[DONE]";
+                        record(data, recorder)
+                    })?,
+                    _ if is_done => return Ok(()),
+                    Ok(None) if !is_resumable => return Ok(()),
+                    Ok(None) => break anyhow!("the stream ended early"),
+                    Err(error) => break error.into(),
+                }
+            };
+            if parser.last_id.is_some() {
+                (last_id, attempts) = (parser.last_id, Attempts::default());
+            }
+            response = loop {
+                if !is_resumable || !attempts.allow_another().await {
+                    return Err(broke);
+                }
+                broke = match ask(&last_id).await {
+                    Ok(response) if matches!(response.status().as_u16(), 429 | 502..=504) => refusal(response).await,
+                    Ok(response) => break accepted(response).await?,
+                    Err(error) => error.into(),
+                };
+            };
+            recorder.was_resumed = true;
         }
-        Ok(())
     }
+}
+
+async fn accepted(response: reqwest::Response) -> anyhow::Result<reqwest::Response> {
+    if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+}
+
+async fn refusal(mut response: reqwest::Response) -> anyhow::Error {
+    let start = response.chunk().await.ok().flatten().unwrap_or_default();
+    anyhow!("HTTP {}: {}", response.status(), excerpt(&start))
 }
 
 /// The entry of the name given, or else the first that does the task given. Null for a server that lists no models,

@@ -20,6 +20,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How to talk to a server.
 pub struct ClientOptions {
     pub grpc: bool,
+    /// Whether to ask for streams that can be resumed.
+    pub resume: bool,
     /// `None` asks for the server's first.
     pub model: Option<String>,
     /// `None` takes the task that the server lists.

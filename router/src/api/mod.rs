@@ -27,14 +27,12 @@ use axum::{
 };
 pub(crate) use grpc::keep_health_true;
 pub(crate) use intake::PayloadLimit;
-pub(crate) use openai::responses::ResponseStore;
-pub use openai::responses::ResponseStoreLimits;
 pub(crate) use refusal::refuser_of;
 use tonic_health::server::HealthReporter;
 
 use crate::{
     catalog::{Catalog, Lifecycle},
-    cluster::Cluster,
+    cluster::{Cluster, FleetResponses},
     console,
     memory::MemoryBudget,
     tasks::Tasks,
@@ -73,7 +71,7 @@ pub(crate) struct AppState {
     pub lifecycle: Arc<OnceLock<Arc<dyn Lifecycle>>>,
     pub payload_limit: PayloadLimit,
     pub memory: Arc<MemoryBudget>,
-    pub responses: Arc<ResponseStore>,
+    pub responses: Arc<FleetResponses>,
 }
 
 impl AppState {

@@ -23,9 +23,10 @@ pub use lifecycle::{Launch, Lifecycle, LifecycleError, ModelHandle, ReplicaHandl
 pub(crate) use model::Model;
 pub use model::{AdapterOpener, ModelSpec};
 pub use pictures::{PictureRules, Pictures};
+use shardfleet_proto::shard::Prefixes;
 pub(crate) use task::Purpose;
 pub use task::{PairPrompt, Pipeline, Task};
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -36,6 +37,9 @@ use crate::{
     telemetry::{MetricsRegistry, RequestRecord},
 };
 
+/// Placements that wait for another router to read them. One that is further behind misses the oldest.
+const UNREAD_PLACEMENTS: usize = 512;
+
 pub(crate) struct Catalog {
     /// Differs for each start of each router.
     pub router_id: String,
@@ -44,6 +48,8 @@ pub(crate) struct Catalog {
     pub metrics: Arc<MetricsRegistry>,
     /// Told whenever a model or a replica changes state.
     pub changes: watch::Sender<()>,
+    /// Told of each prompt that this router gives to a replica.
+    pub placements: broadcast::Sender<Prefixes>,
     /// Requests are over, and the shards are being let go.
     pub closing: CancellationToken,
     routing: Routing,
@@ -86,6 +92,7 @@ impl Catalog {
             restart_timeout,
             metrics: Arc::default(),
             changes: watch::Sender::default(),
+            placements: broadcast::Sender::new(UNREAD_PLACEMENTS),
             closing: CancellationToken::new(),
             routing,
             models: Mutex::default(),
@@ -99,7 +106,13 @@ impl Catalog {
 
     /// A model that was `discovered` through Redis may get replicas at any time.
     pub fn insert(&self, spec: ModelSpec, discovered: bool) -> Arc<Model> {
-        let replicas = ReplicaSet::new(discovered, self.routing, self.restart_timeout, self.changes.clone());
+        let replicas = ReplicaSet::new(
+            discovered,
+            self.routing,
+            self.restart_timeout,
+            self.changes.clone(),
+            self.placements.clone(),
+        );
         let metrics = self.metrics.of_model(&spec.key.name);
         let model = Model::new(spec, replicas, metrics);
         let mut models = lock(&self.models);

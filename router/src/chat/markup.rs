@@ -115,12 +115,19 @@ impl ToolCallFormat {
         matches!(self, Self::MistralList | Self::Granite | Self::Phi)
     }
 
-    /// Unique, and for Mistral the nine letters and digits that its templates insist on.
-    pub fn call_id(self) -> String {
-        use rand::distr::{Alphanumeric, SampleString};
+    /// Another for each `seed`, and for Mistral the nine letters and digits that its templates insist on.
+    pub fn call_id(self, seed: u128) -> String {
+        use rand::{
+            SeedableRng,
+            distr::{Alphanumeric, SampleString},
+            rngs::StdRng,
+        };
+        let mut key = [0; 32];
+        key[..16].copy_from_slice(&seed.to_le_bytes());
+        let rng = &mut StdRng::from_seed(key);
         match self {
-            Self::MistralList | Self::MistralNamed => Alphanumeric.sample_string(&mut rand::rng(), 9),
-            _ => format!("call_{}", Alphanumeric.sample_string(&mut rand::rng(), 24)),
+            Self::MistralList | Self::MistralNamed => Alphanumeric.sample_string(rng, 9),
+            _ => format!("call_{}", Alphanumeric.sample_string(rng, 24)),
         }
     }
 }

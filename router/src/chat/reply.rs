@@ -39,9 +39,10 @@ impl ReplyFormat {
         Self { chat_format, tools: Arc::new(tools), thinking, thought_budget }
     }
 
-    /// `stops` apply to the content.
-    pub fn parser(&self, stops: StopMatcher) -> Parser {
-        let parser = Parser::new(self.chat_format.tool_calls, self.tools.clone()).with_stops(stops);
+    /// `stops` apply to the content, and `id_seed` decides the ids of calls.
+    pub fn parser(&self, stops: StopMatcher, id_seed: u128) -> Parser {
+        let parser =
+            Parser::new(self.chat_format.tool_calls, self.tools.clone()).with_stops(stops).with_id_seed(id_seed);
         let begun = if let Thinking::Begun(format) = self.thinking { Some(format) } else { None };
         parser.with_thoughts(self.chat_format.thoughts, begun)
     }

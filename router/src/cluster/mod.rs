@@ -3,8 +3,10 @@
 mod member;
 mod model_loader;
 mod peer;
+mod placements;
 mod refusals;
 mod registry;
+mod responses;
 mod service;
 mod store;
 mod wire;
@@ -19,12 +21,14 @@ use member::Member;
 pub use model_loader::Resolver;
 use peer::Peer;
 pub use registry::{Registration, ShardRecord};
+pub(crate) use responses::FleetResponses;
 use shardfleet_proto::transport::{Address, ClusterToken, Listener};
 pub use store::Store;
 use tracing::info;
 
 use crate::{
     catalog::{Catalog, FleetNames},
+    responses::ResponseStore,
     sync::lock,
 };
 
@@ -57,11 +61,11 @@ pub(crate) struct Cluster {
 
 impl Cluster {
     /// Takes part in a fleet until the catalog closes, and then gives its leases up.
-    pub async fn join(self: Arc<Self>, catalog: Arc<Catalog>, options: ClusterOptions) {
+    pub async fn join(self: Arc<Self>, catalog: Arc<Catalog>, responses: Arc<ResponseStore>, options: ClusterOptions) {
         let ClusterOptions { store, listener, advertise, cluster_token, step_timeout, resolve } = options;
         *lock(&self.membership) = Some(Membership::default());
         catalog.set_fleet_names(FleetNames::Unknown);
-        let serving = tokio::spawn(listener.serve(service::routes(catalog.clone(), store.heartbeat() / 2)));
+        let serving = tokio::spawn(listener.serve(service::routes(catalog.clone(), responses, store.heartbeat() / 2)));
         info!(router = catalog.router_id, %advertise, "joining the fleet");
         let mut member = Member::new(self, catalog.clone(), store, cluster_token, step_timeout, resolve);
         catalog.closing.run_until_cancelled(member.run(&advertise)).await;

@@ -17,12 +17,14 @@ use shardfleet_proto::{
 };
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
+use tonic::{Response, Status};
 
-use super::wire;
+use super::{placements::PlacementFollower, wire};
 use crate::{catalog::Catalog, engine::EventStream, replica::RemoteRouter, sequence::Submission, sync::lock};
 
 const RECONNECT: Duration = Duration::from_millis(250);
+
+pub(super) type Client = PeerClient<Connection>;
 
 pub(crate) struct Peer {
     pub id: String,
@@ -50,7 +52,7 @@ impl LastReport {
 }
 
 struct Contact {
-    client: PeerClient<Connection>,
+    client: Client,
     /// Cancelled when it goes silent, which a frozen router's open streams would not show.
     lost: CancellationToken,
     replicas: HashMap<String, Arc<ReplicaReport>>,
@@ -91,7 +93,7 @@ impl Peer {
 
     async fn follow(
         &self,
-        catalog: &Catalog,
+        catalog: &Arc<Catalog>,
         token: Option<&ClusterToken>,
         patience: Duration,
         lost: &CancellationToken,
@@ -107,11 +109,13 @@ impl Peer {
             expected: self.id.clone(),
         };
         let mut reports = timeout(patience, client.watch(hello)).await.map_err(silent)?.map_err(refused)?.into_inner();
+        let mut placements = PlacementFollower::start(catalog.clone(), client.clone(), lost.clone());
         let mut last_states = None;
         loop {
             let report = timeout(patience, reports.message()).await.map_err(silent)?.map_err(refused)?;
             let Report { replicas, draining, adapter_changes } = report.ok_or("it has shut down")?;
             catalog.merge_adapter_changes(adapter_changes);
+            placements.catch_up(&replicas);
             let state = |each: &ReplicaReport| (each.id.clone(), each.state.clone(), each.restarts, each.draining);
             let states = Some(replicas.iter().map(state).collect::<Vec<_>>());
             let replicas = replicas.into_iter().map(|report| (report.id.clone(), Arc::new(report))).collect();
@@ -127,6 +131,16 @@ impl Peer {
 
     fn with_contact<T>(&self, read: impl FnOnce(&Contact) -> T) -> Option<T> {
         lock(&self.contact).as_ref().ok().map(read)
+    }
+
+    /// Makes a call, which fails as soon as the router has gone silent.
+    pub(super) async fn call<T, F>(&self, call: impl FnOnce(Client) -> F) -> Result<T, Status>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let gone = || Status::unavailable("the other router is gone");
+        let (client, lost) = self.with_contact(|it| (it.client.clone(), it.lost.clone())).ok_or_else(gone)?;
+        lost.run_until_cancelled(call(client)).await.ok_or_else(gone)?.map(Response::into_inner)
     }
 
     /// "ready", "draining" or "unreachable", and for the last, why.
@@ -208,10 +222,7 @@ impl RemoteRouter for Peer {
     }
 
     async fn prepare(&self, replica: &str, grammar: Grammar) -> Result<(), Status> {
-        let gone = || Status::unavailable("the replica's router is gone");
-        let contact = self.with_contact(|contact| (contact.client.clone(), contact.lost.clone()));
-        let (mut client, lost) = contact.ok_or_else(gone)?;
-        let call = client.prepare_on(PrepareOnRequest { replica: replica.to_owned(), grammar: Some(grammar) });
-        lost.run_until_cancelled(call).await.ok_or_else(gone)?.map(drop)
+        let request = PrepareOnRequest { replica: replica.to_owned(), grammar: Some(grammar) };
+        self.call(|mut client| async move { client.prepare_on(request).await }).await.map(drop)
     }
 }

@@ -1,4 +1,5 @@
-//! Serves other routers the replicas that this one drives. A sequence is never forwarded twice.
+//! Serves other routers the replicas that this one drives, its placements and its stored responses.
+//! A sequence is never forwarded twice.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -8,27 +9,31 @@ use futures_util::{
 };
 use shardfleet_proto::{
     shard::{
-        ForwardEvents, ForwardRequest, PROTOCOL_VERSION, PrepareOnRequest, Prepared, Report, WatchRequest,
+        ForwardEvents, ForwardRequest, KnownPrefixesRequest, Nothing, PROTOCOL_VERSION, Prefixes, PrepareOnRequest,
+        Prepared, Report, ResponseKey, StoredResponse, WatchRequest,
         peer_server::{Peer, PeerServer},
     },
     trace,
     transport::MAX_MESSAGE_BYTES,
 };
+use tokio_stream::wrappers::BroadcastStream;
 use tonic::{Request, Response, Status, service::Routes};
 
-use super::wire;
-use crate::{catalog::Catalog, replica::Replica};
+use super::{responses, wire};
+use crate::{catalog::Catalog, replica::Replica, responses::ResponseStore};
 
 /// Bounds one message.
 const MOST_EVENTS: usize = 64;
 
 struct Service {
     catalog: Arc<Catalog>,
+    responses: Arc<ResponseStore>,
     report_interval: Duration,
 }
 
-pub(super) fn routes(catalog: Arc<Catalog>, report_interval: Duration) -> Routes {
-    Routes::new(PeerServer::new(Service { catalog, report_interval }).max_decoding_message_size(MAX_MESSAGE_BYTES))
+pub(super) fn routes(catalog: Arc<Catalog>, responses: Arc<ResponseStore>, report_interval: Duration) -> Routes {
+    let service = Service { catalog, responses, report_interval };
+    Routes::new(PeerServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
 fn driven(catalog: &Catalog) -> BTreeMap<String, Arc<Replica>> {
@@ -46,6 +51,7 @@ impl Service {
 impl Peer for Service {
     type WatchStream = BoxStream<'static, Result<Report, Status>>;
     type ForwardStream = BoxStream<'static, Result<ForwardEvents, Status>>;
+    type WatchPlacementsStream = BoxStream<'static, Result<Prefixes, Status>>;
 
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
         let (WatchRequest { protocol_version, router: caller, expected }, id) =
@@ -91,4 +97,32 @@ impl Peer for Service {
         self.replica(&replica)?.prepare(grammar.unwrap_or_default()).await?;
         Ok(Response::new(Prepared {}))
     }
+
+    async fn watch_placements(&self, _: Request<Nothing>) -> Result<Response<Self::WatchPlacementsStream>, Status> {
+        let placements = BroadcastStream::new(self.catalog.placements.subscribe());
+        let placements = placements.filter_map(|placed| async { placed.ok().map(Ok) });
+        Ok(Response::new(placements.take_until(self.catalog.closing.clone().cancelled_owned()).boxed()))
+    }
+
+    async fn known_prefixes(&self, request: Request<KnownPrefixesRequest>) -> Result<Response<Prefixes>, Status> {
+        found(self.catalog.models().iter().find_map(|model| model.replicas.known_prefixes(&request.get_ref().replica)))
+    }
+
+    async fn keep_response(&self, request: Request<StoredResponse>) -> Result<Response<Nothing>, Status> {
+        self.responses.insert(responses::decode(request.into_inner()));
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn find_response(&self, request: Request<ResponseKey>) -> Result<Response<StoredResponse>, Status> {
+        found(responses::find(&self.responses, request.into_inner()))
+    }
+
+    async fn forget_response(&self, request: Request<ResponseKey>) -> Result<Response<Nothing>, Status> {
+        let ResponseKey { owner, id, .. } = request.get_ref();
+        found(self.responses.remove(*owner, id).then_some(Nothing {}))
+    }
+}
+
+fn found<T>(answer: Option<T>) -> Result<Response<T>, Status> {
+    answer.map(Response::new).ok_or_else(|| Status::not_found("this router does not have it"))
 }

@@ -165,7 +165,8 @@ async fn require_key(
     if is_admitted || is_open(&request) {
         let memory = request.extensions_mut().remove().expect("the listener gives each request a reservation");
         let headers = Arc::default();
-        request.extensions_mut().insert(RequestContext { caller, record, memory, reply_headers: Arc::clone(&headers) });
+        let context = RequestContext { caller, record, memory, reply_headers: Arc::clone(&headers), resumable: None };
+        request.extensions_mut().insert(context);
         let mut response = next.run(request).await;
         response.headers_mut().extend(std::mem::take(&mut *lock(&headers)));
         return response;

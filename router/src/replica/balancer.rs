@@ -1,15 +1,12 @@
 //! Which replica gets a prompt. Pure: it sees token ids and numbers, and no clock, socket or lock.
 //!
-//! The index is a guess at each replica's prefix cache, made from the prompts that were sent there. A wrong guess
-//! costs only time.
+//! The index is a guess at each replica's prefix cache, made from the prompts that any router has sent there. A wrong
+//! guess costs only time.
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-    num::NonZeroUsize,
-};
+use std::{collections::HashMap, num::NonZeroUsize};
 
 use lru::LruCache;
+use ring::digest::{SHA256, digest};
 
 /// Tokens in one entry of the index.
 const SPAN: usize = 16;
@@ -60,9 +57,31 @@ struct Index {
 #[derive(Default)]
 pub(crate) struct LoadBalancer {
     routing: Routing,
-    hasher: RandomState,
     indexes: HashMap<String, Index>,
     turns: u64,
+}
+
+/// A prompt, as far as choosing needs it.
+#[derive(Default)]
+pub(crate) struct HashedPrompt {
+    /// One for each prefix of whole spans, the same on every router.
+    pub hashes: Vec<u64>,
+    tokens: usize,
+}
+
+impl HashedPrompt {
+    pub fn new(salt: &str, prompt: &[u32]) -> Self {
+        let hash = |bytes: &[u8]| u64::from_le_bytes(digest(&SHA256, bytes).as_ref().as_chunks().0[0]);
+        let mut bytes = Vec::new();
+        let chain = |before: &mut u64, span: &[u32]| {
+            bytes.clear();
+            bytes.extend(before.to_le_bytes().into_iter().chain(span.iter().flat_map(|token| token.to_le_bytes())));
+            *before = hash(&bytes);
+            Some(*before)
+        };
+        let hashes = prompt.chunks_exact(SPAN).take(MOST_ENTRIES).scan(hash(salt.as_bytes()), chain).collect();
+        Self { hashes, tokens: prompt.len() }
+    }
 }
 
 impl LoadBalancer {
@@ -71,23 +90,40 @@ impl LoadBalancer {
     }
 
     /// Picks one of `candidates`, of which there is at least one, and notes that it has the prompt.
-    pub fn choose(&mut self, candidates: &[Candidate], salt: &str, prompt: &[u32]) -> usize {
-        let hashes = if self.routing == Routing::Affinity { self.hashes(salt, prompt) } else { Vec::new() };
-        candidates.iter().for_each(|candidate| self.refresh(candidate));
+    pub fn choose(&mut self, candidates: &[Candidate], prompt: &HashedPrompt) -> usize {
+        candidates.iter().for_each(|candidate| _ = self.index(candidate));
         let emptiest = candidates.iter().map(|each| self.indexes[each.id].prefixes.len()).min().unwrap_or(0);
         let rank = |candidate: &Candidate| {
             let index = &self.indexes[candidate.id];
             match self.routing {
-                Routing::Affinity => (index.cost(candidate, &hashes, prompt.len(), emptiest), index.last_turn),
+                Routing::Affinity => (index.cost(candidate, &prompt.hashes, prompt.tokens, emptiest), index.last_turn),
                 Routing::RoundRobin => ((false, 0), index.last_turn),
             }
         };
         let chosen = (0..candidates.len()).min_by_key(|&at| rank(&candidates[at])).expect("there is a candidate");
-        self.turns += 1;
-        let index = self.indexes.get_mut(candidates[chosen].id).expect("it was refreshed");
-        index.last_turn = self.turns;
-        index.record(&hashes);
+        self.record(&candidates[chosen], &prompt.hashes);
         chosen
+    }
+
+    /// Notes that a replica was given a prompt, by this router or another.
+    pub fn record(&mut self, replica: &Candidate, hashes: &[u64]) {
+        self.turns += 1;
+        self.index(replica).last_turn = self.turns;
+        self.index(replica).record(hashes);
+    }
+
+    /// The hash of each prefix that a replica is taken to have and its count of branches, the least recently used first.
+    pub fn export(&mut self, replica: &Candidate) -> (Vec<u64>, Vec<u8>) {
+        self.index(replica).prefixes.iter().rev().map(|(hash, branches)| (*hash, *branches)).unzip()
+    }
+
+    /// Adds what another router has exported.
+    pub fn import(&mut self, replica: &Candidate, hashes: &[u64], branches: &[u8]) {
+        let prefixes = &mut self.index(replica).prefixes;
+        for (&hash, &theirs) in hashes.iter().zip(branches) {
+            let ours = prefixes.get_or_insert_mut(hash, || 0);
+            *ours = theirs.max(*ours);
+        }
     }
 
     /// Drops the indexes of replicas that have gone.
@@ -95,20 +131,14 @@ impl LoadBalancer {
         self.indexes.retain(|id, _| is_present(id));
     }
 
-    fn hashes(&self, salt: &str, prompt: &[u32]) -> Vec<u64> {
-        let chain = |before: &mut u64, span: &[u32]| {
-            *before = self.hasher.hash_one((*before, span));
-            Some(*before)
-        };
-        prompt.chunks_exact(SPAN).scan(self.hasher.hash_one(salt), chain).collect()
-    }
-
-    fn refresh(&mut self, candidate: &Candidate) {
+    /// It starts empty with each life of the replica.
+    fn index(&mut self, candidate: &Candidate) -> &mut Index {
         if self.indexes.get(candidate.id).is_none_or(|index| index.life != candidate.life) {
             let entries = NonZeroUsize::new((candidate.pool_tokens / SPAN).min(MOST_ENTRIES));
             let prefixes = LruCache::new(entries.unwrap_or(NonZeroUsize::MIN));
             self.indexes.insert(candidate.id.to_owned(), Index { life: candidate.life, prefixes, last_turn: 0 });
         }
+        self.indexes.get_mut(candidate.id).expect("it was just made sure of")
     }
 }
 
@@ -174,7 +204,7 @@ mod tests {
     fn conversations_with_one_system_prompt_spread_and_each_stays_put() {
         let mut balancer = LoadBalancer::default();
         let mut turn = |user: u32, turns: u32, open| {
-            balancer.choose(&replicas(open), "", &[text(0, 64), text(user, 48 * turns)].concat())
+            balancer.choose(&replicas(open), &HashedPrompt::new("", &[text(0, 64), text(user, 48 * turns)].concat()))
         };
         let homes: Vec<_> = (1..=18).map(|user| turn(user, 1, [0; 3])).collect();
         assert!((0..3).all(|replica| homes.iter().filter(|&&home| home == replica).count() >= 4), "{homes:?}");
@@ -184,10 +214,32 @@ mod tests {
     }
 
     #[test]
+    fn routers_that_tell_one_another_choose_as_one_does_and_a_newcomer_moves_nobody() {
+        let (mut alone, mut routers) = (LoadBalancer::default(), [(); 3].map(|()| LoadBalancer::default()));
+        let prompt = |user, turns: u32| HashedPrompt::new("", &[text(0, 64), text(user, 48 * turns)].concat());
+        let (all, mut homes) = (replicas([0; 3]), Vec::new());
+        for user in 1..=18 {
+            let (prompt, chooser) = (prompt(user, 1), user as usize % 3);
+            let home = routers[chooser].choose(&all[..2], &prompt);
+            (0..3).filter(|&at| at != chooser).for_each(|at| routers[at].record(&all[home], &prompt.hashes));
+            assert_eq!(home, alone.choose(&all[..2], &prompt));
+            homes.push(home);
+        }
+        let mut late = LoadBalancer::default();
+        for replica in &all {
+            let (hashes, branches) = routers[0].export(replica);
+            late.import(replica, &hashes, &branches);
+        }
+        assert_eq!((1..=18).map(|user| late.choose(&all, &prompt(user, 2))).collect::<Vec<_>>(), homes);
+        assert_eq!(late.choose(&all, &prompt(19, 1)), 2);
+    }
+
+    #[test]
     fn a_hot_prefix_stays_until_its_replica_is_full() {
         let (mut balancer, mut open) = (LoadBalancer::default(), [0; 3]);
         for user in 1..=12 {
-            open[balancer.choose(&replicas(open), "", &[text(0, 1024), text(user, 20)].concat())] += 1;
+            open[balancer
+                .choose(&replicas(open), &HashedPrompt::new("", &[text(0, 1024), text(user, 20)].concat()))] += 1;
         }
         assert_eq!(open, [8, 4, 0]);
     }
@@ -203,8 +255,8 @@ mod tests {
             (changed(Candidate { used_tokens: 4096, ..busy[0] }), "", 1),
         ] {
             let mut balancer = LoadBalancer::default();
-            assert_eq!(balancer.choose(&replicas([0; 3]), "", &prompt), 0);
-            assert_eq!(balancer.choose(&candidates, salt, &prompt), expected);
+            assert_eq!(balancer.choose(&replicas([0; 3]), &HashedPrompt::new("", &prompt)), 0);
+            assert_eq!(balancer.choose(&candidates, &HashedPrompt::new(salt, &prompt)), expected);
         }
     }
 
@@ -213,14 +265,17 @@ mod tests {
         for (open, expected) in [([0, 7, 0], 1), ([0, 8, 1], 0)] {
             let mut candidates = replicas(open);
             (candidates[0].lacks_adapter, candidates[2].lacks_adapter) = (true, true);
-            assert_eq!(LoadBalancer::default().choose(&candidates, "", &text(1, 40)), expected);
+            assert_eq!(LoadBalancer::default().choose(&candidates, &HashedPrompt::new("", &text(1, 40))), expected);
         }
     }
 
     #[test]
     fn round_robin_looks_at_nothing() {
         let mut balancer = LoadBalancer::new(Routing::RoundRobin);
-        assert_eq!([(); 4].map(|()| balancer.choose(&replicas([9, 0, 0]), "", &text(1, 99))), [0, 1, 2, 0]);
+        assert_eq!(
+            [(); 4].map(|()| balancer.choose(&replicas([9, 0, 0]), &HashedPrompt::new("", &text(1, 99)))),
+            [0, 1, 2, 0]
+        );
     }
 
     proptest! {
@@ -232,7 +287,7 @@ mod tests {
         ) {
             let mut balancer = LoadBalancer::default();
             for (seed, length, open) in requests {
-                let chosen = balancer.choose(&replicas(open), "", &text(seed, length));
+                let chosen = balancer.choose(&replicas(open), &HashedPrompt::new("", &text(seed, length)));
                 prop_assert!(open[chosen] < 8 || open.iter().all(|&open| open >= 8));
                 prop_assert!(balancer.indexes.values().all(|index| index.prefixes.len() <= 4096 / SPAN));
             }

@@ -46,6 +46,8 @@ pub(crate) struct Flight {
     active: Option<ActiveSequence>,
     /// The group that it was last given to.
     group: Option<Arc<Group>>,
+    /// Where the reply that it repeats was computed.
+    like: Option<Arc<Group>>,
     shunned: Vec<Arc<Replica>>,
     /// Where its grammar was compiled.
     preferred: Option<Arc<Replica>>,
@@ -75,6 +77,7 @@ impl Flight {
             resume: Resume::default(),
             active: None,
             group: None,
+            like: None,
             shunned: Vec::new(),
             preferred: grammar.map(|grammar| grammar.replica.clone()),
             grammar_field: grammar.map_or("", |grammar| grammar.field),
@@ -85,14 +88,24 @@ impl Flight {
         }
     }
 
-    /// Has a grammar compiled on the replica that should run its sequence.
+    /// Prefers a replica with the arithmetic of `group`.
+    pub fn computing_like(self, group: Option<Arc<Group>>) -> Self {
+        Self { like: group, ..self }
+    }
+
+    pub fn group(&self) -> Option<&Arc<Group>> {
+        self.group.as_ref()
+    }
+
+    /// Has a grammar compiled on the replica that should run its sequence, preferring one that computes `like` a group.
     pub async fn prepare(
         replicas: &ReplicaSet,
         scheduling: &Scheduling,
+        like: Option<&Group>,
         (field, grammar): (&'static str, Grammar),
     ) -> Result<PreparedGrammar, Error> {
         for _ in 0..PREPARE_ATTEMPTS {
-            let replica = find(replicas, scheduling, None, &mut Vec::new()).await?;
+            let replica = find(replicas, scheduling, like.map(|it| &*it.arithmetic), &mut Vec::new()).await?;
             match replica.prepare(grammar.clone().into()).await {
                 Ok(()) => return Ok(PreparedGrammar { replica, field }),
                 Err(refusal) if refusal.code() == Code::InvalidArgument => {
@@ -112,7 +125,9 @@ impl Flight {
     pub fn launch(&mut self) {
         if let Some(replica) = self.preferred.take() {
             self.submit(&replica);
-        } else if let Placement::On(replica) = self.replicas.place(&self.spec.scheduling, None, &[]) {
+        } else if let Placement::On(replica) =
+            self.replicas.place(&self.spec.scheduling, self.like.as_ref().map(|it| &*it.arithmetic), &[])
+        {
             self.submit(&replica);
         }
     }
@@ -165,7 +180,8 @@ impl Flight {
             if let Some(active) = &mut self.active {
                 return Ok(active.next().await);
             }
-            let arithmetic = self.group.as_ref().filter(|_| self.has_output()).map(|group| &*group.arithmetic);
+            let arithmetic = self.group.as_ref().filter(|_| self.has_output()).or(self.like.as_ref());
+            let arithmetic = arithmetic.map(|group| &*group.arithmetic);
             // Boxed, so that every open stream does not carry room for a wait that few ever have.
             let replica = Box::pin(find(&self.replicas, &self.spec.scheduling, arithmetic, &mut self.shunned)).await?;
             self.submit(&replica);

@@ -10,17 +10,18 @@ use std::{
     time::Duration,
 };
 
+use shardfleet_proto::shard::Prefixes;
 use shardfleet_scheduler::Request;
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 
 use super::{
-    balancer::{Candidate, LoadBalancer, Routing},
+    balancer::{Candidate, HashedPrompt, LoadBalancer, Routing},
     handle::{Replica, ReplicaStatus},
 };
 use crate::{
     engine::State,
     error::Error,
-    sequence::{Group, Scheduling},
+    sequence::{Adapter, Group, Scheduling},
     sync::lock,
 };
 
@@ -36,7 +37,10 @@ pub(crate) struct ReplicaSet {
     /// Whether the fleet has only other revisions of the model, so that waiting for this one is in vain.
     replaced: AtomicBool,
     replicas: Mutex<Vec<Arc<Replica>>>,
+    routing: Routing,
     balancer: Mutex<LoadBalancer>,
+    /// The router's. Other routers listen, so that all agree on where a conversation lives.
+    placements: broadcast::Sender<Prefixes>,
 }
 
 /// Where a sequence can run.
@@ -48,9 +52,54 @@ pub(super) enum Placement {
 }
 
 impl ReplicaSet {
-    pub fn new(discovered: bool, routing: Routing, restart_timeout: Duration, changes: watch::Sender<()>) -> Self {
-        let (closed, replicas, balancer) = (OnceLock::new(), Mutex::default(), Mutex::new(LoadBalancer::new(routing)));
-        Self { discovered, changes, restart_timeout, closed, replaced: AtomicBool::new(false), replicas, balancer }
+    pub fn new(
+        discovered: bool,
+        routing: Routing,
+        restart_timeout: Duration,
+        changes: watch::Sender<()>,
+        placements: broadcast::Sender<Prefixes>,
+    ) -> Self {
+        let (closed, replaced, replicas) = Default::default();
+        let balancer = Mutex::new(LoadBalancer::new(routing));
+        Self { discovered, changes, restart_timeout, closed, replaced, replicas, routing, balancer, placements }
+    }
+
+    /// Takes in another router's placement, or all that it knows, if that is of a replica here in its present life.
+    pub fn learn(&self, Prefixes { replica, group, hashes, branches }: &Prefixes) {
+        self.with_candidate(replica, |balancer, replica| match branches.is_empty() {
+            _ if replica.life != *group => {}
+            true => balancer.record(replica, hashes),
+            false => balancer.import(replica, hashes, branches),
+        });
+    }
+
+    pub fn known_prefixes(&self, id: &str) -> Option<Prefixes> {
+        self.with_candidate(id, |balancer, replica| {
+            let (hashes, branches) = balancer.export(replica);
+            Prefixes { replica: id.to_owned(), group: replica.life, hashes, branches }
+        })
+    }
+
+    fn with_candidate<T>(&self, id: &str, act: impl FnOnce(&mut LoadBalancer, &Candidate) -> T) -> Option<T> {
+        let replica = lock(&self.replicas).iter().find(|replica| replica.id == id).cloned()?;
+        let candidate = candidate(&replica, &replica.status(), None)?;
+        Some(act(&mut lock(&self.balancer), &candidate))
+    }
+
+    /// It notes the prompt even where there is no choice, since another replica may come.
+    fn choose(&self, candidates: &[Candidate], request: &Request) -> usize {
+        // Nothing of a whole sequence or of an image is cached, so only load counts.
+        let is_cached = self.routing == Routing::Affinity && !request.whole && request.stages.is_none();
+        let prompt =
+            is_cached.then(|| HashedPrompt::new(&request.cache_salt, &keyed_prompt(request))).unwrap_or_default();
+        let chosen = lock(&self.balancer).choose(candidates, &prompt);
+        if !prompt.hashes.is_empty() {
+            let Candidate { id, life, .. } = candidates[chosen];
+            let placed = Prefixes { replica: id.to_owned(), group: life, hashes: prompt.hashes, branches: Vec::new() };
+            // It fails if nobody listens.
+            _ = self.placements.send(placed);
+        }
+        chosen
     }
 
     pub fn all(&self) -> Vec<Arc<Replica>> {
@@ -104,6 +153,10 @@ impl ReplicaSet {
         }
     }
 
+    pub fn group_where(&self, is_wanted: impl Fn(&Group) -> bool) -> Option<Arc<Group>> {
+        self.all().iter().filter_map(|replica| replica.status().group).find(|group| is_wanted(group))
+    }
+
     /// How many sequences its replicas can run at once.
     pub fn max_sequences(&self) -> usize {
         self.all().iter().filter_map(|replica| replica.status().group).map(|group| group.max_sequences as usize).sum()
@@ -139,12 +192,11 @@ impl ReplicaSet {
             ready.retain(|(_, status)| is_alike(status));
         }
         if !ready.is_empty() {
-            let candidates: Vec<_> =
-                ready.iter().filter_map(|(replica, status)| candidate(replica, status, scheduling)).collect();
-            // Nothing of a whole sequence or of an image is cached, so only load counts.
-            let prefix = || if tokens.whole || tokens.stages.is_some() { Cow::default() } else { keyed_prompt(tokens) };
-            let choose = || lock(&self.balancer).choose(&candidates, &tokens.cache_salt, &prefix());
-            return Placement::On(ready[if all.len() > 1 { choose() } else { 0 }].0.clone());
+            let candidates: Vec<_> = ready
+                .iter()
+                .filter_map(|(replica, status)| candidate(replica, status, scheduling.adapter.as_deref()))
+                .collect();
+            return Placement::On(ready[self.choose(&candidates, tokens)].0.clone());
         }
         let hope = all.iter().find(|(_, status)| match status.state {
             State::Starting | State::Restarting(_) => true,
@@ -193,13 +245,13 @@ fn keyed_prompt(request: &Request) -> Cow<'_, [u32]> {
     prompt
 }
 
-fn candidate<'a>(replica: &'a Replica, status: &ReplicaStatus, scheduling: &Scheduling) -> Option<Candidate<'a>> {
+fn candidate<'a>(replica: &'a Replica, status: &ReplicaStatus, adapter: Option<&Adapter>) -> Option<Candidate<'a>> {
     let group = status.group.as_ref()?;
     Some(Candidate {
         id: &replica.id,
         life: group.id,
         open: status.open,
-        lacks_adapter: scheduling.adapter.as_ref().is_some_and(|adapter| !replica.holds_adapter(&adapter.digest)),
+        lacks_adapter: adapter.is_some_and(|adapter| !replica.holds_adapter(&adapter.digest)),
         max_sequences: group.max_sequences as usize,
         pool_tokens: group.num_blocks as usize * group.block_size as usize,
         used_tokens: status.blocks_used * group.block_size as usize,

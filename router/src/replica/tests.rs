@@ -56,7 +56,13 @@ fn ready(fingerprint: &str, max_total_tokens: u32, draining: bool) -> Scripted {
 
 /// Each replica's id is its index.
 fn set_of(remotes: impl IntoIterator<Item = Arc<Scripted>>) -> Arc<ReplicaSet> {
-    let set = ReplicaSet::new(false, Routing::RoundRobin, Duration::from_secs(30), Default::default());
+    let set = ReplicaSet::new(
+        false,
+        Routing::RoundRobin,
+        Duration::from_secs(30),
+        Default::default(),
+        tokio::sync::broadcast::Sender::new(1),
+    );
     set.share(remotes.into_iter().enumerate().map(|(index, remote)| {
         let key = ModelKey { name: "m".into(), model_id: "m".into(), ..ModelKey::default() };
         Replica::new(index.to_string(), key, false, Driver::Remote(remote), ReplicaMetrics::new(Arc::default()))

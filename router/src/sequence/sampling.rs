@@ -123,8 +123,7 @@ impl SamplingOptions {
             top_p: if greedy { 1.0 } else { top_p },
             min_p: number("min_p", self.min_p.unwrap_or(0.0), 0.0..=1.0)?,
             typical_p: number("typical_p", self.typical_p.unwrap_or(1.0), 0.0..=1.0)?.max(NEARLY_ZERO),
-            // Within 53 bits, so that a JavaScript client can send the reported seed back.
-            seed: self.seed.unwrap_or_else(|| rand::random::<u64>() >> 11),
+            seed: self.seed.unwrap_or_default(),
             ..SamplingParams::GREEDY
         })
     }

@@ -15,12 +15,13 @@ pub use self::batch::{BatchAnswer, BatchRunner};
 use self::connections::Connections;
 use crate::{
     admission::{Admission, KeyLimits, Quotas},
-    api::{self, AppState, PayloadLimit, ResponseStore, ResponseStoreLimits},
+    api::{self, AppState, PayloadLimit},
     catalog::{Catalog, Launch, Lifecycle, ModelHandle, ModelSpec},
-    cluster::ClusterOptions,
+    cluster::{Cluster, ClusterOptions, FleetResponses},
     guard::{Guards, Recording},
     memory::MemoryBudget,
     replica::Routing,
+    responses::{ResponseStore, ResponseStoreLimits},
     sync::until,
     tasks::{PictureStore, RequestLimits, Tasks, Workers},
     telemetry::{self, Sink},
@@ -76,13 +77,15 @@ impl Router {
         };
         let memory = Arc::new(MemoryBudget::new(options.max_bytes_in_flight));
         let connections = Arc::new(Connections::new(memory.clone(), tasks.admission.clone()));
+        let cluster = Arc::<Cluster>::default();
+        let responses = FleetResponses::new(Arc::new(ResponseStore::new(options.response_store)), cluster.clone());
         let app = AppState {
             tasks: Arc::new(tasks),
-            cluster: Arc::default(),
+            cluster,
             lifecycle: Arc::default(),
             payload_limit: PayloadLimit(options.payload_limit),
             memory,
-            responses: Arc::new(ResponseStore::new(options.response_store)),
+            responses: Arc::new(responses),
         };
         Self { catalog, app, connections, log_requests: options.log_requests, shutdown: CancellationToken::new() }
     }
@@ -99,7 +102,7 @@ impl Router {
         tokio::select! {
             biased;
             never = api::keep_health_true(&self.catalog, health) => match never {},
-            never = self.app.responses.keep_fresh() => match never {},
+            never = self.app.responses.local.keep_fresh() => match never {},
             () = listener::serve(listener, routes, &guards, &self.connections, &self.shutdown) => Ok(()),
         }
     }
@@ -118,7 +121,7 @@ impl Router {
     /// Takes part in a fleet until [`Self::shutdown`], and then gives its leases up.
     pub async fn join(self, options: ClusterOptions) {
         self.app.tasks.quotas.share(options.store.clone());
-        self.app.cluster.join(self.catalog, options).await;
+        self.app.cluster.join(self.catalog, self.app.responses.local.clone(), options).await;
     }
 
     /// Serves a model, beside any others of the same name. Its requests get 503 until a replica has passed its probe.
@@ -168,6 +171,7 @@ impl Router {
         self.catalog.begin_drain();
         let open = || self.app.tasks.admission.open();
         let drained = until(timeout, || open() == 0 && self.catalog.models().iter().all(|model| model.is_idle())).await;
+        self.app.responses.hand_over().await;
         if !drained {
             tracing::warn!(open = open(), "ending the requests that outlasted --graceful-termination-timeout");
             self.catalog.close();

@@ -58,7 +58,7 @@ async fn messages(
     let (model, params) = (request.model.take(), request.params()?);
     let (is_streamed, prompt) = (params.choices.streamed, request.prompt(&context)?);
     let (generation, info) = generate::start(&tasks, &context, model.as_deref(), vec![prompt], params).await?;
-    let mut writer = Writer::new(info.model.clone());
+    let mut writer = Writer::new(&info);
     if is_streamed {
         let headers = reply::early_headers(&info);
         return Ok(reply::stream(generation, headers, Events::default(), move |chunk, events| match chunk {

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use crate::{
     api::http::reply::Events,
     chat::{Piece, ToolCallDelta},
-    tasks::generate::{Chunk, Reason, Stop},
+    tasks::generate::{Chunk, GenerationInfo, Reason, Stop},
     validate::json::parse,
 };
 
@@ -58,12 +58,12 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub fn new(model: String) -> Self {
+    pub fn new(info: &GenerationInfo) -> Self {
         let reply = Reply {
-            id: format!("msg_{:032x}", rand::random::<u128>()),
+            id: format!("msg_{:032x}", info.seed.draw("reply", 0)),
             r#type: "message",
             role: "assistant",
-            model,
+            model: info.model.clone(),
             content: Vec::new(),
             stop_reason: None,
             stop_sequence: None,

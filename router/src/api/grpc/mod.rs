@@ -13,6 +13,7 @@ use std::{convert::Infallible, sync::Arc};
 use context::context_of;
 use deadline::Deadline;
 use futures_util::{StreamExt, stream::BoxStream};
+use prost::Message;
 use shardfleet_proto::v1::{
     self, DetokenizeRequest, DetokenizeResponse, FleetRequest, FleetResponse, GenerateRequest, GenerateResponse,
     InfoRequest, InfoResponse, TokenizeRequest, TokenizeResponse,
@@ -26,11 +27,11 @@ use tonic::{Code, Request, Response, Status, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
 use writer::Writer;
 
-use super::{AppState, VERSION, admin::fleet::Fleet, http::reply};
+use super::{AppState, VERSION, admin::fleet::Fleet, http::reply, intake::resumable};
 use crate::{
     catalog::Catalog,
     cluster::Cluster,
-    context::RequestContext,
+    context::{RequestContext, Resumable},
     error::Error,
     tasks::{
         Tasks,
@@ -111,7 +112,7 @@ impl TextGeneration for Service {
 
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<GenerateResponse>, Status> {
         let (deadline, context) = (Deadline::of(&request), context_of(&request)?);
-        let (generation, writer) = deadline.bound(self.start(&context, request.into_inner(), false)).await??;
+        let (generation, writer) = deadline.bound(self.start(context.clone(), request, false)).await??;
         let wholes = deadline.bound(generation.collect()).await??;
         let bytes = generate::rendered_bytes(&wholes, true);
         let render = move || {
@@ -127,10 +128,17 @@ impl TextGeneration for Service {
         request: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStreamStream>, Status> {
         let (deadline, context) = (Deadline::of(&request), context_of(&request)?);
-        let started = deadline.bound(self.start(&context, request.into_inner(), true)).await??;
+        let started = deadline.bound(self.start(context, request, true)).await??;
         let stream = futures_util::stream::try_unfold(started, move |(mut generation, writer)| async move {
-            let chunk = deadline.bound(generation.next()).await?.transpose()?;
-            Ok(chunk.map(|chunk| (writer.response(chunk), (generation, writer))))
+            while let Some(chunk) = deadline.bound(generation.next()).await?.transpose()? {
+                if let Some(resume_token) = generation.resumption().map_or(Some(String::new()), |it| it.token(0)) {
+                    return Ok(Some((
+                        GenerateResponse { resume_token, ..writer.response(chunk) },
+                        (generation, writer),
+                    )));
+                }
+            }
+            Ok(None)
         });
         Ok(Response::new(stream.boxed()))
     }
@@ -190,14 +198,20 @@ impl TextGeneration for Service {
 impl Service {
     async fn start(
         &self,
-        context: &RequestContext,
-        mut request: GenerateRequest,
+        mut context: RequestContext,
+        request: Request<GenerateRequest>,
         streamed: bool,
     ) -> Result<(Generation, Writer), Error> {
+        let (metadata, _, mut request) = request.into_parts();
+        let token = Some(std::mem::take(&mut request.resume_token)).filter(|token| !token.is_empty());
+        if std::mem::take(&mut request.resumable) || token.is_some() || resumable::is_asked_for(metadata.as_ref())? {
+            let parts: [&[u8]; 2] = [&[streamed.into()], &request.encode_to_vec()];
+            context.resumable = Some(Arc::new(Resumable::new("resume_token", &parts, token)));
+        }
         let model = std::mem::take(&mut request.model);
         let (logprobs, with_prompt) = (request.logprobs.unwrap_or_default(), request.return_prompt_tokens);
         let (prompts, params) = request::translate(request, streamed)?;
-        let (generation, info) = generate::start(&self.tasks, context, Some(&model), prompts, params).await?;
+        let (generation, info) = generate::start(&self.tasks, &context, Some(&model), prompts, params).await?;
         Ok((generation, Writer { info, logprobs, with_prompt: with_prompt || logprobs.prompt }))
     }
 }

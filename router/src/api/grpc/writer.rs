@@ -27,7 +27,7 @@ impl Writer {
             tokens: chunk.tokens.into_iter().map(|token| self.token(token, self.logprobs.output)).collect(),
             prompt_tokens: prompt.collect(),
             finish: chunk.finish.map(finish),
-            other_choices: Vec::new(),
+            ..GenerateResponse::default()
         }
     }
 

@@ -12,10 +12,11 @@ use serde::Serialize;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
 use crate::{
+    api::intake::resumable::RESUMABLE,
     context::RequestContext,
     error::Error,
     tasks::{
-        generate::{Chunk, Finish, Generation, GenerationInfo, Usage, rendered_bytes},
+        generate::{Chunk, Finish, Generation, GenerationInfo, Resumption, Usage, rendered_bytes},
         image::{Drawing, ImageEvent},
     },
     telemetry::Reason,
@@ -130,6 +131,18 @@ impl Events {
     pub fn done(&mut self) {
         self.0.extend_from_slice(b"data: [DONE]\n\n");
     }
+
+    /// Gives each event its id, and drops those that the client has.
+    fn identify(&mut self, resumption: Option<&Resumption>) {
+        let Some(resumption) = resumption else { return };
+        let plain = String::from_utf8(std::mem::take(&mut self.0)).expect("events are JSON");
+        // JSON has no line breaks of its own.
+        for (index, event) in plain.split_inclusive("\n\n").enumerate() {
+            if let Some(id) = resumption.token(index) {
+                self.0.extend_from_slice(format!("id: {id}\n{event}").as_bytes());
+            }
+        }
+    }
 }
 
 /// Work whose results can be streamed.
@@ -138,6 +151,10 @@ pub(crate) trait Source: Send + 'static {
 
     /// Safe to cancel.
     fn next(&mut self) -> impl Future<Output = Option<Result<Self::Item, Error>>> + Send;
+
+    fn resumption(&self) -> Option<&Resumption> {
+        None
+    }
 }
 
 impl Source for Generation {
@@ -145,6 +162,10 @@ impl Source for Generation {
 
     fn next(&mut self) -> impl Future<Output = Option<Result<Chunk, Error>>> + Send {
         Generation::next(self)
+    }
+
+    fn resumption(&self) -> Option<&Resumption> {
+        Generation::resumption(self)
     }
 }
 
@@ -172,7 +193,12 @@ impl<S: Source, F: FnMut(Result<S::Item, Error>, &mut Events)> Stream<S, F> {
         while events.0.is_empty() {
             tokio::select! {
                 biased;
-                chunk = self.source.next() => (self.write)(chunk?, &mut events),
+                chunk = self.source.next() => {
+                    // An error has no id, so a client that resumes after it goes on from the event before.
+                    let resumption = self.source.resumption().filter(|_| matches!(chunk, Some(Ok(_))));
+                    (self.write)(chunk?, &mut events);
+                    events.identify(resumption);
+                }
                 _ = self.ticks.tick() => if std::mem::replace(&mut self.quiet, true) {
                     return Some(b": keep-alive\n\n".to_vec());
                 },
@@ -185,10 +211,12 @@ impl<S: Source, F: FnMut(Result<S::Item, Error>, &mut Events)> Stream<S, F> {
 
 /// Streams the events that `write` makes of each chunk. The body owns the source, so it is read only as fast as
 /// the client reads, and cancelled when the client leaves.
-pub(crate) fn stream<S: Source, F>(source: S, early: HeaderMap, opening: Events, write: F) -> Response
+pub(crate) fn stream<S: Source, F>(source: S, mut early: HeaderMap, mut opening: Events, write: F) -> Response
 where
     F: FnMut(Result<S::Item, Error>, &mut Events) + Send + 'static,
 {
+    opening.identify(source.resumption());
+    early.extend(source.resumption().into_iter().flat_map(|_| headers([(RESUMABLE, "true".into())])));
     let mut ticks = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     // Boxed, since `unfold` moves its state in and out for each event.

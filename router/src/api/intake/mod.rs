@@ -5,8 +5,9 @@
 
 mod decode;
 pub(super) mod parsed_size;
+pub(super) mod resumable;
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use axum::{
     Extension,
@@ -104,7 +105,12 @@ pub(super) async fn receive(
         } else {
             let compression = Compression::of(head.headers.get(CONTENT_ENCODING));
             let text = async { paid_text(received?, compression?, limit, &memory).await };
-            head.extensions.insert(Received(text.await));
+            let text = text.await.and_then(|text| {
+                let resumable = resumable::of(&head, &text)?.map(Arc::new);
+                head.extensions.get_mut::<RequestContext>().expect("it has passed the guards").resumable = resumable;
+                Ok(text)
+            });
+            head.extensions.insert(Received(text));
             Body::empty()
         };
         next.run(Request::from_parts(head, body)).await

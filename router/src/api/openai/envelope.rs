@@ -10,7 +10,6 @@ use utoipa::ToSchema;
 use super::{Failure, fields::Delivery};
 use crate::{
     api::http::reply::{self, Events},
-    clock::unix_seconds,
     context::RequestContext,
     tasks::generate::{self, Chunk, Generation, GenerationInfo, Reason, Stop},
 };
@@ -122,8 +121,8 @@ pub(super) async fn respond<R: Route>(
     (generation, info): (Generation, GenerationInfo),
     delivery: Delivery,
 ) -> Result<Response, Failure> {
-    let id = format!("{}-{:032x}", R::ID_PREFIX, rand::random::<u128>());
-    let mut writer = Writer { route, id, created: unix_seconds(), info, delivery };
+    let id = format!("{}-{:032x}", R::ID_PREFIX, info.seed.draw("reply", 0));
+    let mut writer = Writer { route, id, created: info.seed.created, info, delivery };
     if delivery.stream {
         let (headers, opening) = (reply::early_headers(&writer.info), writer.opening());
         return Ok(reply::stream(generation, headers, Events::default(), move |chunk, events| match chunk {

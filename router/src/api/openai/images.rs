@@ -28,6 +28,7 @@ use crate::{
     },
 };
 
+const NOT_RESUMABLE: &str = "a stream of images cannot be resumed: send the request again with the same `seed`";
 const NO_PARTIAL_IMAGES: &str = "no partial images are sent: the stream reports each step instead";
 /// A file in base64, under two keys, and again in the body.
 const BYTES_PER_BYTE: usize = 6;
@@ -169,7 +170,12 @@ pub(super) async fn generations(
         (ImageFields::parse(&body)?, body.parse()?);
     drop(body);
     let params = fields.params("prompt", prompt)?;
-    context.warn("x-shardfleet-warning", (partial_images > Some(0)).then_some(NO_PARTIAL_IMAGES));
+    let resumable = context.resumable.as_deref().filter(|_| stream == Some(true));
+    if let Some(resumable) = resumable.filter(|it| it.token.is_some()) {
+        return Err(Error::invalid(resumable.field, format!("cannot be used: {NOT_RESUMABLE}")).into());
+    }
+    let warnings = [(partial_images > Some(0)).then_some(NO_PARTIAL_IMAGES), resumable.map(|_| NOT_RESUMABLE)];
+    context.warn("x-shardfleet-warning", warnings.into_iter().flatten());
     let (drawing, info) = image::start(&tasks, &context, fields.model.as_deref(), params).await?;
     if stream == Some(true) {
         // OpenAI's events have only base64.

@@ -52,6 +52,11 @@ impl Parser {
         self
     }
 
+    pub(super) fn with_id_seed(mut self, id_seed: u128) -> Self {
+        self.out.id_seed = id_seed;
+        self
+    }
+
     /// `own` is the template's format, and `begun` that of a thought which the prompt has opened.
     pub(super) fn with_thoughts(self, own: Option<ThoughtFormat>, begun: Option<ThoughtFormat>) -> Self {
         let frame = match own {

@@ -65,6 +65,7 @@ pub(super) struct Output {
     pub stops: StopMatcher,
     /// Calls that have begun, reported or not.
     pub calls: usize,
+    pub id_seed: u128,
     format: ToolCallFormat,
     is_in_call: bool,
     /// How many calls had begun at the last content.
@@ -81,6 +82,7 @@ impl Output {
             tools,
             stops,
             calls: 0,
+            id_seed: 0,
             format,
             is_in_call: false,
             calls_at_text: None,
@@ -166,7 +168,7 @@ impl Output {
             Some(Piece::Call(last)) if name.is_none() => last.arguments += &arguments,
             _ => self.pieces.push(Piece::Call(ToolCallDelta {
                 index: self.calls - 1,
-                id: name.map(|_| self.format.call_id()),
+                id: name.map(|_| self.format.call_id(self.id_seed.wrapping_add(self.calls as u128))),
                 name: name.map(String::from),
                 arguments,
                 is_custom: self.custom.is_some(),

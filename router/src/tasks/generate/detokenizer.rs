@@ -36,11 +36,12 @@ pub(crate) struct Detokenizer {
 }
 
 impl Detokenizer {
-    /// `seed` is reported at the end, and absent if the request is greedy.
+    /// `seed` is reported at the end, and absent if the request is greedy. `id_seed` decides the ids of its calls.
     pub fn new(
         tokenizer: &Tokenizer,
         request: &Request,
         seed: Option<u64>,
+        id_seed: u128,
         stopping: &Stopping,
         format: Option<&ReplyFormat>,
     ) -> Self {
@@ -50,7 +51,7 @@ impl Detokenizer {
         let (raw, of_content) = rules.stop.iter().cloned().partition(|stop| format.is_none_or(|it| it.is_markup(stop)));
         let parser = format.map(|format| {
             let meter = ThoughtMeter::new(tokenizer.clone(), format.thought_budget, request.max_tokens);
-            Box::new((format.parser(StopMatcher::new(of_content, rules.keep_stop)), meter))
+            Box::new((format.parser(StopMatcher::new(of_content, rules.keep_stop), id_seed), meter))
         });
         Self {
             decoder: tokenizer.decoder(&request.prompt, !rules.keep_special_tokens),

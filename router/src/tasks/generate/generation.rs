@@ -12,6 +12,7 @@ use super::{
     detokenizer::Detokenizer,
     output::{Chunk, Finish, Reason, Usage},
     params::ChoiceCounts,
+    resume::Resumption,
 };
 use crate::{
     admission::{AdmissionPermit, QuotaCharge},
@@ -37,6 +38,7 @@ pub(crate) struct Generation {
     counts: ChoiceCounts,
     unfinished: usize,
     usage: Usage,
+    resumption: Option<Box<Resumption>>,
 }
 
 impl Generation {
@@ -45,22 +47,23 @@ impl Generation {
         choices: Vec<(Flight, Detokenizer)>,
         counts: ChoiceCounts,
         prompt_tokens: usize,
-        permit: AdmissionPermit,
-        charge: Option<QuotaCharge>,
+        (permit, charge): (AdmissionPermit, Option<QuotaCharge>),
         score_limit: Option<ScoreLimit>,
         record: RequestRecord,
+        resumption: Option<Box<Resumption>>,
     ) -> Self {
-        let unfinished = choices.len();
+        let (unfinished, is_resumable) = (choices.len(), resumption.is_some());
         let choices = choices.into_iter().enumerate().map(|(index, (flight, text))| {
             // Boxed, since `unfold` moves its state in and out for each chunk.
-            let choice = Box::new(Choice { flight: Some(flight), failure: None, text });
+            let choice = Box::new(Choice { flight: Some(flight), failure: None, text, is_resumable });
             let chunks = stream::unfold(choice, |mut choice| async { Some((choice.next().await?, choice)) });
             chunks.map(move |chunk| Ok(Chunk { index, prompt: index / counts.generated, ..chunk? })).boxed()
         });
         let usage = Usage { prompt_tokens, ..Usage::default() };
         let mut pending = choices.collect::<Vec<_>>().into_iter();
         Self {
-            choices: pending.by_ref().take(permit.places).collect(),
+            // A resumable stream is read one choice after another, which no timing changes. The others run meanwhile.
+            choices: pending.by_ref().take(if is_resumable { 1 } else { permit.places }).collect(),
             pending,
             charge,
             score_limit,
@@ -69,7 +72,13 @@ impl Generation {
             counts,
             unfinished,
             usage,
+            resumption,
         }
+    }
+
+    /// Present if the stream is resumable. It stands at the last chunk.
+    pub fn resumption(&self) -> Option<&Resumption> {
+        self.resumption.as_deref()
     }
 
     /// The next chunk of any choice. An error ends them all. Safe to cancel.
@@ -79,7 +88,7 @@ impl Generation {
             (1, 1) => self.choices.iter_mut().next()?.next().await,
             _ => self.choices.next().await,
         };
-        let next = next?.map(|chunk| self.count(chunk));
+        let next = next?.and_then(|chunk| self.count(chunk));
         if next.as_ref().map_or(true, |chunk| chunk.last) {
             match &next {
                 Ok(_) => self.record.completed(self.usage.cached_tokens),
@@ -94,7 +103,8 @@ impl Generation {
         Some(next)
     }
 
-    fn count(&mut self, chunk: Chunk) -> Chunk {
+    fn count(&mut self, chunk: Chunk) -> Result<Chunk, Error> {
+        let opens_prompt = chunk.index.is_multiple_of(self.counts.generated);
         self.usage.generated_tokens += chunk.tokens.len();
         if let Some(charge) = &mut self.charge {
             charge.set_output_tokens(self.usage.generated_tokens);
@@ -105,11 +115,13 @@ impl Generation {
             self.usage.reasoning_tokens += finish.reasoning_tokens;
             self.record.choice_ended(finish.reason == Reason::Length);
             // A prompt's later choices find what its first has computed, which is no saving to report.
-            if chunk.index.is_multiple_of(self.counts.generated) {
+            if opens_prompt {
                 self.usage.cached_tokens += finish.cached_tokens;
             }
         }
-        Chunk { usage: self.usage, last: self.unfinished == 0, ..chunk }
+        let mut chunk = Chunk { usage: self.usage, last: self.unfinished == 0, ..chunk };
+        self.resumption.iter_mut().try_for_each(|resumption| resumption.advance(&mut chunk, opens_prompt))?;
+        Ok(chunk)
     }
 
     /// The choices to return, each whole and with the final usage. There is at least one.
@@ -148,6 +160,8 @@ struct Choice {
     /// Follows the tokens that arrived before it.
     failure: Option<Error>,
     text: Detokenizer,
+    /// Then a chunk has one token, so that timing does not change the events.
+    is_resumable: bool,
 }
 
 impl Choice {
@@ -158,6 +172,7 @@ impl Choice {
             let update = match chunk.tokens.len() {
                 0 => Some(flight.next().await),
                 MAX_CHUNK_TOKENS => None,
+                _ if self.is_resumable => None,
                 // Clients time the first token, so it leaves without waiting for others to be decoded.
                 _ if self.text.generated_tokens == 1 => None,
                 _ => flight.try_next(),
@@ -176,6 +191,9 @@ impl Choice {
                 },
                 Some(Err(error)) => self.failure = Some(error),
                 None => break,
+            }
+            if self.is_resumable {
+                chunk.group = flight.group().cloned();
             }
             if chunk.finish.is_some() || self.failure.is_some() {
                 self.flight = None;

@@ -1,16 +1,17 @@
 //! Generating text. Every refusal happens in [`start`], before a reply's first byte.
 //!
 //! `params` validates the request, and `cost` sizes it. Each of its choices runs as a sequence of its own, `detokenizer`
-//! turns that one's tokens into `output`, and `generation` gathers them all.
+//! turns that one's tokens into `output`, and `generation` gathers them all. `resume` lets a stream go on at another router.
 
 mod cost;
 mod detokenizer;
 mod generation;
 mod output;
 mod params;
+mod resume;
 mod thinking;
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 pub(crate) use cost::{Echo, rendered_bytes};
 use detokenizer::Detokenizer;
@@ -18,6 +19,7 @@ pub(crate) use generation::Generation;
 pub(crate) use output::{Chunk, Finish, GenerationInfo, Reason, Stop, Token, Usage};
 use params::{Bounds, Prompts, Validated};
 pub(crate) use params::{Choices, FieldNames, GenerateParams, Scoring, Stopping, TextRules};
+pub(crate) use resume::{ReplySeed, Resumption};
 use shardfleet_tokenizer::Input;
 
 use super::{
@@ -63,7 +65,16 @@ pub(crate) async fn start(
     record.begin(if matches!(prompts[..], [Prompt::Chat(_)]) { "chat" } else { "text_completion" });
     let (model, adapter) = tasks.catalog.find_with_adapter(model, Purpose::Generate, record)?;
     let counts = params.choice_counts(prompts.len(), &limits)?;
+    let resumable = context.resumable.as_deref().filter(|it| params.choices.streamed || it.token.is_some());
+    let mut resumption = resumable.map(|it| Resumption::new(it, caller.owner).map(Box::new)).transpose()?;
+    let began_on = resumption.as_ref().and_then(|it| revision_to_resume(tasks, &model, adapter.as_deref(), it));
+    let model = began_on.unwrap_or(model);
     let group = model.accepting()?;
+    let fingerprint = fingerprint(&model, &group, adapter.as_deref());
+    resumption.iter_mut().try_for_each(|it| it.bind_to(&fingerprint))?;
+    let reply_seed = resumption.as_ref().map_or_else(ReplySeed::random, |it| it.seed);
+    // Within 53 bits, so that a JavaScript client can send the reported seed back.
+    params.sampling.seed.get_or_insert(reply_seed.draw("seed", 0) as u64 >> 11);
     if let Some(Adapter { rank, .. }) = adapter.as_deref().filter(|adapter| adapter.rank > group.max_adapter_rank) {
         let fix = format!("start them with --enable-lora --max-lora-rank {rank}");
         return Err(Error::Unavailable(format!("the shards have no slot that takes the adapter: {fix}")));
@@ -103,22 +114,25 @@ pub(crate) async fn start(
 
     let name = adapter.as_ref().map_or(&model.key.name, |adapter| &adapter.name).clone();
     let tokenizer = model.tokenizer.clone();
-    let decoded = |(spec, seed): (SequenceSpec, u64)| {
+    let decoded = |(index, (spec, seed)): (usize, (SequenceSpec, u64))| {
         let (request, seed) = (&spec.scheduling.request, (temperature > 0.0).then_some(seed));
-        let text = Detokenizer::new(&tokenizer, request, seed, &params.stopping, reply_format.as_ref());
+        let id_seed = reply_seed.draw("call", index);
+        let text = Detokenizer::new(&tokenizer, request, seed, id_seed, &params.stopping, reply_format.as_ref());
         (spec.with_adapter(adapter.as_ref()).with_tiles(&tiles), text)
     };
-    let sequences: Vec<_> = sequences.into_iter().map(decoded).collect();
+    let sequences: Vec<_> = sequences.into_iter().enumerate().map(decoded).collect();
     drop((params, reply_format));
     memory.resize(held_bytes);
+    let like = resumption.as_ref().and_then(|it| model.replicas.group_where(|group| it.ran_with(&group.arithmetic)));
     let queue = async {
+        let scheduling = &sequences[0].0.scheduling;
         let prepared = match grammar {
-            Some(grammar) => Some(Flight::prepare(&model.replicas, &sequences[0].0.scheduling, grammar).await?),
+            Some(grammar) => Some(Flight::prepare(&model.replicas, scheduling, like.as_deref(), grammar).await?),
             None => None,
         };
         let queued = Instant::now();
-        let choice =
-            |(spec, text)| (Flight::new(model.replicas.clone(), spec, prepared.as_ref(), record.clone()), text);
+        let flight = |spec| Flight::new(model.replicas.clone(), spec, prepared.as_ref(), record.clone());
+        let choice = |(spec, text)| (flight(spec).computing_like(like.clone()), text);
         let mut choices: Vec<_> = sequences.into_iter().map(choice).collect();
         // The choices of a prompt arrive together, so the scheduler computes its full blocks once.
         choices.iter_mut().take(permit.places).for_each(|(flight, _)| flight.launch());
@@ -132,13 +146,30 @@ pub(crate) async fn start(
         Some(most) => tokio::time::timeout(most, queue).await.unwrap_or_else(|_| Err(queued_too_long(most))),
     };
     let (choices, queued) = refund_if_refused(context, &mut charge, queued).await?;
-    let generation = Generation::new(choices, counts, prompt_tokens, permit, charge, score_limit, record.clone());
-    let (hardware, mut fingerprint) = (hardware(&group), model.prompts.fingerprint(&group));
-    fingerprint.extend(adapter.map(|adapter| format!("+{:.16}", adapter.digest)));
+    let generation =
+        Generation::new(choices, counts, prompt_tokens, (permit, charge), score_limit, record.clone(), resumption);
+    let (model, seed, hardware) = (name, reply_seed, hardware(&group));
     Ok((
         generation,
-        GenerationInfo { model: name, fingerprint, tokenizer, prompts, characters, hardware, received, queued },
+        GenerationInfo { model, fingerprint, seed, tokenizer, prompts, characters, hardware, received, queued },
     ))
+}
+
+fn fingerprint(model: &Model, group: &Group, adapter: Option<&Adapter>) -> String {
+    let mut fingerprint = model.prompts.fingerprint(group);
+    fingerprint.extend(adapter.map(|adapter| format!("+{:.16}", adapter.digest)));
+    fingerprint
+}
+
+/// During an update one name has several revisions, and a stream must go on with the one that it began on.
+fn revision_to_resume(
+    tasks: &Tasks,
+    model: &Model,
+    adapter: Option<&Adapter>,
+    resumption: &Resumption,
+) -> Option<Arc<Model>> {
+    let mut revisions = tasks.catalog.models().into_iter().filter(|other| other.key.name == model.key.name);
+    revisions.find(|it| it.accepting().is_ok_and(|group| resumption.began_on(&fingerprint(it, &group, adapter))))
 }
 
 /// Stops at the first prompt that is too long for the group that it must be `fitting`. That is absent if prompts are to

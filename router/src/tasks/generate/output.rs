@@ -1,12 +1,13 @@
 //! What a generation gives an API to write.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use shardfleet_tokenizer::Tokenizer;
 
+use super::resume::ReplySeed;
 use crate::{
     chat::{MessageDelta, Piece},
-    sequence::{Alternative, ScoredToken},
+    sequence::{Alternative, Group, ScoredToken},
 };
 
 pub(crate) struct Token {
@@ -78,6 +79,8 @@ pub(crate) struct Chunk {
     pub usage: Usage,
     /// Whether every choice has now ended.
     pub last: bool,
+    /// In a resumable stream, the shards that computed it.
+    pub group: Option<Arc<Group>>,
 }
 
 impl Chunk {
@@ -90,6 +93,7 @@ impl Chunk {
 pub(crate) struct GenerationInfo {
     pub model: String,
     pub fingerprint: String,
+    pub seed: ReplySeed,
     pub tokenizer: Tokenizer,
     pub prompts: Vec<Vec<u32>>,
     /// Characters in the prompts that were given as text.

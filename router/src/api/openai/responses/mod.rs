@@ -1,9 +1,7 @@
-//! OpenAI's Responses API, which is chat in another shape. `input` and `tools` translate a request, `writer` its reply,
-//! and `store` keeps what a later request may refer to.
+//! OpenAI's Responses API, which is chat in another shape. `input` and `tools` translate a request, and `writer` its reply.
 
 mod input;
 mod request;
-mod store;
 mod tools;
 mod writer;
 
@@ -16,10 +14,8 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use request::{ResponsesRequest, Translated};
+use request::{NOT_STORED, ResponsesRequest, Translated};
 use serde_json::{Value, json};
-pub(crate) use store::ResponseStore;
-pub use store::ResponseStoreLimits;
 use utoipa::OpenApi;
 use writer::{Reply, Writer};
 
@@ -64,11 +60,11 @@ async fn create(
     Extension(context): Extension<RequestContext>,
     body: UnreadBody,
 ) -> Result<Response, Failure> {
-    let Translated { model, prompt, params, setup } = request::translate(body.read()?, &store, &context)?;
+    let Translated { model, prompt, params, setup } = request::translate(body.read()?, &store, &context).await?;
     let is_streamed = params.choices.streamed;
     let (generation, info) = generate::start(&tasks, &context, model.as_deref(), vec![prompt], params).await?;
     context.memory.resize(context.memory.bytes() + setup.bytes);
-    let mut writer = Writer::new(setup, info.model.clone(), Arc::clone(&store), context.caller.owner);
+    let mut writer = Writer::new(setup, &info, Arc::clone(&store), context.caller.owner);
     if is_streamed {
         let mut opening = Events::default();
         writer.open(&mut opening);
@@ -94,7 +90,7 @@ async fn input_tokens(
     Extension(context): Extension<RequestContext>,
     body: UnreadBody,
 ) -> Result<Json<Value>, Failure> {
-    let Translated { model, prompt, .. } = request::translate(body.read()?, &store, &context)?;
+    let Translated { model, prompt, .. } = request::translate(body.read()?, &store, &context).await?;
     let count = tokenize(&tasks, &context, model.as_deref(), "input", prompt, false).await?.ids.len();
     Ok(Json(json!({"object": "response.input_tokens", "input_tokens": count})))
 }
@@ -117,7 +113,7 @@ async fn retrieve(
         return Err(Error::invalid("stream", "is not supported for a stored response: leave it out").into());
     }
     let id = id.map(|Path(id)| id).unwrap_or_default();
-    let stored = app.responses.response(context.caller.owner, &id).ok_or_else(|| not_found(&id))?;
+    let stored = app.responses.response(&context, &id).await?.ok_or_else(|| not_found(&id))?;
     Ok(([(CONTENT_TYPE, "application/json")], stored.json.clone()).into_response())
 }
 
@@ -135,13 +131,13 @@ async fn delete(
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, Failure> {
     let id = id.map(|Path(id)| id).unwrap_or_default();
-    match app.responses.remove(context.caller.owner, &id) {
+    match app.responses.remove(context.caller.owner, &id).await {
         true => Ok(Json(json!({"id": id, "object": "response", "deleted": true}))),
         false => Err(not_found(&id)),
     }
 }
 
 fn not_found(id: &str) -> Failure {
-    let message = format!("the response {:?} {}", excerpt(id), store::NOT_STORED);
+    let message = format!("the response {:?} {NOT_STORED}", excerpt(id));
     Failure::new(StatusCode::NOT_FOUND, "response_not_found", message, None)
 }

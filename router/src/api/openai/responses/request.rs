@@ -7,12 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::{
-    input::History,
-    store::{Item, NOT_STORED, ResponseStore},
-    tools,
-    writer::Setup,
-};
+use super::{input::History, tools, writer::Setup};
 use crate::{
     api::{
         http::{
@@ -25,8 +20,10 @@ use crate::{
         openai::{Failure, fields::Fields},
     },
     chat::{Conversation, Message, Reasoning, Rendering, Tools},
+    cluster::FleetResponses,
     context::RequestContext,
     error::Error,
+    responses::Item,
     structured_output::Constraint,
     tasks::{
         Prompt,
@@ -45,6 +42,8 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("best_of", &["1"]),
     ("return_token_ids", &["false"]),
 ];
+pub(super) const NOT_STORED: &str =
+    "is not stored. It may have expired, or belong to another key: send the whole conversation in `input`";
 const LOGPROBS: &str = "message.output_text.logprobs";
 
 /// Chat's fields for sampling, stopping and structured output may be given too.
@@ -103,7 +102,11 @@ pub(super) struct Translated {
     pub setup: Setup,
 }
 
-pub(super) fn translate(body: Body, store: &ResponseStore, context: &RequestContext) -> Result<Translated, Failure> {
+pub(super) async fn translate(
+    body: Body,
+    store: &FleetResponses,
+    context: &RequestContext,
+) -> Result<Translated, Failure> {
     body.refuse(UNSUPPORTED)?;
     let (mut request, fields, structured): (ResponsesRequest, _, Structured) =
         (body.parse()?, Fields::parse(&body)?, body.parse()?);
@@ -124,7 +127,7 @@ pub(super) fn translate(body: Body, store: &ResponseStore, context: &RequestCont
     let mut history = History { turns: Turns::default(), namespaces: &namespaces, skipped: &mut skipped };
     let instructions = request.instructions.clone().filter(|text| !text.is_empty());
     instructions.into_iter().for_each(|text| history.turns.push(Message::new("system", text)));
-    let items = request.read_items(&mut history, store, context)?;
+    let items = request.read_items(&mut history, store, context).await?;
     let messages = history.turns.finish();
     if messages.is_empty() {
         return Err(Error::invalid("input", "is required, and needs at least 1 message").into());
@@ -180,14 +183,14 @@ impl ResponsesRequest {
     }
 
     /// Adds the earlier response's items and then its own to `history`. Gives them all, if they are to be stored.
-    fn read_items(
+    async fn read_items(
         &mut self,
-        history: &mut History,
-        store: &ResponseStore,
+        history: &mut History<'_>,
+        store: &FleetResponses,
         context: &RequestContext,
     ) -> Result<Option<Vec<Arc<Item>>>, Failure> {
-        let (owner, mut items) = (context.caller.owner, Vec::new());
-        let is_stored = self.store != Some(false) && store.has_room_for(&[], 0);
+        let mut items = Vec::new();
+        let is_stored = self.store != Some(false) && store.local.has_room_for(&[], 0);
         // A short request may refer to much.
         let load = |item: &Item| {
             context.memory.try_grow(parsed_size::of_json(item.json.as_bytes()))?;
@@ -198,7 +201,7 @@ impl ResponsesRequest {
             let message = || format!("`{FIELD}` is {:?}, which {NOT_STORED}", excerpt(id));
             let absent =
                 || Failure::new(StatusCode::BAD_REQUEST, "previous_response_not_found", message(), Some(FIELD.into()));
-            items.clone_from(&store.response(owner, id).ok_or_else(absent)?.items);
+            items.clone_from(&store.response(context, id).await?.ok_or_else(absent)?.items);
             items.iter().try_for_each(|item| history.add(load(item)?, FIELD))?;
         }
         let given = match self.input.take().unwrap_or_default() {
@@ -213,11 +216,11 @@ impl ResponsesRequest {
             if let Some(id) = item["id"].as_str().filter(|_| is_reference) {
                 let absent =
                     || Error::invalid(format!("{field}.id"), format!("is {:?}, which {NOT_STORED}", excerpt(id)));
-                let stored = store.item(owner, id).ok_or_else(absent)?;
+                let stored = store.item(context, id).await?.ok_or_else(absent)?;
                 item = load(&stored)?;
                 items.push(stored);
             } else if is_stored {
-                items.push(Arc::new(Item { id: None, json: item.to_string() }));
+                items.push(Item::new(None, item.to_string()));
             }
             history.add(item, &field)?;
         }

@@ -6,16 +6,14 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::{
-    store::{Item, ResponseStore, Stored},
-    tools::Namespaces,
-};
+use super::tools::Namespaces;
 use crate::{
     api::{http::reply::Events, intake::parsed_size},
     chat::{Piece, ToolCallDelta},
-    clock::unix_seconds,
+    cluster::FleetResponses,
     error::Error,
-    tasks::generate::{Chunk, Finish, Reason},
+    responses::{Item, Stored},
+    tasks::generate::{Chunk, Finish, GenerationInfo, Reason, ReplySeed},
 };
 
 /// What a response takes from its request.
@@ -89,8 +87,8 @@ struct Open {
     text: String,
 }
 
-fn new_id(prefix: &str) -> String {
-    format!("{prefix}_{:032x}", rand::random::<u128>())
+fn new_id(seed: ReplySeed, prefix: &str, index: usize) -> String {
+    format!("{prefix}_{:032x}", seed.draw(prefix, index))
 }
 
 fn output_text(text: &str) -> Value {
@@ -106,22 +104,23 @@ pub(super) struct Writer {
     sequence_number: usize,
     namespaces: Namespaces,
     items: Option<Vec<Arc<Item>>>,
-    store: Arc<ResponseStore>,
+    store: Arc<FleetResponses>,
     owner: u64,
+    seed: ReplySeed,
 }
 
 impl Writer {
     pub fn new(
         Setup { echoed, namespaces, items, .. }: Setup,
-        model: String,
-        store: Arc<ResponseStore>,
+        info: &GenerationInfo,
+        store: Arc<FleetResponses>,
         owner: u64,
     ) -> Self {
         let reply = Reply {
-            id: new_id("resp"),
+            id: new_id(info.seed, "resp", 0),
             object: "response",
-            created_at: unix_seconds(),
-            model,
+            created_at: info.seed.created,
+            model: info.model.clone(),
             status: "in_progress",
             output: Vec::new(),
             usage: Value::Null,
@@ -130,7 +129,7 @@ impl Writer {
             store: items.is_some(),
             echoed,
         };
-        Self { reply, open: None, sequence_number: 0, namespaces, items, store, owner }
+        Self { reply, open: None, sequence_number: 0, namespaces, items, store, owner, seed: info.seed }
     }
 
     pub fn open(&mut self, events: &mut Events) {
@@ -183,7 +182,8 @@ impl Writer {
             Kind::Function => json!({"type": "function_call", key: ""}),
             Kind::Custom => json!({"type": "custom_tool_call", key: ""}),
         };
-        (item["id"], item["status"]) = (new_id(prefix).into(), "in_progress".into());
+        (item["id"], item["status"]) =
+            (new_id(self.seed, prefix, self.reply.output.len()).into(), "in_progress".into());
         if let Some((id, called)) = call {
             let (namespace, name) = self.namespaces.of(&called);
             (item["call_id"], item["name"]) = (id.into(), name.into());
@@ -250,10 +250,10 @@ impl Writer {
 
     fn keep(&mut self) {
         let Some(mut items) = self.items.take() else { return };
-        let own = |item: &Value| Arc::new(Item { id: item["id"].as_str().map(String::from), json: item.to_string() });
+        let own = |item: &Value| Item::new(item["id"].as_str().map(String::from), item.to_string());
         items.extend(self.reply.output.iter().map(own));
         let json = serde_json::to_vec(&self.reply).expect("a reply serialises").into_boxed_slice();
-        self.reply.store = self.store.has_room_for(&items, json.len());
+        self.reply.store = self.store.local.has_room_for(&items, json.len());
         if self.reply.store {
             self.store.insert(self.owner, self.reply.id.clone(), Stored { json: json.into(), items });
         }
