@@ -163,7 +163,11 @@ def loadtest(name, *flags):
 
 def test_three_replicas_hit_the_cache_nearly_as_often_as_one_large(tiny):
     figures = json.loads(loadtest("affinity", "--model", tiny, "--rounds", 2, "--json"))
-    assert figures["three, by affinity"]["ratio"] >= 0.9 > figures["three, round-robin"]["ratio"]
+    one = figures["three replicas, one router"]["ratio"]
+    assert one >= 0.9 > figures["three replicas, round-robin"]["ratio"]
+    for three in (figures["three replicas, three routers"], figures["the same without Redis"]):
+        assert three["ratio"] >= 0.9 * one
+        assert min(three["shares"]) > 0.2
 
 
 def test_a_minute_of_chaos(tiny):

@@ -13,18 +13,19 @@ use shardfleet_proto::{
     shard::{
         Grammar, PROTOCOL_VERSION, PrepareOnRequest, ReplicaReport, Report, WatchRequest, peer_client::PeerClient,
     },
-    transport::{Address, ClusterToken, Connection, MAX_MESSAGE_BYTES, root_cause},
+    transport::{Address, ClusterToken, MAX_MESSAGE_BYTES, root_cause},
 };
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::{Response, Status};
 
-use super::{placements::PlacementFollower, wire};
+use super::{
+    placements::PlacementFollower,
+    wire::{self, Client},
+};
 use crate::{catalog::Catalog, engine::EventStream, replica::RemoteRouter, sequence::Submission, sync::lock};
 
 const RECONNECT: Duration = Duration::from_millis(250);
-
-pub(super) type Client = PeerClient<Connection>;
 
 pub(crate) struct Peer {
     pub id: String,

@@ -9,7 +9,7 @@ use shardfleet_proto::shard::{KnownPrefixesRequest, Nothing, Prefixes, ReplicaRe
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use super::peer::Client;
+use super::wire::Client;
 use crate::catalog::Catalog;
 
 /// For one connection to one router.

@@ -12,10 +12,7 @@ use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use shardfleet_proto::shard::{ResponseKey, StoredItem, StoredResponse};
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::{
-    Cluster,
-    peer::{Client, Peer},
-};
+use super::{Cluster, peer::Peer, wire::Client};
 use crate::{
     context::RequestContext,
     error::Error,

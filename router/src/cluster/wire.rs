@@ -2,12 +2,19 @@
 
 use std::sync::Arc;
 
-use shardfleet_proto::shard::{Advance, ForwardEvent, ForwardRequest, PlacedTile, forward_event::Kind, payload::Task};
+use shardfleet_proto::{
+    shard::{
+        Advance, ForwardEvent, ForwardRequest, PlacedTile, forward_event::Kind, payload::Task, peer_client::PeerClient,
+    },
+    transport::Connection,
+};
 use shardfleet_scheduler::{Finish, Placeholder, Request, Resume, Stages};
 
 use crate::sequence::{
     Event, Fingerprint, Payload, Scheduling, SequenceSpec, Submission, Tile, Update, next_request_id,
 };
+
+pub(super) type Client = PeerClient<Connection>;
 
 pub(super) fn encode_submission(replica: &str, submission: Submission) -> ForwardRequest {
     let Submission { id: _, spec: SequenceSpec { scheduling, payload, tiles }, resume } = submission;

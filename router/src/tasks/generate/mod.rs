@@ -8,6 +8,7 @@ mod detokenizer;
 mod generation;
 mod output;
 mod params;
+mod reply_seed;
 mod resume;
 mod thinking;
 
@@ -19,7 +20,8 @@ pub(crate) use generation::Generation;
 pub(crate) use output::{Chunk, Finish, GenerationInfo, Reason, Stop, Token, Usage};
 use params::{Bounds, Prompts, Validated};
 pub(crate) use params::{Choices, FieldNames, GenerateParams, Scoring, Stopping, TextRules};
-pub(crate) use resume::{ReplySeed, Resumption};
+pub(crate) use reply_seed::ReplySeed;
+pub(crate) use resume::Resumption;
 use shardfleet_tokenizer::Input;
 
 use super::{

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use shardfleet_tokenizer::Tokenizer;
 
-use super::resume::ReplySeed;
+use super::reply_seed::ReplySeed;
 use crate::{
     chat::{MessageDelta, Piece},
     sequence::{Alternative, Group, ScoredToken},

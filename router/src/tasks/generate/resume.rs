@@ -5,44 +5,15 @@
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use prost::Message;
-use ring::digest::{Context, SHA256};
 
-use super::output::Chunk;
+use super::{
+    output::Chunk,
+    reply_seed::{ReplySeed, digest},
+};
 use crate::{
-    clock::unix_seconds,
     context::{RESUME_TOKEN_PREFIX, Resumable},
     error::Error,
 };
-
-/// All that a reply has by chance: its ids, its time, and its sampling seed if the client gave none.
-#[derive(Clone, Copy)]
-pub(crate) struct ReplySeed {
-    nonce: u128,
-    /// In seconds since 1970.
-    pub created: u64,
-}
-
-impl ReplySeed {
-    pub(super) fn random() -> Self {
-        Self { nonce: rand::random(), created: unix_seconds() }
-    }
-
-    /// A random number, the same whenever it is asked for with this `purpose` and `index`.
-    pub fn draw(&self, purpose: &str, index: usize) -> u128 {
-        digest(&[&self.nonce.to_le_bytes(), &(index as u64).to_le_bytes(), purpose.as_bytes()])
-    }
-
-    /// Tells a mistake from the right `value`. It differs for each reply, so that it says nothing about the value.
-    fn check(&self, value: &[u8]) -> u32 {
-        digest(&[&self.nonce.to_le_bytes(), value]) as u32
-    }
-}
-
-fn digest(parts: &[&[u8]]) -> u128 {
-    let mut context = Context::new(&SHA256);
-    parts.iter().for_each(|part| context.update(part));
-    u128::from_le_bytes(context.finish().as_ref().as_chunks().0[0])
-}
 
 /// A resume token, format 1. It is no secret and grants nothing: making a reply again costs what making it did.
 #[derive(Clone, PartialEq, Message)]
