@@ -119,7 +119,8 @@ def test_the_body_may_be_written_another_way_and_the_id_is_enough(pair):
 def test_an_id_is_useless_with_another_key_request_or_revision(services, tiny, tmp_path):
     flags, keyed = ("--served-model-name", "m", "--api-key", "a", "--api-key", "b"), RESUMABLE | {"x-api-key": "a"}
     revision = dataclasses.replace(TINY, seed=99).write(tmp_path)
-    same, other = (process.ready() for process in [services.serve(model, *flags) for model in (tiny, revision)])
+    processes = [services.serve(model, *flags) for model in (tiny, revision)]
+    same, other = (process.ready() for process in processes)
     given, body = id_of(events(same, "/v1/completions", FREE, headers=keyed)[2]), FREE | {"stream": True}
     for client, changed, headers, cause in [
         (same, {}, {"x-api-key": "b"}, "another API key"),
@@ -132,6 +133,7 @@ def test_an_id_is_useless_with_another_key_request_or_revision(services, tiny, t
     ]:
         reply = client.post("/v1/completions", body | changed, keyed | {"Last-Event-ID": given} | headers)
         assert cause in reply.json(400)["error"]["message"]
+    assert [processes[0].event("request", status=status).get("resumed") for status in (200, 400)] == [None, True]
 
 
 def test_a_resumed_response_is_stored_under_its_first_id(agent, other_agent):

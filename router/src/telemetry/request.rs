@@ -62,6 +62,8 @@ struct Facts {
     generated_tokens: usize,
     finishes: [u64; FINISHES.len()],
     failovers: u64,
+    /// Whether it asks for the rest of an earlier stream.
+    is_resumed: bool,
     spans: usize,
     placed: Option<Duration>,
     started: Option<Duration>,
@@ -118,6 +120,10 @@ impl RequestRecord {
     /// Says what it asks for, as a `gen_ai.operation.name` such as "chat" or "embeddings".
     pub fn begin(&self, operation: &'static str) {
         self.note(|facts, _| facts.operation = Some(operation));
+    }
+
+    pub fn resumes(&self) {
+        self.note(|facts, _| facts.is_resumed = true);
     }
 
     pub fn set_key(&self, key: Option<u32>) {
@@ -333,6 +339,7 @@ impl Record {
             total_ms = millis(total),
             replica = facts.replica.as_deref(),
             failovers = (facts.failovers > 0).then_some(facts.failovers),
+            resumed = facts.is_resumed.then_some(true),
             trace_id = context.map(|context| tracing::field::display(context.trace_id())),
             "request"
         );

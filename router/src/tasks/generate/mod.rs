@@ -68,6 +68,9 @@ pub(crate) async fn start(
     let (model, adapter) = tasks.catalog.find_with_adapter(model, Purpose::Generate, record)?;
     let counts = params.choice_counts(prompts.len(), &limits)?;
     let resumable = context.resumable.as_deref().filter(|it| params.choices.streamed || it.token.is_some());
+    if resumable.is_some_and(|it| it.token.is_some()) {
+        record.resumes();
+    }
     let mut resumption = resumable.map(|it| Resumption::new(it, caller.owner).map(Box::new)).transpose()?;
     let began_on = resumption.as_ref().and_then(|it| revision_to_resume(tasks, &model, adapter.as_deref(), it));
     let model = began_on.unwrap_or(model);
