@@ -1,15 +1,28 @@
 //! How internal services reach one another: a Unix socket or TCP, with a cluster token off loopback.
+//! TCP may also have mutual TLS.
+
+mod accept;
+mod dial;
+mod refusals;
+mod stream;
 
 use std::{fmt, io, path::PathBuf, str::FromStr, time::Duration};
 
+use shardfleet_tls::{MutualTls, MutualTlsOptions};
 use subtle::ConstantTimeEq;
-use tokio::net::{TcpListener, UnixListener, UnixStream};
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio::{
+    net::{TcpListener, UnixListener, UnixStream},
+    sync::mpsc,
+};
+use tokio_stream::{
+    StreamExt,
+    wrappers::{ReceiverStream, UnixListenerStream},
+};
 use tonic::{
     Request, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, Routes, interceptor::InterceptedService},
-    transport::{Channel, Endpoint, Server, server::TcpIncoming},
+    transport::{Channel, Endpoint, Server},
 };
 
 /// The largest internal message. One step can open many long prompts, far beyond tonic's default of 4 MiB.
@@ -78,14 +91,33 @@ impl fmt::Display for Address {
 impl Address {
     /// Connects once; the caller decides whether to try again.
     pub async fn connect(&self, token: Option<&ClusterToken>) -> Result<Connection, TransportError> {
-        let channel = self.endpoint()?.connect().await;
+        self.connect_with(&Credentials::new(token.cloned())).await
+    }
+
+    /// As [`connect`](Self::connect), with TLS if `credentials` have it.
+    pub async fn connect_with(&self, credentials: &Credentials) -> Result<Connection, TransportError> {
+        let endpoint = self.endpoint()?;
+        let channel = match credentials.tls_for(self) {
+            Some(tls) => endpoint.connect_with_connector(dial::connector(tls, CONNECT_TIMEOUT)).await,
+            None => endpoint.connect().await,
+        };
         let channel = channel.map_err(|e| TransportError::Connect { address: self.clone(), cause: root_cause(&e) })?;
-        Ok(InterceptedService::new(channel, PresentToken(token.cloned())))
+        Ok(InterceptedService::new(channel, PresentToken(credentials.token.clone())))
     }
 
     /// A connection that is made at its first call, and made again after it breaks.
     pub fn connect_lazy(&self, token: Option<&ClusterToken>) -> Result<Connection, TransportError> {
-        Ok(InterceptedService::new(self.endpoint()?.connect_lazy(), PresentToken(token.cloned())))
+        self.connect_lazy_with(&Credentials::new(token.cloned()))
+    }
+
+    /// As [`connect_lazy`](Self::connect_lazy), with TLS if `credentials` have it.
+    pub fn connect_lazy_with(&self, credentials: &Credentials) -> Result<Connection, TransportError> {
+        let endpoint = self.endpoint()?;
+        let channel = match credentials.tls_for(self) {
+            Some(tls) => endpoint.connect_with_connector_lazy(dial::connector(tls, CONNECT_TIMEOUT)),
+            None => endpoint.connect_lazy(),
+        };
+        Ok(InterceptedService::new(channel, PresentToken(credentials.token.clone())))
     }
 
     fn endpoint(&self) -> Result<Endpoint, TransportError> {
@@ -140,6 +172,42 @@ impl fmt::Debug for ClusterToken {
     }
 }
 
+/// What a service shows its peers, and asks of them. The default is nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Credentials {
+    token: Option<ClusterToken>,
+    tls: Option<MutualTls>,
+}
+
+impl Credentials {
+    pub fn new(token: Option<ClusterToken>) -> Self {
+        Self { token, tls: None }
+    }
+
+    /// Adds mutual TLS, from PEM files that are read again when they change. Call it inside a Tokio runtime.
+    ///
+    /// A peer needs a certificate that a CA in `ca` has signed, with the DNS name `peer_name` if that is given.
+    pub fn with_tls(
+        self,
+        certificate: PathBuf,
+        key: PathBuf,
+        ca: PathBuf,
+        peer_name: Option<String>,
+    ) -> io::Result<Self> {
+        let tls = MutualTls::load(MutualTlsOptions { certificate, key, ca, peer_name }).map_err(io::Error::other)?;
+        Ok(Self { tls: Some(tls), ..self })
+    }
+
+    pub fn token(&self) -> Option<&ClusterToken> {
+        self.token.as_ref()
+    }
+
+    /// A Unix socket never leaves its host.
+    fn tls_for(&self, address: &Address) -> Option<&MutualTls> {
+        self.tls.as_ref().filter(|_| matches!(address, Address::Tcp(_)))
+    }
+}
+
 /// Adds the cluster token, and the current trace if there is one, to outgoing calls.
 #[derive(Clone, Debug)]
 pub struct PresentToken(Option<ClusterToken>);
@@ -178,12 +246,17 @@ enum Socket {
 pub struct Listener {
     socket: Socket,
     address: Address,
-    token: Option<ClusterToken>,
+    credentials: Credentials,
 }
 
 impl Listener {
     /// Binds `address`, refusing to face other hosts without a token.
     pub async fn bind(address: &Address, token: Option<ClusterToken>) -> Result<Self, TransportError> {
+        Self::bind_with(address, Credentials::new(token)).await
+    }
+
+    /// As [`bind`](Self::bind), with TLS if `credentials` have it. TLS does not stand in for the token.
+    pub async fn bind_with(address: &Address, credentials: Credentials) -> Result<Self, TransportError> {
         let failed = |cause| TransportError::Listen { address: address.clone(), cause };
         match address {
             Address::Unix(path) => {
@@ -191,16 +264,16 @@ impl Listener {
                     std::fs::remove_file(path).map_err(failed)?;
                 }
                 let socket = Socket::Unix(UnixListener::bind(path).map_err(failed)?);
-                Ok(Self { socket, address: address.clone(), token })
+                Ok(Self { socket, address: address.clone(), credentials })
             }
             Address::Tcp(authority) => {
                 let resolved: Vec<_> = tokio::net::lookup_host(authority).await.map_err(failed)?.collect();
-                if token.is_none() && !resolved.iter().all(|candidate| candidate.ip().is_loopback()) {
+                if credentials.token.is_none() && !resolved.iter().all(|candidate| candidate.ip().is_loopback()) {
                     return Err(TransportError::TokenNeeded(address.clone()));
                 }
                 let listener = TcpListener::bind(&resolved[..]).await.map_err(failed)?;
                 let address = Address::Tcp(listener.local_addr().map_err(failed)?.to_string());
-                Ok(Self { socket: Socket::Tcp(listener), address, token })
+                Ok(Self { socket: Socket::Tcp(listener), address, credentials })
             }
         }
     }
@@ -217,7 +290,7 @@ impl Listener {
             .http2_max_pending_accept_reset_streams(Some(MAX_RESET_CALLS))
             // These are counted over a connection's whole life.
             .http2_max_local_error_reset_streams(Some(usize::MAX))
-            .layer(tonic::service::InterceptorLayer::new(RequireToken(self.token)));
+            .layer(tonic::service::InterceptorLayer::new(RequireToken(self.credentials.token)));
         match self.socket {
             Socket::Unix(listener) => {
                 server.add_routes(routes).serve_with_incoming(UnixListenerStream::new(listener)).await
@@ -225,10 +298,12 @@ impl Listener {
             Socket::Tcp(listener) => {
                 let mut server =
                     server.http2_keepalive_interval(Some(PING_INTERVAL)).http2_keepalive_timeout(Some(PING_TIMEOUT));
-                server
-                    .add_routes(routes)
-                    .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
-                    .await
+                let (accepted, incoming) = mpsc::channel(1);
+                let incoming = ReceiverStream::new(incoming).map(Ok::<_, io::Error>);
+                tokio::select! {
+                    served = server.add_routes(routes).serve_with_incoming(incoming) => served,
+                    never = accept::run(listener, self.credentials.tls, accepted) => match never {},
+                }
             }
         }
     }

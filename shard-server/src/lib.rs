@@ -29,7 +29,7 @@ pub use footprint::{PipelineFootprint, RankFootprint};
 use shardfleet_checkpoint::{HubOptions, Manifest, Overrides};
 pub use shardfleet_cpu::Isa;
 use shardfleet_grammar::Grammars;
-use shardfleet_proto::transport::{Address, ClusterToken, Listener};
+use shardfleet_proto::transport::{Address, Credentials, Listener};
 pub use speculation::MAX_DRAFT;
 pub use status::{Cause, Failure, Phase};
 use tokio::sync::{mpsc, oneshot};
@@ -56,7 +56,7 @@ pub struct ShardOptions {
     pub device: Device,
     /// Rank 0's address; every other rank needs it.
     pub master: Option<Address>,
-    pub cluster_token: Option<ClusterToken>,
+    pub credentials: Credentials,
     pub rendezvous_timeout: Duration,
     /// The most tokens to draft for a sequence in a step, up to [`MAX_DRAFT`].
     pub speculate: usize,

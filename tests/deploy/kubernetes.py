@@ -96,6 +96,15 @@ def running_cluster(folder: Path) -> Iterator[Cluster]:
         yield cluster
 
 
+def _project(source: Any, objects: dict[tuple[str, str], Any], folder: Path) -> None:
+    """Writes the files that a projected volume takes from a Secret or a ConfigMap."""
+    ((kind, reference),) = source.items()
+    data = objects[{"secret": "Secret", "configMap": "ConfigMap"}[kind], reference["name"]]["data"]
+    for item in reference["items"]:
+        text = data[item["key"]]
+        (folder / item["path"]).write_bytes(base64.b64decode(text) if kind == "secret" else text.encode())
+
+
 class Pod:
     """Runs a workload's container as a kubelet would: with its secrets, its address, and $(NAME) expanded."""
 
@@ -120,6 +129,9 @@ class Pod:
         mounts = {
             each["mountPath"]: network.volume(f"{name}-{each['name']}") for each in self.container["volumeMounts"]
         }
+        for volume in workload["spec"]["template"]["spec"]["volumes"]:
+            for source in volume.get("projected", {}).get("sources", []):
+                _project(source, objects, network.volume(f"{name}-{volume['name']}"))
         args = [self._expand(word) for word in self.container["args"]]
         self.process = network.run_image(name, self.container["image"], args, self.env, mounts)
 

@@ -3,6 +3,8 @@
 import base64
 import json
 import signal
+import socket
+import ssl
 
 import pytest
 import yaml
@@ -10,6 +12,7 @@ import yaml
 from containers import DEPLOY, Network
 from kubernetes import Pod, running_cluster
 from support import wait_until
+from support.authority import Authority
 from support.client import completion
 from support.hub import MODEL_ID, Hub
 from support.redis import Redis
@@ -175,6 +178,59 @@ def test_a_fleet_on_an_external_redis_chats(cluster, namespace, network, hub):
         assert router.client().chat("Hi", max_tokens=4, ignore_eos=True).json()["usage"]["completion_tokens"] == 4
 
 
+def assert_chats_over_tls(network, objects):
+    Pod(network, "shardfleet-redis", objects[REDIS], objects)
+    group = Pod(network, "group-0", of_kind(objects, "StatefulSet")[0], objects)
+    router = Pod(network, "router-0", objects[ROUTERS], objects)
+    for pod in (group, router):
+        wait_until(lambda pod=pod: pod.passes("readinessProbe") and pod.passes("livenessProbe"), "the probes")
+        with pytest.raises(ssl.SSLCertVerificationError), socket.create_connection((pod.ip, 3100)) as plain:
+            ssl.create_default_context().wrap_socket(plain, server_hostname=pod.ip)
+    assert router.client().chat("Hi", max_tokens=4, ignore_eos=True).json()["usage"]["completion_tokens"] == 4
+
+
+def test_a_fleet_with_its_own_certificate_and_bundle_of_cas_chats(cluster, namespace, network, hub, tmp_path):
+    files = Authority(tmp_path).issue()
+    metadata, bundle = {"name": "mine", "namespace": namespace}, Authority(tmp_path).root + files.pop("ca.crt")
+    cluster.create(
+        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": "kubernetes.io/tls", "stringData": files},
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"ca.crt": bundle}},
+    )
+    tls = {"enabled": True, "existingSecret": "mine", "caConfigMap": "mine"}
+    assert_chats_over_tls(network, install(cluster, namespace, values=from_hub(hub) | {"clusterTls": tls}))
+
+
+def render(cluster, values):
+    rendered = cluster.run("helm", "template", "shardfleet", CHART, "--values=-", stdin=values)
+    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(rendered) if item}
+
+
+def test_a_fleet_chats_with_the_certificate_that_it_asks_of_cert_manager(cluster, network, hub, tmp_path):
+    objects = render(cluster, from_hub(hub) | {"clusterTls": {"enabled": True}})
+
+    def issuer_of(certificate):
+        return objects[certificate["issuerRef"]["kind"], certificate["issuerRef"]["name"]]["spec"]
+
+    root, own = (each["spec"] for each in of_kind(objects, "Certificate"))
+    assert (root["isCA"], issuer_of(root)) == (True, {"selfSigned": {}})
+    assert issuer_of(own) == {"ca": {"secretName": root["secretName"]}}
+    usages = ",".join(usage.replace(" auth", "Auth") for usage in own["usages"] if usage.endswith(" auth"))
+    (name,) = own["dnsNames"]
+    data = {key: base64.b64encode(text.encode()) for key, text in Authority(tmp_path).issue(name, usages).items()}
+    assert f"--cluster-peer-name={name}" in pod_spec(objects[ROUTERS])["containers"][0]["args"]
+    assert_chats_over_tls(network, objects | {("Secret", own["secretName"]): {"data": data}})
+
+
+def test_an_issuer_of_ones_own_replaces_the_charts_ca(cluster):
+    issuer = {"kind": "ClusterIssuer", "name": "company"}
+    tls = {"enabled": True, "peerName": "llm.test", "certManager": {"issuerRef": issuer, "duration": "24h"}}
+    objects = render(cluster, {"clusterTls": tls})
+    (spec,) = (each["spec"] for each in of_kind(objects, "Certificate") + of_kind(objects, "Issuer"))
+    assert (spec["issuerRef"], spec["dnsNames"], spec["duration"]) == (issuer, ["llm.test"], "24h")
+    # `helm upgrade --reuse-values` from a release that had no such values
+    assert "cluster-tls" not in str(render(cluster, {"clusterTls": None}))
+
+
 def test_models_override_the_group_and_any_names_fit(cluster, namespace):
     odd = 'Org/A "very" long_name: $(POD_IP) ' + "x" * 60
     models = [
@@ -228,6 +284,10 @@ def test_monitoring_objects_hold_the_shipped_files(cluster):
         ({"redis": {"url": "redis://redis.test:1"}}, "redis.bundled"),
         ({"secrets": {"existingSecret": "mine", "apiKeys": ["key"]}}, "existingSecret"),
         ({"secrets": {"redisPassword": "p@ss"}}, "redisPassword"),
+        ({"clusterTls": {"existingSecret": "mine"}}, "clusterTls.enabled"),
+        ({"clusterTls": {"enabled": True, "existingSecret": "a", "certManager": {"issuerRef": {"name": "b"}}}}, "both"),
+        ({"clusterTls": {"enabled": True, "certManager": {"issuerRef": {"kind": "Issuer"}}}}, "issuer's name"),
+        ({"clusterTls": {"enabled": True, "peerName": "$(POD_IP)"}}, "peerName"),
     ],
 )
 def test_values_that_cannot_be_honoured_are_refused(cluster, values, named):

@@ -11,7 +11,7 @@ use std::{
 use serde_json::Value;
 use shardfleet_proto::{
     tokenizer::{EncodePassagesRequest, EncodeRequest, tokenizer_client::TokenizerClient},
-    transport::{Address, ClusterToken, Connection, MAX_MESSAGE_BYTES},
+    transport::{Address, Connection, Credentials, MAX_MESSAGE_BYTES},
 };
 use tokio::sync::Semaphore;
 use tonic::{Code, Response, Status};
@@ -44,8 +44,8 @@ impl AsyncTokenizer {
     /// Uses the service at `address`, which need not be up yet. Call it inside a Tokio runtime.
     ///
     /// While the service has another tokenizer than `own`, as it may during an update, `own` does the work.
-    pub fn remote(address: &Address, token: Option<&ClusterToken>, model: &str, own: Tokenizer) -> Result<Self, Error> {
-        let connection = address.connect_lazy(token).map_err(|e| Error::Unavailable(e.to_string()))?;
+    pub fn remote(address: &Address, credentials: &Credentials, model: &str, own: Tokenizer) -> Result<Self, Error> {
+        let connection = address.connect_lazy_with(credentials).map_err(|e| Error::Unavailable(e.to_string()))?;
         let client = TokenizerClient::new(connection).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (address, model, digests) = (address.clone(), model.to_owned(), own.digests.as_deref().cloned());
         let remote = Remote { client, address, model, digests, own: Self::local(own), differs: AtomicBool::new(false) };

@@ -95,6 +95,20 @@ secrets:
   # redis-url if Redis is not bundled; and, if you want them, api-key and hf-token.
   existingSecret: ""
 
+# Mutual TLS between the pods. It does not cover Redis or the Service's port.
+clusterTls:
+  enabled: false
+  certManager:
+    # Such as { kind: ClusterIssuer, name: company }. Empty has cert-manager make a CA for this release alone.
+    issuerRef: {}
+    duration: 2160h
+  # In place of cert-manager, a Secret of your own, with tls.crt, tls.key and ca.crt
+  existingSecret: ""
+  # A ConfigMap whose ca.crt is trusted in place of the Secret's. It may hold several CAs.
+  caConfigMap: ""
+  # A DNS name that every pod's certificate must have. With cert-manager the default is one made for this release.
+  peerName: ""
+
 redis:
   bundled: true
   # If not bundled: redis://[USER:PASSWORD@]HOST:PORT[/DB], rediss:// for TLS, or redis+sentinel://

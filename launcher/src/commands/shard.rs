@@ -63,8 +63,8 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         // The launcher has checked the fit. A second look would count the peers that have loaded twice.
         *memory_bytes = u64::MAX;
     }
-    let cluster_token = args.token.token()?;
-    let listener = Listener::bind(&spec.listen, cluster_token.clone()).await?;
+    let credentials = args.credentials.load()?;
+    let listener = Listener::bind_with(&spec.listen, credentials.clone()).await?;
     if !supervised {
         tracing::info!(address = %listener.address(), "listening");
     }
@@ -109,7 +109,7 @@ async fn serve(args: &ShardArgs) -> Result<()> {
         hub: spec.model.hub(),
         device,
         master: spec.master_addr.clone(),
-        cluster_token,
+        credentials,
         rendezvous_timeout: spec.replica.rendezvous_timeout,
         speculate: spec.replica.draft.tokens(),
     };

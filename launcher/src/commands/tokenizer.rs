@@ -8,7 +8,7 @@ use shardfleet_checkpoint::{Files, Manifest};
 use shardfleet_proto::transport::{Address, Listener};
 
 use crate::{
-    flags::{ModelArgs, TelemetryArgs, TokenArgs},
+    flags::{CredentialArgs, ModelArgs, TelemetryArgs},
     hosting::load_tokenizer,
     signals::Signals,
     telemetry::Telemetry,
@@ -23,7 +23,7 @@ pub struct TokenizerArgs {
     #[arg(long, env = "SHARDFLEET_SERVED_MODEL_NAME", value_name = "NAME")]
     served_model_name: Vec<String>,
     #[command(flatten)]
-    token: TokenArgs,
+    credentials: CredentialArgs,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -32,7 +32,7 @@ pub struct TokenizerArgs {
 
 pub async fn run(args: TokenizerArgs) -> Result<()> {
     let (source, mut signals) = (args.model.source()?, Signals::listen(Duration::ZERO)?);
-    let listener = Listener::bind(&args.listen, args.token.token()?).await?;
+    let listener = Listener::bind_with(&args.listen, args.credentials.load()?).await?;
     let telemetry = Telemetry::start(&args.telemetry, "shardfleet-tokenizer", None)?;
     let serving = async {
         let checkpoint = args.model.open(Files::Metadata).await?;

@@ -7,11 +7,12 @@ use shardfleet_proto::transport::Address;
 use shardfleet_router::{ResponseStoreLimits, RouterOptions, Routing};
 
 use super::{
+    credentials::CredentialArgs,
     fleet::FleetArgs,
     guards::GuardArgs,
     limits::{KeyLimitArgs, LimitArgs},
     parse::{positive, timeout},
-    service::{AddressArgs, GraceArgs, TokenArgs},
+    service::{AddressArgs, GraceArgs},
     telemetry::TelemetryArgs,
 };
 
@@ -57,7 +58,7 @@ pub struct FrontendArgs {
     #[command(flatten)]
     pub grace: GraceArgs,
     #[command(flatten)]
-    pub token: TokenArgs,
+    pub credentials: CredentialArgs,
     #[command(flatten)]
     pub fleet: FleetArgs,
     /// Where other routers' calls arrive; off loopback it needs --cluster-token

@@ -4,6 +4,7 @@
 
 mod as_text;
 pub mod compat;
+mod credentials;
 pub mod draft;
 mod fleet;
 mod frontend;
@@ -26,11 +27,12 @@ mod shard;
 mod task;
 mod telemetry;
 
+pub use credentials::CredentialArgs;
 pub use frontend::FrontendArgs;
 pub use gpu::GpuSelection;
 pub use launch::LaunchArgs;
 pub use model::{ModelArgs, NameArgs};
 pub use replica::{DeviceArg, ReplicaArgs};
-pub use service::{AddressArgs, TokenArgs};
+pub use service::AddressArgs;
 pub use shard::{ShardArgs, ShardSpec};
 pub use telemetry::{LogArgs, TelemetryArgs};

@@ -1,4 +1,4 @@
-//! The flags of a process that listens: its address, the cluster's secret, and how long it may drain.
+//! The flags of a process that listens: its address, and how long it may drain.
 
 use std::{
     env,
@@ -9,7 +9,6 @@ use std::{
 use anyhow::{Result, bail};
 use clap::Args;
 use serde::{Deserialize, Serialize};
-use shardfleet_proto::transport::ClusterToken;
 
 use super::parse::seconds;
 
@@ -44,20 +43,6 @@ impl AddressArgs {
             (None, _) => DEFAULT_PORT,
         };
         Ok(SocketAddr::new(ip, port))
-    }
-}
-
-#[derive(Args)]
-pub struct TokenArgs {
-    /// The secret that routers, shards and tokenizers share; needed for TCP off loopback
-    #[arg(long, env = "SHARDFLEET_CLUSTER_TOKEN", hide_env_values = true, value_name = "SECRET")]
-    cluster_token: Option<String>,
-}
-
-impl TokenArgs {
-    /// Parsed here and not by clap, whose errors repeat the value.
-    pub fn token(&self) -> Result<Option<ClusterToken>> {
-        Ok(self.cluster_token.as_deref().map(str::parse).transpose()?)
     }
 }
 

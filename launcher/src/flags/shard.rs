@@ -14,10 +14,11 @@ use shardfleet_proto::transport::Address;
 
 use super::{
     as_text,
+    credentials::CredentialArgs,
     fleet::FleetArgs,
     model::{ModelArgs, NameArgs},
     replica::ReplicaArgs,
-    service::{GraceArgs, TokenArgs},
+    service::GraceArgs,
 };
 
 /// Of the JSON. Raise it when a field goes or changes its meaning.
@@ -32,7 +33,7 @@ pub struct ShardArgs {
     #[arg(long, hide = true)]
     pub supervised: bool,
     #[command(flatten, next_help_heading = None::<&str>)]
-    pub token: TokenArgs,
+    pub credentials: CredentialArgs,
     /// With --redis-url, what all ranks of this group call it [default: rank 0's address, as --master-addr spells it]
     #[arg(long, env = "SHARDFLEET_REPLICA_NAME", value_name = "NAME")]
     pub replica_name: Option<String>,

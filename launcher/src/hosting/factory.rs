@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use shardfleet_checkpoint::{
     CLIP_TOKENIZER, Checkpoint, Embedding, Head, HubOptions, Manifest, ModelConfig, Overrides, Vision,
 };
-use shardfleet_proto::transport::{Address, ClusterToken};
+use shardfleet_proto::transport::{Address, Credentials};
 use shardfleet_router::{
     GenerationDefaults, ModelKey, ModelSpec, PairPrompt, PictureRules, Pictures, Pipeline, PromptIdentity, ReplicaSpec,
     Resolver, Task,
@@ -23,7 +23,7 @@ use crate::{
 #[derive(Clone)]
 pub struct ModelFactory {
     tokenizer_url: Option<Address>,
-    pub(super) cluster_token: Option<ClusterToken>,
+    pub(super) credentials: Credentials,
     pub step_timeout: Duration,
     restart_timeout: Duration,
 }
@@ -33,7 +33,7 @@ impl ModelFactory {
         let FrontendArgs { step_timeout, restart_timeout, .. } = *args;
         Ok(Self {
             tokenizer_url: args.tokenizer_url.clone(),
-            cluster_token: args.token.token()?,
+            credentials: args.credentials.load()?,
             step_timeout,
             restart_timeout,
         })
@@ -53,9 +53,7 @@ impl ModelFactory {
             tracing::warn!("the model has no chat template, so it serves completions and refuses chat");
         }
         let async_tokenizer = match &self.tokenizer_url {
-            Some(address) => {
-                AsyncTokenizer::remote(address, self.cluster_token.as_ref(), &key.name, tokenizer.clone())?
-            }
+            Some(address) => AsyncTokenizer::remote(address, &self.credentials, &key.name, tokenizer.clone())?,
             None => AsyncTokenizer::local(tokenizer.clone()),
         };
         Ok(ModelSpec {
@@ -82,7 +80,7 @@ impl ModelFactory {
 
     pub fn replica(&self, shards: Vec<Address>, epoch: u64) -> ReplicaSpec {
         let Self { step_timeout, restart_timeout, .. } = *self;
-        ReplicaSpec { shards, cluster_token: self.cluster_token.clone(), epoch, step_timeout, restart_timeout }
+        ReplicaSpec { shards, credentials: self.credentials.clone(), epoch, step_timeout, restart_timeout }
     }
 
     /// Fetches the small files of the models that shards register.

@@ -57,11 +57,11 @@ impl<'a> Frontend<'a> {
         let telemetry = Telemetry::start(&args.telemetry, "shardfleet-router", Some(&router))?;
         let mut membership = None;
         if let Some(store) = args.fleet.store().await? {
-            let cluster_token = models.cluster_token.clone();
-            let listener = Listener::bind(&args.peer_listen, cluster_token.clone()).await?;
+            let credentials = models.credentials.clone();
+            let listener = Listener::bind_with(&args.peer_listen, credentials.clone()).await?;
             let advertise = args.fleet.advertised(listener.address())?;
             let resolve = models.clone().resolver(model.clone());
-            let options = ClusterOptions { store, listener, advertise, cluster_token, step_timeout, resolve };
+            let options = ClusterOptions { store, listener, advertise, credentials, step_timeout, resolve };
             membership = Some(tokio::spawn(router.clone().join(options)));
         }
         tracing::info!(%address, "listening");

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use shardfleet_proto::transport::{Address, ClusterToken};
+use shardfleet_proto::transport::{Address, Credentials};
 use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
@@ -58,7 +58,7 @@ pub(super) struct Member {
     cluster: Arc<Cluster>,
     catalog: Arc<Catalog>,
     store: Arc<Store>,
-    cluster_token: Option<ClusterToken>,
+    credentials: Credentials,
     step_timeout: Duration,
     loader: ModelLoader,
     refusals: RefusalLog,
@@ -76,7 +76,7 @@ impl Member {
         cluster: Arc<Cluster>,
         catalog: Arc<Catalog>,
         store: Arc<Store>,
-        cluster_token: Option<ClusterToken>,
+        credentials: Credentials,
         step_timeout: Duration,
         resolve: Resolver,
     ) -> Self {
@@ -84,7 +84,7 @@ impl Member {
             cluster,
             catalog,
             store,
-            cluster_token,
+            credentials,
             step_timeout,
             loader: ModelLoader::new(resolve),
             refusals: RefusalLog::default(),
@@ -171,7 +171,7 @@ impl Member {
                 info!(replica = id, epoch, "took a replica");
                 let spec = ReplicaSpec {
                     shards: listing.shards.clone(),
-                    cluster_token: self.cluster_token.clone(),
+                    credentials: self.credentials.clone(),
                     epoch,
                     step_timeout: self.step_timeout,
                     restart_timeout: self.catalog.restart_timeout,
@@ -280,7 +280,7 @@ impl Member {
         self.peers.extract_if(.., is_gone).for_each(|(_, peer)| peer.forgotten.cancel());
         for (id, address) in listed.iter().filter(|(id, _)| **id != self.catalog.router_id) {
             self.peers.entry(id.clone()).or_insert_with(|| {
-                Peer::watch(&self.catalog, (id.clone(), address.clone()), self.cluster_token.clone(), self.store.lease)
+                Peer::watch(&self.catalog, (id.clone(), address.clone()), self.credentials.clone(), self.store.lease)
             });
         }
     }

@@ -22,7 +22,7 @@ pub use model_loader::Resolver;
 use peer::Peer;
 pub use registry::{Registration, ShardRecord};
 pub(crate) use responses::FleetResponses;
-use shardfleet_proto::transport::{Address, ClusterToken, Listener};
+use shardfleet_proto::transport::{Address, Credentials, Listener};
 pub use store::Store;
 use tracing::info;
 
@@ -39,7 +39,7 @@ pub struct ClusterOptions {
     pub listener: Listener,
     /// Where they reach it.
     pub advertise: Address,
-    pub cluster_token: Option<ClusterToken>,
+    pub credentials: Credentials,
     pub step_timeout: Duration,
     pub resolve: Resolver,
 }
@@ -62,12 +62,12 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// Takes part in a fleet until the catalog closes, and then gives its leases up.
     pub async fn join(self: Arc<Self>, catalog: Arc<Catalog>, responses: Arc<ResponseStore>, options: ClusterOptions) {
-        let ClusterOptions { store, listener, advertise, cluster_token, step_timeout, resolve } = options;
+        let ClusterOptions { store, listener, advertise, credentials, step_timeout, resolve } = options;
         *lock(&self.membership) = Some(Membership::default());
         catalog.set_fleet_names(FleetNames::Unknown);
         let serving = tokio::spawn(listener.serve(service::routes(catalog.clone(), responses, store.heartbeat() / 2)));
         info!(router = catalog.router_id, %advertise, "joining the fleet");
-        let mut member = Member::new(self, catalog.clone(), store, cluster_token, step_timeout, resolve);
+        let mut member = Member::new(self, catalog.clone(), store, credentials, step_timeout, resolve);
         catalog.closing.run_until_cancelled(member.run(&advertise)).await;
         member.leave().await;
         serving.abort();

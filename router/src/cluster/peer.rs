@@ -13,7 +13,7 @@ use shardfleet_proto::{
     shard::{
         Grammar, PROTOCOL_VERSION, PrepareOnRequest, ReplicaReport, Report, WatchRequest, peer_client::PeerClient,
     },
-    transport::{Address, ClusterToken, MAX_MESSAGE_BYTES, root_cause},
+    transport::{Address, Credentials, MAX_MESSAGE_BYTES, root_cause},
 };
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -65,7 +65,7 @@ impl Peer {
     pub(super) fn watch(
         catalog: &Arc<Catalog>,
         (id, address): (String, Address),
-        token: Option<ClusterToken>,
+        credentials: Credentials,
         patience: Duration,
     ) -> Arc<Self> {
         let forgotten = catalog.closing.child_token();
@@ -80,7 +80,7 @@ impl Peer {
         tokio::spawn(peer.forgotten.clone().run_until_cancelled_owned(async move {
             loop {
                 let lost = watched.forgotten.child_token();
-                let Err(cause) = watched.follow(&catalog, token.as_ref(), patience, &lost).await;
+                let Err(cause) = watched.follow(&catalog, &credentials, patience, &lost).await;
                 let before = std::mem::replace(&mut *lock(&watched.contact), Err(Some(cause)));
                 lost.cancel();
                 if !matches!(before, Err(Some(_))) {
@@ -95,13 +95,13 @@ impl Peer {
     async fn follow(
         &self,
         catalog: &Arc<Catalog>,
-        token: Option<&ClusterToken>,
+        credentials: &Credentials,
         patience: Duration,
         lost: &CancellationToken,
     ) -> Result<std::convert::Infallible, String> {
         let silent = |_| format!("it has said nothing for {patience:.1?}");
         let refused = |status: Status| std::error::Error::source(&status).map_or(status.message().into(), root_cause);
-        let connection = timeout(patience, self.address.connect(token)).await.map_err(silent)?;
+        let connection = timeout(patience, self.address.connect_with(credentials)).await.map_err(silent)?;
         let mut client = PeerClient::new(connection.map_err(|error| error.to_string())?)
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
         let hello = WatchRequest {

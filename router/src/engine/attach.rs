@@ -44,7 +44,7 @@ async fn claim_all(spec: &ReplicaSpec) -> Result<Vec<(Rank, Attached)>, Loss> {
     }
     let connections = spec.shards.iter().map(|address| {
         in_time(address, async {
-            address.connect(spec.cluster_token.as_ref()).await.map_err(|error| Loss::Broken(error.to_string()))
+            address.connect_with(&spec.credentials).await.map_err(|error| Loss::Broken(error.to_string()))
         })
     });
     let connections = try_join_all(connections).await?;

@@ -29,6 +29,6 @@ pub(super) async fn watch(spec: &ReplicaSpec, shared: &Shared) -> Infallible {
 }
 
 async fn ask(spec: &ReplicaSpec, shard: &Address) -> Option<DeviceMemory> {
-    let connection = shard.connect(spec.cluster_token.as_ref()).await.ok()?;
+    let connection = shard.connect_with(&spec.credentials).await.ok()?;
     DeviceClient::new(connection).memory(MemoryRequest {}).await.ok().map(tonic::Response::into_inner)
 }

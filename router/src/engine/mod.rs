@@ -24,7 +24,7 @@ use std::{
 
 use shardfleet_proto::{
     shard::{DeviceMemory, Group, ReplicaReport, shard_client::ShardClient},
-    transport::{Address, ClusterToken, Connection},
+    transport::{Address, Connection, Credentials},
 };
 use shardfleet_scheduler::{Load, RequestId};
 pub(crate) use state::State;
@@ -43,7 +43,7 @@ use crate::{
 pub struct ReplicaSpec {
     /// Every rank, in any order.
     pub shards: Vec<Address>,
-    pub cluster_token: Option<ClusterToken>,
+    pub credentials: Credentials,
     /// Shards obey the router with the highest epoch.
     pub epoch: u64,
     /// The least deadline of a step. Ten times the step's expected time is added.

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use axum::http::HeaderMap;
 use ring::digest::{Digest, SHA256, digest};
+use shardfleet_tls::Reloading;
 use subtle::{Choice, ConstantTimeEq};
 
-use super::reload::Reloading;
 use crate::context::{Admin, Caller};
 
 const FORM: &str = "a key is printable ASCII, without spaces, commas or quotes, and not empty";

@@ -2,8 +2,6 @@
 //! without anyone remembering to. They give each request the [`RequestContext`] that its handler passes down.
 
 mod keys;
-mod reload;
-mod tls;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -15,6 +13,7 @@ use axum::{
     response::Response,
 };
 use http_body_util::BodyExt;
+use shardfleet_tls::public_acceptor;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
@@ -77,7 +76,7 @@ impl Guards {
         Ok(Self {
             keys: Arc::new(Keys::new(&api_keys, api_key_file, admin_key.as_deref())?),
             cors: (!cors_origins.is_empty()).then(|| cors(&cors_origins)).transpose()?,
-            tls: tls.map(|(certificate, key)| tls::acceptor(certificate, key)).transpose()?,
+            tls: tls.map(|(certificate, key)| public_acceptor(certificate, key)).transpose()?,
             read_timeout,
             write_timeout,
         })

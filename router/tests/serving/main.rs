@@ -73,7 +73,7 @@ impl Server {
         let _ = rustls::crypto::ring::default_provider().install_default();
         let mut replica = ReplicaSpec {
             shards: shards.addresses.iter().rev().cloned().collect(),
-            cluster_token: None,
+            credentials: Default::default(),
             epoch: 1,
             step_timeout: PATIENCE,
             restart_timeout: PATIENCE,

@@ -15,7 +15,7 @@ impl Server {
         shards.world().group.fingerprint = fingerprint.into();
         let spec = ReplicaSpec {
             shards: shards.addresses.clone(),
-            cluster_token: None,
+            credentials: Default::default(),
             epoch: 1,
             step_timeout: PATIENCE,
             restart_timeout: PATIENCE,

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 use shardfleet_cuda::COLLECTIVES_VERSION;
 use shardfleet_proto::{
     shard::{Gpu, Group, JoinRequest, PROTOCOL_VERSION, Welcome, shard_client::ShardClient},
-    transport::{Address, ClusterToken},
+    transport::{Address, Credentials},
 };
 use tokio::{
     runtime::Handle,
@@ -35,7 +35,7 @@ pub struct Rendezvous {
     runtime: Handle,
     rank: usize,
     master: Option<Address>,
-    token: Option<ClusterToken>,
+    credentials: Credentials,
     timeout: Duration,
     gpu: Option<Gpu>,
     joiners: mpsc::Receiver<JoiningRank>,
@@ -47,9 +47,10 @@ impl Rendezvous {
     pub fn new(options: &ShardOptions, lost: mpsc::Sender<Failure>) -> (Self, Option<mpsc::Sender<JoiningRank>>) {
         let (rank, size) = (options.assignment.rank, options.assignment.size);
         let (calls, joiners) = mpsc::channel(size);
-        let (master, token, timeout) =
-            (options.master.clone(), options.cluster_token.clone(), options.rendezvous_timeout);
-        let rendezvous = Self { runtime: Handle::current(), rank, master, token, timeout, gpu: None, joiners, lost };
+        let (master, credentials, timeout) =
+            (options.master.clone(), options.credentials.clone(), options.rendezvous_timeout);
+        let rendezvous =
+            Self { runtime: Handle::current(), rank, master, credentials, timeout, gpu: None, joiners, lost };
         (rendezvous, (rank == 0 && size > 1).then_some(calls))
     }
 
@@ -157,7 +158,8 @@ impl Rendezvous {
     }
 
     async fn call(&self, master: &Address, request: JoinRequest) -> Result<(Welcome, Streaming<Welcome>), Status> {
-        let connection = master.connect(self.token.as_ref()).await.map_err(|e| Status::unavailable(e.to_string()))?;
+        let connection =
+            master.connect_with(&self.credentials).await.map_err(|e| Status::unavailable(e.to_string()))?;
         let mut link = ShardClient::new(connection).join(request).await?.into_inner();
         let welcome = link.message().await?.ok_or_else(|| Status::unavailable("rank 0 gave up on the group"))?;
         Ok((welcome, link))

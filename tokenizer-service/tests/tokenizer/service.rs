@@ -3,7 +3,7 @@
 use serde_json::json;
 use shardfleet_proto::{
     tokenizer::{DecodeRequest, tokenizer_client::TokenizerClient},
-    transport::{Address, ClusterToken, Listener},
+    transport::{Address, ClusterToken, Credentials, Listener},
 };
 use shardfleet_tokenizer::{AsyncTokenizer, Chat, Digests, Error, Input, Tokenizer, serve};
 use tokio_stream::StreamExt;
@@ -30,7 +30,9 @@ async fn remote_results_and_errors_equal_local_ones() {
         [text("a b"), Input::Chat(full), Input::Chat(chat(&[("user", "")])), Input::Chat(chat(&[("bad", "")]))];
     for tokenizer in [with_template(template).unwrap(), load(&byte_level(), &[]).unwrap()] {
         let address = start("127.0.0.1:0", None, tokenizer.clone()).await;
-        let remote = AsyncTokenizer::remote(&address, None, "model", with_template("unused").unwrap()).unwrap();
+        let remote =
+            AsyncTokenizer::remote(&address, &Credentials::default(), "model", with_template("unused").unwrap())
+                .unwrap();
         for input in &inputs {
             assert_eq!(format!("{:?}", remote.encode(input.clone()).await), format!("{:?}", tokenizer.encode(input)));
         }
@@ -43,7 +45,10 @@ async fn a_service_that_is_away_or_refuses_is_unavailable_and_may_come_later() {
     let address = format!("unix:{}/socket", dir.path().display());
     let token: ClusterToken = "secret".parse().unwrap();
     let own = load(&byte_level(), &[]).unwrap();
-    let remote = |token, model| AsyncTokenizer::remote(&address.parse().unwrap(), token, model, own.clone()).unwrap();
+    let remote = |token: Option<&ClusterToken>, model| {
+        AsyncTokenizer::remote(&address.parse().unwrap(), &Credentials::new(token.cloned()), model, own.clone())
+            .unwrap()
+    };
     let early = remote(Some(&token), "model");
     assert!(matches!(early.encode(text("a")).await, Err(Error::Unavailable(reason)) if reason.contains(&address)));
 
@@ -62,7 +67,9 @@ async fn a_caller_tokenizes_by_itself_where_the_service_has_another_tokenizer() 
     for (files, template, expected) in
         [("f", "t", "service"), ("f", "", "service"), ("g", "t", "own"), ("f", "u", "own")]
     {
-        let remote = AsyncTokenizer::remote(&address, None, "model", tokenizer("own", files, template)).unwrap();
+        let remote =
+            AsyncTokenizer::remote(&address, &Credentials::default(), "model", tokenizer("own", files, template))
+                .unwrap();
         assert_eq!(remote.encode(Input::Chat(chat(&[("user", "")]))).await.unwrap().rendered.unwrap(), expected);
     }
 }

@@ -61,6 +61,46 @@ A user's value as a quoted argument or variable. Helm would print a million as 1
 - --advertise=$(POD_IP)
 - --redis-prefix={{ .Release.Namespace }}.{{ .Release.Name }}
 - --graceful-termination-timeout={{ int .Values.drain.seconds }}
+{{- if (.Values.clusterTls).enabled }}
+- --cluster-cert=/etc/cluster-tls/tls.crt
+- --cluster-key=/etc/cluster-tls/tls.key
+- --cluster-ca=/etc/cluster-tls/ca.crt
+{{- with include "shardfleet.peerName" . }}
+- --cluster-peer-name={{ . }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* An issuer may sign for others too, so with cert-manager there is always a name to check. */}}
+{{- define "shardfleet.peerName" -}}
+{{- $own := printf "%s.%s.shardfleet.internal" (include "shardfleet.name" .) .Release.Namespace -}}
+{{ .Values.clusterTls.peerName | default (empty .Values.clusterTls.existingSecret | ternary $own "") }}
+{{- end -}}
+
+{{/* A whole volume, since files that are mounted by subPath are never renewed. */}}
+{{- define "shardfleet.tlsMount" -}}
+- { name: cluster-tls, mountPath: /etc/cluster-tls, readOnly: true }
+{{- end -}}
+
+{{/* Each key is named, so that a missing one is reported on the pod before it starts. */}}
+{{- define "shardfleet.tlsVolume" -}}
+{{- $tls := .Values.clusterTls -}}
+- name: cluster-tls
+  projected:
+    # 0440: the pod's fsGroup may read the key.
+    defaultMode: 288
+    sources:
+      - secret:
+          name: {{ $tls.existingSecret | default (printf "%s-cluster-tls" (include "shardfleet.name" .)) | quote }}
+          items:
+            - { key: tls.crt, path: tls.crt }
+            - { key: tls.key, path: tls.key }
+      {{- with $tls.caConfigMap }}
+      - configMap:
+          name: {{ quote . }}
+          items:
+      {{- end }}
+            - { key: ca.crt, path: ca.crt }
 {{- end -}}
 
 {{- define "shardfleet.env" -}}

@@ -86,7 +86,13 @@ spec:
             - { name: cache, mountPath: /data }
             - { name: shm, mountPath: /dev/shm }
             - { name: tmp, mountPath: /tmp }
+            {{- if ($.Values.clusterTls).enabled }}
+            {{- include "shardfleet.tlsMount" $ | nindent 12 }}
+            {{- end }}
       volumes:
+        {{- if ($.Values.clusterTls).enabled }}
+        {{- include "shardfleet.tlsVolume" $ | nindent 8 }}
+        {{- end }}
         - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ $group.sharedMemory }} } }
         - { name: tmp, emptyDir: {} }
   {{- if $group.cache.existingClaim }}

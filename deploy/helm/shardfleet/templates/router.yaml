@@ -47,7 +47,13 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /data }
             - { name: tmp, mountPath: /tmp }
+            {{- if (.Values.clusterTls).enabled }}
+            {{- include "shardfleet.tlsMount" . | nindent 12 }}
+            {{- end }}
       volumes:
+        {{- if (.Values.clusterTls).enabled }}
+        {{- include "shardfleet.tlsVolume" . | nindent 8 }}
+        {{- end }}
         - { name: tmp, emptyDir: {} }
         {{- with .Values.group.cache.existingClaim }}
         - { name: cache, persistentVolumeClaim: { claimName: {{ quote . }} } }

@@ -13,9 +13,9 @@ use std::{
 const INTERVAL: Duration = Duration::from_secs(1);
 
 type Contents = Result<Vec<Vec<u8>>, String>;
-type Parse<T> = fn(&[Vec<u8>]) -> Result<T, String>;
+type Parse<T> = Box<dyn Fn(&[Vec<u8>]) -> Result<T, String> + Send + Sync>;
 
-pub(super) struct Reloading<T> {
+pub struct Reloading<T> {
     /// Each file, and the flag that named it.
     files: Vec<(&'static str, PathBuf)>,
     parse: Parse<T>,
@@ -29,10 +29,28 @@ struct Latest<T> {
 }
 
 impl<T> Reloading<T> {
-    pub fn new(files: Vec<(&'static str, PathBuf)>, parse: Parse<T>) -> Result<Self, String> {
+    pub fn new(
+        files: Vec<(&'static str, PathBuf)>,
+        parse: impl Fn(&[Vec<u8>]) -> Result<T, String> + Send + Sync + 'static,
+    ) -> Result<Self, String> {
         let contents = read(&files)?;
         let latest = Latest { checked: Instant::now(), value: Arc::new(parse(&contents)?), contents: Ok(contents) };
-        Ok(Self { files, parse, latest: Mutex::new(latest) })
+        Ok(Self { files, parse: Box::new(parse), latest: Mutex::new(latest) })
+    }
+
+    /// Also reads the files while nobody wants the value, until it is dropped.
+    pub(crate) fn watched(self) -> Arc<Self>
+    where
+        T: Send + Sync + 'static,
+    {
+        let shared = Arc::new(self);
+        let watched = Arc::downgrade(&shared);
+        tokio::spawn(async move {
+            while watched.upgrade().map(|reloading| reloading.get()).is_some() {
+                tokio::time::sleep(INTERVAL).await;
+            }
+        });
+        shared
     }
 
     /// The last good value: a file that is half written or gone changes nothing.
@@ -41,7 +59,7 @@ impl<T> Reloading<T> {
         if latest.checked.elapsed() >= INTERVAL {
             let contents = read(&self.files);
             if contents != latest.contents {
-                match contents.as_deref().map_err(String::clone).and_then(self.parse) {
+                match contents.as_deref().map_err(String::clone).and_then(&self.parse) {
                     Ok(value) => {
                         latest.value = Arc::new(value);
                         tracing::info!("reloaded {self:?}");
