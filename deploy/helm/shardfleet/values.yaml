@@ -81,7 +81,7 @@ service:
   type: ClusterIP
   port: 80
   annotations: {}
-  # ClientIP keeps a conversation with the router that knows where its cache is.
+  # Any router serves any conversation, so ClientIP is not needed.
   sessionAffinity: None
 
 secrets:
