@@ -34,7 +34,7 @@ pub use config::{
 };
 pub use dtype::DType;
 pub use error::Error;
-pub use hub::{Checkpoint, Files, HubOptions, fetch};
+pub use hub::{Checkpoint, DownloadTally, DownloadedBytes, Files, HubOptions, fetch};
 pub use identity::Manifest;
 pub use open::open;
 pub use overrides::Overrides;

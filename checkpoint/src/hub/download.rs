@@ -15,6 +15,7 @@ use super::{
     client::{Client, Failure, FileInfo, RETRY_PAUSES, text},
     lock,
     progress::Progress,
+    tally::{DownloadTally, FileTally},
 };
 use crate::Error;
 
@@ -30,34 +31,64 @@ pub(super) struct Snapshot<'a> {
     pub commit: &'a str,
 }
 
+/// A file that the commit has.
+pub(super) struct Found {
+    file: String,
+    /// None if the cache has it too.
+    info: Option<FileInfo>,
+}
+
 impl Snapshot<'_> {
     /// Makes sure that the cache has `file`. False means that the commit has no such file.
     pub async fn obtain(&self, file: &str) -> Result<bool, Failure> {
+        let Some(found) = self.find(file).await? else { return Ok(false) };
+        self.fetch(found, &mut FileTally::default()).await.map(|()| true)
+    }
+
+    /// Makes sure that the cache has `files`, whose sizes are all in `tally` before the first byte comes.
+    pub async fn obtain_counted(&self, files: Vec<Found>, tally: &DownloadTally) -> Result<(), Failure> {
+        let expect = |found: &Found| tally.expect(found.info.as_ref().and_then(|info| info.size).unwrap_or(0));
+        let tallies: Vec<_> = files.iter().map(expect).collect();
+        for (found, mut tally) in files.into_iter().zip(tallies) {
+            self.fetch(found, &mut tally).await?;
+            tally.finish();
+        }
+        Ok(())
+    }
+
+    /// Looks for `file` in the cache and then on the hub, without downloading it.
+    pub async fn find(&self, file: &str) -> Result<Option<Found>, Failure> {
         let &Self { client, repository, model, commit } = self;
         if repository.has(commit, file) {
-            return Ok(true);
+            return Ok(Some(Found { file: file.to_owned(), info: None }));
         }
         let info = match client.persist(|| client.describe(model, commit, file)).await {
-            Err(Failure::NotFound { is_certain: false, .. }) => return Ok(false),
-            Err(Failure::NotFound { .. }) => return Ok(repository.mark_absent(commit, file).map(|()| false)?),
+            Err(Failure::NotFound { is_certain: false, .. }) => return Ok(None),
+            Err(Failure::NotFound { .. }) => return Ok(repository.mark_absent(commit, file).map(|()| None)?),
             described => described?,
         };
+        Ok(Some(Found { file: file.to_owned(), info: Some(info) }))
+    }
+
+    async fn fetch(&self, found: Found, tally: &mut FileTally) -> Result<(), Failure> {
+        let &Self { repository, commit, .. } = self;
+        let Found { file, info: Some(info) } = &found else { return Ok(()) };
         let name = match &info.hash {
             Some(hash) => hash.clone(),
             None => hex(&digest(&SHA256, format!("{commit}/{file}").as_bytes()).as_ref()[..16]),
         };
         let (blob, partial) = (repository.blob(&name), repository.blob(&format!("{name}.incomplete")));
-        let _lock = lock::acquire(&repository.lock_file(&name), &partial, file, info.size).await?;
+        let _lock = lock::acquire(&repository.lock_file(&name), &partial, file, info.size, tally).await?;
         if repository.has(commit, file) {
-            return Ok(true);
+            return Ok(());
         }
         if !fs::metadata(&blob).is_ok_and(|found| info.size.is_none_or(|size| size == found.len())) {
             create_parent(&blob)?;
-            Download { snapshot: self, file, info: &info, partial: &partial }.complete().await?;
+            Download { snapshot: self, file, info, partial: &partial }.complete(tally).await?;
             fs::rename(&partial, &blob).map_err(Error::io(&blob))?;
         }
         repository.link(commit, file, &name)?;
-        Ok(true)
+        Ok(())
     }
 }
 
@@ -70,11 +101,11 @@ struct Download<'a> {
 
 impl Download<'_> {
     /// Leaves the whole, checked file at `partial`. It keeps trying for as long as attempts get further.
-    async fn complete(&self) -> Result<(), Failure> {
+    async fn complete(&self, tally: &mut FileTally) -> Result<(), Failure> {
         let (mut pauses, mut furthest) = (RETRY_PAUSES.iter(), self.written());
         let mut was_damaged = false;
         loop {
-            let reason = match self.receive().await {
+            let reason = match self.receive(tally).await {
                 Ok(()) => match self.fault().await? {
                     None => return Ok(()),
                     Some(fault) => {
@@ -113,7 +144,7 @@ impl Download<'_> {
     }
 
     /// One attempt at the rest of the file.
-    async fn receive(&self) -> Result<(), Failure> {
+    async fn receive(&self, tally: &mut FileTally) -> Result<(), Failure> {
         let &Snapshot { client, model, commit, .. } = self.snapshot;
         let failed = Error::io(self.partial);
         let mut written = self.written();
@@ -156,6 +187,7 @@ impl Download<'_> {
                     file.write_all(&chunk).await.map_err(failed)?;
                     written += chunk.len() as u64;
                     progress.set(written);
+                    tally.set(written);
                 }
                 Ok(_) => break Ok(()),
                 Err(error) => break Err(client.unreachable(response.url(), &error)),

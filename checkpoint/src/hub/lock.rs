@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{cache::create_parent, client::Failure, progress::Progress};
+use super::{cache::create_parent, client::Failure, progress::Progress, tally::FileTally};
 use crate::Error;
 
 /// Polling, unlike a blocked thread, ends when the caller gives up.
@@ -16,7 +16,13 @@ const POLL: Duration = Duration::from_millis(50);
 const STALL_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 /// Takes the lock at `path`, meanwhile showing how the holder's `partial` file grows. Dropping the file unlocks.
-pub(super) async fn acquire(path: &Path, partial: &Path, file: &str, size: Option<u64>) -> Result<File, Failure> {
+pub(super) async fn acquire(
+    path: &Path,
+    partial: &Path,
+    file: &str,
+    size: Option<u64>,
+    tally: &mut FileTally,
+) -> Result<File, Failure> {
     create_parent(path)?;
     let mut progress = None;
     let (mut written, mut last_change) = (0, Instant::now());
@@ -27,6 +33,7 @@ pub(super) async fn acquire(path: &Path, partial: &Path, file: &str, size: Optio
         let now_written = fs::metadata(partial).map_or(written, |metadata| metadata.len());
         if now_written != written {
             (written, last_change) = (now_written, Instant::now());
+            tally.set(written);
         } else if last_change.elapsed() > STALL_LIMIT {
             let minutes = STALL_LIMIT.as_secs() / 60;
             let path = path.display();

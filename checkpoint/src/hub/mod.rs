@@ -8,6 +8,7 @@ mod lock;
 mod options;
 mod progress;
 mod rate_limit;
+mod tally;
 
 use std::{
     collections::HashSet,
@@ -27,6 +28,7 @@ use client::{Client, Failure, PATIENCE};
 use download::Snapshot;
 pub use files::Files;
 pub use options::HubOptions;
+pub use tally::{DownloadTally, DownloadedBytes};
 
 /// How long a start that could use the cache waits to hear of a newer commit.
 const QUICK: Duration = Duration::from_secs(2);
@@ -244,21 +246,22 @@ impl Job<'_> {
             return Ok(());
         }
         let snapshot = Snapshot { client, repository, model: self.model, commit };
-        let (dir, require) = (repository.snapshot(commit), async |names: &[String]| {
-            for name in names {
-                if snapshot.obtain(name).await? {
-                    return Ok(());
-                }
-            }
+        let lacks = |names: &[String]| {
             let hint = if names[0] == "config.json" {
                 ". GGUF files are not supported, and a LoRA adapter goes in --lora-modules"
             } else {
                 ""
             };
             let names = names.join(" or ");
-            Err(Failure::Lasting(format!(
-                "it has no {names} at the commit {commit}, and cannot be served without{hint}"
-            )))
+            Failure::Lasting(format!("it has no {names} at the commit {commit}, and cannot be served without{hint}"))
+        };
+        let (dir, require) = (repository.snapshot(commit), async |names: &[String]| {
+            for name in names {
+                if snapshot.obtain(name).await? {
+                    return Ok(());
+                }
+            }
+            Err(lacks(names))
         });
         let mut asked = HashSet::new();
         let mut obtain_optional = async || {
@@ -282,10 +285,12 @@ impl Job<'_> {
         if self.files.has_tokenizer() && !has("tokenizer.json") && has("tokenizer.model") {
             self.expect_tiktoken(&dir)?;
         }
+        let mut weights = Vec::new();
         for (folder, files) in WeightFiles::places(&dir).into_iter().filter(|_| self.files.has_weights()) {
             let [single, index] = [files.single, files.index].map(|name| format!("{folder}{name}"));
             let indexed = repository.has(commit, &index) && repository.is_known_absent(commit, &single);
-            if !indexed && snapshot.obtain(&single).await? {
+            if !indexed && let Some(found) = snapshot.find(&single).await? {
+                weights.push(found);
                 continue;
             }
             snapshot.obtain(&index).await?;
@@ -298,9 +303,10 @@ impl Job<'_> {
                 ))
             })?;
             for file in Vec::from_iter(index.files()) {
-                require(&[format!("{folder}{file}")]).await?;
+                let file = format!("{folder}{file}");
+                weights.push(snapshot.find(&file).await?.ok_or_else(|| lacks(&[file]))?);
             }
         }
-        Ok(())
+        snapshot.obtain_counted(weights, &self.hub.tally).await
     }
 }

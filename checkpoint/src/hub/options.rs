@@ -7,6 +7,8 @@ use std::{
     time::Duration,
 };
 
+use super::tally::DownloadTally;
+
 pub(super) const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -19,6 +21,7 @@ pub struct HubOptions {
     pub(super) offline: bool,
     /// How long the hub may stay silent before a request counts as failed.
     pub(super) timeout: Duration,
+    pub(super) tally: DownloadTally,
 }
 
 impl HubOptions {
@@ -58,11 +61,17 @@ impl HubOptions {
             offline: text(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
                 .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase())),
             timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
+            tally: DownloadTally::default(),
         }
     }
 
     pub fn with_cache(self, dir: PathBuf) -> Self {
         Self { cache: dir, ..self }
+    }
+
+    /// Has the weights that are downloaded counted in `tally`.
+    pub fn with_tally(self, tally: DownloadTally) -> Self {
+        Self { tally, ..self }
     }
 
     pub fn cache(&self) -> &Path {

@@ -70,8 +70,15 @@ pub async fn run(args: ModelsArgs) -> Result<()> {
         Action::Launch { model, model_uid, replicas, set, no_wait } => {
             let is_folder = model.starts_with(['/', '.']) || std::path::Path::new(&model).is_dir();
             let last_part = model.trim_end_matches('/').rsplit('/').next().filter(|_| is_folder);
+            let model_name = match last_part {
+                // No model may have such a name, so it takes that of the folder.
+                Some("." | "..") => {
+                    std::fs::canonicalize(&model)?.file_name().unwrap_or_default().display().to_string()
+                }
+                part => part.unwrap_or(&model).to_owned(),
+            };
             let request = LaunchModelRequest {
-                model_name: last_part.unwrap_or(&model).to_owned(),
+                model_name,
                 model_uid,
                 model_path: is_folder
                     .then(|| std::path::absolute(&model))

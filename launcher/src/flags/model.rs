@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Args;
 use serde::{Deserialize, Serialize};
-use shardfleet_checkpoint::{Checkpoint, Files, HubOptions, Overrides, Source, open};
+use shardfleet_checkpoint::{Checkpoint, DownloadTally, Files, HubOptions, Overrides, Source, open};
 
 use super::{overrides::OverrideArgs, pictures::PictureArgs, task::TaskArgs};
 
@@ -39,6 +39,10 @@ pub struct ModelArgs {
     /// A launcher has read the flags once for all its shards, so that none can read them differently.
     #[arg(skip)]
     overrides: Option<Overrides>,
+    /// Counts what is downloaded for this model.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub downloads: DownloadTally,
 }
 
 impl ModelArgs {
@@ -67,7 +71,8 @@ impl ModelArgs {
     }
 
     pub fn hub(&self) -> HubOptions {
-        self.huggingface_hub_cache.clone().into_iter().fold(HubOptions::from_env(), HubOptions::with_cache)
+        let hub = HubOptions::from_env().with_tally(self.downloads.clone());
+        self.huggingface_hub_cache.clone().into_iter().fold(hub, HubOptions::with_cache)
     }
 
     pub fn source(&self) -> Result<Source> {

@@ -7,10 +7,12 @@ use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
     path::Path,
+    pin::pin,
     sync::{Arc, Mutex},
 };
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
+use shardfleet_checkpoint::DownloadedBytes;
 use shardfleet_router::{Launch, Lifecycle, LifecycleError, ModelHandle};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
@@ -142,7 +144,7 @@ impl ModelManager {
         ensure!(!entries.contains_key(&name), "there is already a model named {name:?}: stop it, or give another name");
         ensure!(entries.len() < MAX_MODELS, "the server has its limit of {MAX_MODELS} models: stop one first");
         entries.insert(name.clone(), entry.clone());
-        self.0.host.router.set_launch(&name, Some(Launch::Downloading));
+        self.0.host.router.set_launch(&name, Some(Launch::Downloading { done: 0, total: 0 }));
         let lifecycle = ModelLifecycle {
             shared: self.0.clone(),
             name,
@@ -166,6 +168,12 @@ impl ModelManager {
             true => format!("{}-{:08x}", launch.model_name, RandomState::new().hash_one(()) as u32),
             false => launch.model_name.clone(),
         });
+        // Not in `translate`, since a state file may hold such a name from an earlier release.
+        ensure!(
+            !name.split('/').any(|part| matches!(part, "." | "..")),
+            "a model cannot be named {name:?}, since a URL drops `.` and `..` and so could not stop it: give another \
+             served name, in `model_uid`"
+        );
         let origin = Origin::Request { request, awaited };
         Ok((name.clone(), self.spawn(name, Some(launch.model_name), Ok(args), origin, None)?))
     }
@@ -229,9 +237,7 @@ impl ModelLifecycle {
 
     /// Starts it and serves it. If it ends because its folder has changed, it starts again from the new files.
     async fn host(&mut self, title: Option<String>, args: &LaunchArgs) -> Result<()> {
-        while let Some(mut instance) =
-            ModelInstance::start(&self.shared.host, &self.name, title.clone(), args, &self.stop).await?
-        {
+        while let Some(mut instance) = self.start(title.clone(), args).await? {
             // The old revision has answered for the name until now, and has kept its place among the models.
             self.handle.replace(instance.handle.clone()).inspect(ModelHandle::remove);
             let outcome = self.serve(&mut instance).await;
@@ -249,6 +255,21 @@ impl ModelLifecycle {
             tracing::warn!(model = self.name, "the model's files have changed, so it is loaded anew");
         }
         Ok(())
+    }
+
+    /// Fetches it and starts its shards, and meanwhile tells the router how the download goes.
+    async fn start(&self, title: Option<String>, args: &LaunchArgs) -> Result<Option<ModelInstance>> {
+        let (host, mut downloaded) = (&self.shared.host, args.model.downloads.subscribe());
+        let mut started = pin!(ModelInstance::start(host, &self.name, title, args, &self.stop));
+        loop {
+            tokio::select! {
+                instance = &mut started => return instance,
+                Ok(()) = downloaded.changed() => {
+                    let DownloadedBytes { done, total } = *downloaded.borrow();
+                    host.router.set_launch(&self.name, Some(Launch::Downloading { done, total }));
+                }
+            }
+        }
     }
 
     /// Until it has been stopped and has drained, or has failed for good.

@@ -36,7 +36,11 @@ pub enum LifecycleError {
 /// How far a model that is not serving has come.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Launch {
-    Downloading,
+    /// With the bytes of its weights. `total` is 0 until it is known that any must be downloaded.
+    Downloading {
+        done: u64,
+        total: u64,
+    },
     Loading,
     /// With the cause.
     Failed(String),
@@ -45,7 +49,7 @@ pub enum Launch {
 impl Launch {
     pub(crate) fn stage(&self) -> &'static str {
         match self {
-            Self::Downloading => "downloading",
+            Self::Downloading { .. } => "downloading",
             Self::Loading => "loading",
             Self::Failed(_) => "failed",
         }

@@ -252,7 +252,9 @@ impl Catalog {
             Some(other) if !is_named => return Ok((self.find(Some(&other.key.name), record)?, None)),
             Some(other) => format!("{:?} can", other.key.name),
             // What that one can do is not known yet.
-            None if !is_named && lock(&self.launches).values().any(|launch| *launch == Launch::Downloading) => {
+            None if !is_named
+                && lock(&self.launches).values().any(|launch| matches!(launch, Launch::Downloading { .. })) =>
+            {
                 let verb = purpose.verb();
                 return Err(Error::Unavailable(format!("no model can {verb} yet, but one is still downloading")));
             }

@@ -1,14 +1,15 @@
 //! The description of the fleet, as `/v1/fleet` and the `Fleet` RPC give it.
 
-use axum::{Json, extract::State};
+use axum::{Extension, Json, extract::State};
 use serde::Serialize;
 use shardfleet_proto::{shard, v1};
 use utoipa::ToSchema;
 
 use crate::{
     api::AppState,
-    catalog::{Catalog, Launch},
+    catalog::{Catalog, Launch, Purpose},
     cluster::Cluster,
+    context::{Admin, RequestContext},
     replica::Driver,
     sequence::PromptIdentity,
 };
@@ -23,6 +24,9 @@ pub(in crate::api) struct Fleet {
     redis: Option<&'static str>,
     /// What has registered in Redis and is not in use.
     refused: Vec<Refusal>,
+    /// Whether the server that answers launches and stops models: "on", "no_admin_key", or "no_launcher" for a router
+    /// alone.
+    launching: Option<&'static str>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -37,7 +41,33 @@ struct Model {
     state: &'static str,
     /// Why it is not ready.
     cause: Option<String>,
+    /// Whether it has a chat template. A model that generates without one takes only completions.
+    can_chat: bool,
+    /// Present while its weights are downloaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    download: Option<Download>,
     replicas: Vec<Replica>,
+}
+
+/// The files of weights that the cache lacked.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Download {
+    done_bytes: u64,
+    total_bytes: u64,
+}
+
+impl Download {
+    pub fn of(launch: &Launch) -> Option<Self> {
+        match *launch {
+            Launch::Downloading { done, total: total @ 1.. } => Some(Self { done_bytes: done, total_bytes: total }),
+            _ => None,
+        }
+    }
+
+    /// From 0 to 1.
+    pub fn share(&self) -> f32 {
+        self.done_bytes as f32 / self.total_bytes as f32
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -141,8 +171,13 @@ struct Refusal {
 
 /// Lists models, replicas, shards, devices, load and last failures.
 #[utoipa::path(get, path = "/v1/fleet", tag = "status", responses((status = 200, description = "The fleet", body = Fleet)))]
-pub(super) async fn fleet(State(app): State<AppState>) -> Json<Fleet> {
-    Json(Fleet::of(&app.tasks.catalog, &app.cluster))
+pub(super) async fn fleet(State(app): State<AppState>, Extension(context): Extension<RequestContext>) -> Json<Fleet> {
+    let launching = match (app.lifecycle.get(), context.caller.admin) {
+        (None, _) => "no_launcher",
+        (_, Admin::Off) => "no_admin_key",
+        _ => "on",
+    };
+    Json(Fleet { launching: Some(launching), ..Fleet::of(&app.tasks.catalog, &app.cluster) })
 }
 
 impl Fleet {
@@ -164,6 +199,8 @@ impl Fleet {
                 task: Some(model.task.purpose().name()),
                 state,
                 cause: launch.as_ref().map(Launch::excuse).or(health.err().map(|error| error.to_string())),
+                can_chat: model.task.purpose() == Purpose::Generate && model.tokenizer.has_chat_template(),
+                download: launch.as_ref().and_then(Download::of),
                 replicas: model
                     .replicas
                     .all()
@@ -178,6 +215,8 @@ impl Fleet {
             task: None,
             state: launch.stage(),
             cause: Some(launch.excuse()),
+            can_chat: false,
+            download: Download::of(&launch),
             replicas: Vec::new(),
         }));
         let redis = membership.as_ref().map(|membership| if membership.redis_answers { "up" } else { "down" });
@@ -189,6 +228,7 @@ impl Fleet {
             routers: routers.map(|(id, (state, cause))| Member { id, state, cause }).collect(),
             redis,
             refused: membership.refused.into_iter().map(|(name, cause)| Refusal { name, cause }).collect(),
+            launching: None,
         }
     }
 }
@@ -239,7 +279,7 @@ impl Replica {
 
 impl From<Fleet> for v1::FleetResponse {
     fn from(fleet: Fleet) -> Self {
-        let model = |Model { name, revision, task, state, cause, replicas }| v1::Model {
+        let model = |Model { name, revision, task, state, cause, replicas, .. }| v1::Model {
             name,
             revision: revision.unwrap_or_default(),
             task: task.unwrap_or_default().into(),

@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::fleet::Download;
 use crate::{
     api::{AppState, http::body::UnreadBody, openai::DetailedFailure},
     catalog::{Catalog, Launch, Lifecycle, LifecycleError, Purpose},
@@ -115,12 +116,15 @@ pub(super) async fn list(State(catalog): State<Arc<Catalog>>) -> Json<Models> {
 
 #[derive(Serialize, ToSchema)]
 struct Progress {
-    /// From 0 to 1, by stage.
+    /// From 0 to 1. The download is the first half.
     progress: f32,
     /// "downloading", "loading", "ready" or "failed".
     stage: &'static str,
     /// Why it failed.
     detail: Option<String>,
+    /// Present while its weights are downloaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    download: Option<Download>,
 }
 
 type Id = Result<Path<String>, PathRejection>;
@@ -145,11 +149,20 @@ pub(super) async fn one(State(catalog): State<Arc<Catalog>>, name: Id) -> Result
     let launch = |name: &str| launches.get(name).cloned();
     if let Some(name) = name.strip_suffix("/progress").filter(|_| !catalog.names().contains(&name)) {
         let progress = match launch(name) {
-            None => catalog.model(Some(name)).map(|_| Progress { progress: 1.0, stage: "ready", detail: None })?,
-            Some(Launch::Failed(cause)) => Progress { progress: 0.0, stage: "failed", detail: Some(cause) },
+            None => catalog.model(Some(name)).map(|_| Progress {
+                progress: 1.0,
+                stage: "ready",
+                detail: None,
+                download: None,
+            })?,
+            Some(Launch::Failed(cause)) => {
+                Progress { progress: 0.0, stage: "failed", detail: Some(cause), download: None }
+            }
             Some(launch) => {
-                let progress = if launch == Launch::Loading { 0.5 } else { 0.0 };
-                Progress { progress, stage: launch.stage(), detail: None }
+                let download = Download::of(&launch);
+                let share =
+                    if launch == Launch::Loading { 1.0 } else { download.as_ref().map_or(0.0, Download::share) };
+                Progress { progress: share / 2.0, stage: launch.stage(), detail: None, download }
             }
         };
         return Ok(Json(progress).into_response());
