@@ -1,73 +1,23 @@
-"""The console in headless Chromium, against a real server. It is driven by keyboard alone."""
+"""The console's chat and figures in headless Chromium, against a real server. It is driven by keyboard alone."""
 
+import contextlib
 import json
 import os
 import re
-import shutil
 import signal
-import subprocess
-from pathlib import Path
 
 import pytest
 
+from browser import ADMIN, AS_ADMIN, AUTHORIZED, KEY, chromium
+from cutting_proxy import CUT, CuttingProxy
 from gpu_check.flux import SMALL
+from reference import scripted
 from reference.pictures import data_url, png, scene
 from support import wait_until
 from support.client import ENDLESS, read_reply
 
 NAME = "<img src=x onerror=alert(1)>"
-KEY, ADMIN = "user-key", "admin-key"
-AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser = browser
-
-    def run(self, script):
-        print(json.dumps(script), file=self.browser.stdin, flush=True)
-        reply = json.loads(self.browser.stdout.readline())
-        assert "error" not in reply, reply["error"]
-        return reply.get("value")
-
-    def evaluate(self, expression):
-        return self.run(f"return page.evaluate({json.dumps(expression)})")
-
-    def texts(self, selector):
-        return self.run(f"return page.locator({json.dumps(selector)}).allTextContents()")
-
-    def wait_for(self, selector, *texts):
-        wait_until(lambda: self.texts(selector) == list(texts), f"{selector} to say {texts}")
-
-    def press(self, key):
-        self.run(f"await page.keyboard.press({json.dumps(key)})")
-
-    def has_focus(self, selector):
-        return self.evaluate(f"document.activeElement.matches({json.dumps(selector)})")
-
-    def tab_to(self, selector):
-        for _ in range(40):
-            if self.has_focus(selector):
-                return
-            self.press("Tab")
-        pytest.fail(f"Tab never reached {selector}")
-
-    def activate(self, selector):
-        self.tab_to(selector)
-        self.press("Enter")
-
-    def fill(self, selector, text):
-        self.tab_to(selector)
-        self.press("Control+A")
-        self.run(f"await page.keyboard.insertText({json.dumps(str(text))})")
-
-    def say(self, message):
-        self.fill("#message", message)
-        self.press("Enter")
-
-    def reply(self):
-        wait_until(lambda: self.texts(".assistant:last-child:not([aria-busy])"), "the reply's end")
-        return self.texts(".assistant .text")[-1], self.texts(".assistant small")[-1]
+COPY_REPLY = ".assistant:last-child .copy"
 
 
 @pytest.fixture(scope="module")
@@ -77,35 +27,51 @@ def process(module_services, unhurried):
 
 
 @pytest.fixture(scope="module")
-def browser(process):
-    line = ["node", Path(__file__).with_name("browser.cjs"), shutil.which("chromium"), process.ready().url]
-    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as node:
-        yield Page(node)
+def browser():
+    with chromium() as page:
+        yield page
 
 
 @pytest.fixture
-def page(browser):
-    browser.run("await page.unrouteAll(); await page.goto('/ui/')")
-    wait_until(lambda: browser.texts("#health") != ["Connecting"], "the first poll")
-    if browser.texts("#health") == ["Needs a key"]:
-        browser.fill("#key", KEY)
-        browser.press("Enter")
-    browser.wait_for("#health", "Healthy")
+def page(browser, process):
+    browser.open_console(process.ready().url)
     yield browser
-    assert browser.run("return problems.splice(0)") == []
+    assert browser.problems() == []
 
 
 def replica(process):
     return process.ready().get("/v1/fleet", AUTHORIZED).json()["models"][0]["replicas"][0]
 
 
-def test_it_asks_for_a_key_and_shows_nothing_without_one(page):
-    page.run("await page.evaluate('sessionStorage.clear()'); await page.reload()")
+def stop(process, name):
+    connection = process.ready().connect()
+    connection.request("DELETE", f"/v1/models/{name}", headers=AS_ADMIN)
+    assert read_reply(connection).status == 200
+
+
+@contextlib.contextmanager
+def frozen(process):
+    """As `Process.frozen`, which would take a shard of the model that was launched last."""
+    pid = process.find("started a shard", model=NAME, shard=0)[-1]["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def sign_out(page):
+    page.tab_to("#sign-out")
+    page.run("await Promise.all([page.waitForEvent('load'), page.keyboard.press('Enter')])")
     page.wait_for("#health", "Needs a key")
+
+
+def test_it_asks_for_a_key_and_shows_nothing_without_one(page):
+    sign_out(page)
     assert (page.has_focus("#key"), page.texts(".model")) == (True, [])
     page.fill("#key", "wrong")
     page.press("Enter")
-    page.wait_for("#key-hint", "The server refused that key.")
+    page.wait_for("#key-hint", "The server refused that API key.")
     page.fill("#key", KEY)
     page.press("Enter")
     page.wait_for(".model h3", NAME)
@@ -113,13 +79,14 @@ def test_it_asks_for_a_key_and_shows_nothing_without_one(page):
 
 
 def test_it_chats_and_remembers_the_conversation(page, process):
-    page.activate("summary")
+    page.activate("#options summary")
     page.fill("#temperature", 0)
     page.fill("#max-tokens", 12)
     messages = []
     for message in ("Hello", "And then?"):
         page.say(message)
-        text, note = page.reply()
+        _, note = page.reply()
+        text = page.copied(COPY_REPLY)
         messages.append({"role": "user", "content": message})
         body = {"messages": messages, "temperature": 0, "max_tokens": 12}
         (choice,) = process.ready().post("/v1/chat/completions", body, AUTHORIZED).json()["choices"]
@@ -132,7 +99,7 @@ def test_it_chats_and_remembers_the_conversation(page, process):
 
 def test_markup_in_a_reply_a_name_and_an_error_stays_text(page):
     markup = "<script>alert(1)</script><img src=x onerror=alert(2)>"
-    page.activate("summary")
+    page.activate("#options summary")
     page.fill("#regex", re.sub("[()]", r"\\\g<0>", markup))
     page.say(markup)
     assert page.reply()[0] == markup
@@ -145,7 +112,7 @@ def test_markup_in_a_reply_a_name_and_an_error_stays_text(page):
 
 
 def test_a_reply_streams_moves_the_charts_and_stops_on_escape(page, process):
-    page.activate("summary")
+    page.activate("#options summary")
     page.fill("#regex", "[a-z ]{50000}")
     page.fill("#max-tokens", ENDLESS)
     page.say("Go on")
@@ -186,6 +153,7 @@ def test_it_launches_and_stops_a_model_with_the_admin_key(page, tiny):
     page.fill("#launch [name=key]", ADMIN)
     page.press("Enter")
     page.wait_for(".model > .title .state", "ready", "ready")
+    wait_until(lambda: not page.shows("#launch"), "the dialog to close")
     assert (page.texts("#chat-model option"), page.has_focus("#open-launch")) == ([NAME, "org/second one"], True)
     page.activate("[data-stop='org/second one']")
     page.press("Enter")
@@ -196,7 +164,7 @@ def test_it_launches_and_stops_a_model_with_the_admin_key(page, tiny):
 def test_an_encoder_shows_its_task_and_has_no_cache_or_chat(page):
     page.run("""await page.route("**/v1/fleet", async (route) => {
         const json = await (await route.fetch()).json();
-        json.models.push({ ...json.models[0], name: "ranker", task: "rerank" });
+        json.models.push({ ...json.models[0], name: "ranker", task: "rerank", can_chat: false });
         await route.fulfill({ json });
     })""")
     page.wait_for(".model .tag", "generate", "rerank")
@@ -206,10 +174,11 @@ def test_an_encoder_shows_its_task_and_has_no_cache_or_chat(page):
 
 
 def test_it_draws_an_image_with_a_progress_bar(page, process, tmp_path):
-    client, admin = process.ready(), {"Authorization": f"Bearer {ADMIN}"}
-    assert page.evaluate("document.getElementById('images').hidden")
-    client.post("/v1/models", {"model_name": "flux", "model_path": str(SMALL.write(tmp_path))}, admin).json()
+    client = process.ready()
+    assert page.texts("#tasks button") == ["Chat", "Complete"]
+    client.post("/v1/models", {"model_name": "flux", "model_path": str(SMALL.write(tmp_path))}, AS_ADMIN).json()
     page.wait_for("#image-model option", "flux")
+    page.activate("#tasks [data-key=image]")
 
     def draw(size, steps):
         for field, value in {"size": size, "steps": steps, "seed": 3, "prompt": NAME}.items():
@@ -226,13 +195,10 @@ def test_it_draws_an_image_with_a_progress_bar(page, process, tmp_path):
     wait_until(lambda: page.texts("#image-note")[0].startswith("48x32 · seed 3 · "), "the image")
     body = {"prompt": NAME, "size": "48x32", "seed": 3, "num_inference_steps": 2}
     [image] = client.post("/v1/images/generations", body, AUTHORIZED).json()["data"]
-    shown = (
-        "const it = document.querySelector('#canvas img'); it.decode().then(() => [it.src, it.alt, it.naturalWidth])"
-    )
+    shown = """const it = document.querySelector('#image-output img');
+        it.decode().then(() => [it.src, it.alt, it.naturalWidth])"""
     assert page.evaluate(shown) == [image["url"], NAME, 48]
-    connection = client.connect()
-    connection.request("DELETE", "/v1/models/flux", headers=admin)
-    assert read_reply(connection).status == 200
+    stop(process, "flux")
 
 
 def test_it_works_under_a_prefix_that_a_proxy_strips(page):
@@ -241,7 +207,7 @@ def test_it_works_under_a_prefix_that_a_proxy_strips(page):
         if (!url.includes("/llm/")) return problems.push(`left the prefix: ${url}`) && route.abort();
         await route.fulfill({ response: await route.fetch({ url: url.replace("/llm/", "/") }) });
     });
-    await page.goto("/llm/ui")""")
+    await page.goto(site.origin + "/llm/ui")""")
     page.wait_for(".model h3", NAME)
     page.run("await page.goto('about:blank'); await page.unrouteAll({ behavior: 'ignoreErrors' })")
 
@@ -261,8 +227,7 @@ def test_the_skip_link_themes_and_a_narrow_screen(page):
     page.activate("#theme")
     assert (page.texts("#theme"), is_dark()) == (["Theme: light"], False)
     page.wait_for("#health", "Healthy")
-    page.run("await page.setViewportSize({ width: 360, height: 740 })")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.fits_a_phone()
 
 
 def test_it_attaches_a_picture_and_keeps_it_if_the_model_refuses(page, tmp_path):
@@ -276,3 +241,170 @@ def test_it_attaches_a_picture_and_keeps_it_if_the_model_refuses(page, tmp_path)
     assert page.evaluate("[...document.querySelectorAll('.thumbnail')].map((it) => it.src)") == [data_url(file)] * 2
     page.activate("#attached button")
     assert page.texts("#attached button") == []
+
+
+def record_chats(page):
+    """Gives a function that lists the messages of each chat request since."""
+    page.run("""site.chats = [];
+    await page.route("**/v1/chat/completions", (route) => {
+        site.chats.push(route.request().postDataJSON().messages.map(({ content }) => content));
+        return route.continue();
+    })""")
+    return lambda: page.run("return site.chats")
+
+
+def set_options(page, **values):
+    page.activate("#options summary")
+    for name, value in values.items():
+        page.fill(f"#{name.replace('_', '-')}", value)
+
+
+def test_a_message_stopped_before_its_reply_leaves_the_screen_as_it_leaves_the_chat(page, process):
+    chats = record_chats(page)
+    set_options(page, regex="[a-z]{3}")
+    with frozen(process):
+        page.say("First")
+        wait_until(chats, "the request")
+        page.press("Escape")
+        assert page.reply() == ("", "Stopped. This message got no answer, so it will be left out of the chat.")
+    assert (page.texts(".unsent"), page.value("#message")) == (["First"], "First")
+    page.say("Second")
+    page.reply()
+    page.say("Third")
+    page.reply()
+    assert page.texts(".user") == ["Second", "Third"]
+    assert chats()[-1] == page.texts(".turn .text")[:-1]
+
+
+def test_a_reply_stops_while_an_option_is_invalid(page, process):
+    with frozen(process):
+        page.say("Go on")
+        set_options(page, temperature=-1)
+        page.activate("#send")
+        assert page.reply()[1].startswith("Stopped")
+
+
+MARKDOWN = """# Title
+Some **bold**, *slanted*, `<i>code</i>`, 2 * 3 * 4 and snake_case_name.
+
+3. three
+   - inner
+4. four
+
+> quoted
+
+```html
+<script>alert(1)</script>
+  **as typed**
+```
+
+| a | b |
+|---|---|
+| 1 | [site](https://example.com/a_(b)) |
+
+[run](javascript:alert(2)) ![picture](https://example.com/x.png) <img src=x onerror=alert(3)>"""
+
+
+def test_markdown_is_rendered_safely_and_thoughts_are_folded(page, process, tmp_path):
+    script = ["<think>", "I need", " a *plan*.", "</think>\n\n", MARKDOWN[:60], MARKDOWN[60:]]
+    body = {"model_name": "writer", "model_path": str(scripted.write(tmp_path, scripted.AGENT_TEMPLATE, script))}
+    process.ready().post("/v1/models", {**body, "max_total_tokens": 8192}, AS_ADMIN).json()
+    page.wait_for("#chat-model option", NAME, "writer")
+    page.activate("[data-try=writer]")
+    page.say("Write")
+    page.reply()
+    expected = {
+        "h3": ["Title"],
+        "strong": ["bold"],
+        "em": ["slanted"],
+        "p > code": ["<i>code</i>"],
+        "ol[start='3'] > li > p": ["three", "four"],
+        "ol ul li": ["inner"],
+        "blockquote": ["quoted"],
+        "pre": ["<script>alert(1)</script>\n  **as typed**"],
+        "td": ["1", "site"],
+        "a": ["site", "picture"],
+        "a[href='https://example.com/a_(b)'][rel='noopener noreferrer']": ["site"],
+        "> p:last-child": ["[run](javascript:alert(2)) picture <img src=x onerror=alert(3)>"],
+        ":is(script, img, i)": [],
+    }
+    assert {selector: page.texts(f".assistant .text {selector}") for selector in expected} == expected
+    assert not page.shows(".thought p")
+    page.activate(".thought summary")
+    assert (page.shows(".thought p"), page.texts(".thought p")) == (True, ["I need a plan."])
+    assert page.copied(COPY_REPLY) == MARKDOWN
+    assert page.fits_a_phone()
+    stop(process, "writer")
+
+
+def test_marks_that_never_close_or_nest_without_end_stay_text(page):
+    marks = ["> ", "- ", "1. ", "*a ", "**a ", "_a ", "[", "[a](", "|"]
+    lengths = page.evaluate(f"""import("./ui/markdown.js").then(({{ markdown }}) =>
+        {json.dumps(marks)}.map((mark) => markdown(mark.repeat(5000) + "end").at(-1).textContent.length))""")
+    assert min(lengths) > 4900
+
+
+def test_a_long_reply_is_followed_until_the_reader_scrolls_up(page):
+    def place():
+        """The pixels above and below what is shown."""
+        top, height, shown = page.evaluate("[transcript.scrollTop, transcript.scrollHeight, transcript.clientHeight]")
+        return top, height - shown - top
+
+    set_options(page, regex="(# [a-z]\\n){5000}", max_tokens=ENDLESS)
+    page.say("Go on")
+    wait_until(lambda: place()[0] > 100, "the reply to outgrow its box")
+    assert place()[1] <= 1
+    page.tab_to("#transcript")
+    page.press("Home")
+    wait_until(lambda: place()[0] == 0, "the top")
+    below = place()[1]
+    wait_until(lambda: place()[1] > below + 60, "more of the reply")
+    assert place()[0] == 0
+    page.activate("#latest")
+    top = place()[0]
+    wait_until(lambda: place()[0] > top + 60, "it to follow again")
+    assert (place()[1] <= 1, page.shows("#latest")) == (True, False)
+    page.press("Escape")
+    assert page.reply()[1] == "Stopped"
+
+
+def test_a_reload_keeps_the_chat_and_its_options_and_signing_out_forgets_all(page):
+    set_options(page, regex="[a-z]{3}", system="It's brief")
+    page.say("Hello")
+    answer, _ = page.reply()
+    page.fill("#message", "A draft")
+    page.run("await page.reload()")
+    page.wait_for("#health", "Healthy")
+    assert page.texts(".turn .text") == ["Hello", answer]
+    assert page.texts("#options summary") == ["Options: system prompt, reply pattern"]
+    assert re.fullmatch("[a-z]{3}", page.run_curl("#chat")["choices"][0]["message"]["content"])
+    chats = record_chats(page)
+    page.activate("#send")
+    page.reply()
+    assert chats() == [["It's brief", "Hello", answer, "A draft"]]
+
+    sign_out(page)
+    assert (page.texts(".turn, .model"), page.value("#system"), page.shows("#sign-out")) == ([], "", False)
+    assert page.evaluate("Object.keys(sessionStorage)") == []
+
+
+def test_a_broken_stream_resumes_with_exactly_the_rest(page, process):
+    with CuttingProxy(process.ready()) as proxy:
+        page.open_console(proxy.url)
+        set_options(page, regex="[a-z]{24}", temperature=0)
+        proxy.faults = [CUT, 503, CUT]
+        page.say("Hello")
+        text, note = page.reply()
+        whole = process.ready().post("/v1/chat/completions", {
+            "messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "guided_regex": "[a-z]{24}"
+        }, AUTHORIZED).json()  # fmt: skip
+        assert text == whole["choices"][0]["message"]["content"]
+        assert re.fullmatch(f"{whole['usage']['completion_tokens']} tokens · .* · resumed", note)
+        first, refused, again, last = proxy.last_event_ids
+        assert first is None is not refused == again != last
+
+        proxy.faults = [CUT, 400]
+        page.say("Again")
+        text, note = page.reply()
+        assert (0 < len(text) < 24, note) == (True, "The server refused the request (status 400).")
+        page.run("await page.goto('about:blank')")

@@ -1,15 +1,20 @@
-//! The OpenAPI document, generated from the types that the routes read and write, and a page that lists it.
+//! The OpenAPI document, generated from the types that the routes read and write, and the page that teaches it.
 
 use std::sync::{Arc, LazyLock};
 
 use axum::{
     Json,
     extract::State,
-    response::{Html, IntoResponse, Response},
+    response::{IntoResponse, Redirect, Response},
     routing::get,
 };
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use utoipa::{OpenApi, openapi};
+
+use crate::console;
+
+/// For each route, requests that work. docs/console.md describes the fields.
+const EXAMPLES: &str = include_str!("examples.json");
 
 #[derive(OpenApi)]
 #[openapi(info(
@@ -28,6 +33,8 @@ pub(super) fn routes(parts: Vec<fn() -> openapi::OpenApi>) -> axum::Router {
         .route("/openapi.json", get(document))
         .route("/api-doc/openapi.json", get(document))
         .route("/docs", get(page))
+        // The page's links are relative, so that it works under a proxy's prefix.
+        .route("/docs/", get(Redirect::temporary("../docs")))
         .with_state(lazy)
 }
 
@@ -41,7 +48,27 @@ fn merge(parts: Vec<fn() -> openapi::OpenApi>) -> Value {
     {
         *schema = sent_event(schema.take());
     }
+    add_examples(&mut document);
     document
+}
+
+/// OpenAPI's own `examples` hold only a body, which other tools show. `x-examples` has the whole request.
+fn add_examples(document: &mut Value) {
+    let examples: Map<String, Value> = serde_json::from_str(EXAMPLES).expect("examples.json is a JSON object");
+    for (route, examples) in examples {
+        let (method, path) = route.split_once(' ').expect("a route is a method and a path");
+        let operation = document["paths"].get_mut(path).and_then(|methods| methods.get_mut(method.to_lowercase()));
+        let operation = operation.expect("each example is of a route");
+        if let Some(content) = operation.pointer_mut("/requestBody/content/application~1json") {
+            let body = |(index, example): (usize, &Value)| {
+                (format!("example_{}", index + 1), json!({"summary": example["summary"], "value": example["body"]}))
+            };
+            content["examples"] = examples.as_array().into_iter().flatten().enumerate().map(body).collect();
+            // OpenAPI allows only one of the two.
+            content.as_object_mut().and_then(|content| content.remove("example"));
+        }
+        operation["x-examples"] = examples;
+    }
 }
 
 /// OpenAPI describes a server-sent event by its fields, of which `data` holds the JSON.
@@ -54,25 +81,16 @@ async fn document(State(document): State<Document>) -> Response {
     Json(&**document).into_response()
 }
 
-/// Plain HTML, since a server may have no way out to the scripts of Swagger UI.
-async fn page(State(document): State<Document>) -> Html<String> {
+/// The document is the same on every server, so the page holds it, and can be read before a key is entered.
+async fn page(State(document): State<Document>) -> Response {
     let escape = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;");
-    let details = |title: String, body: &Value| {
-        format!("<details><summary>{}</summary><pre>{}</pre></details>", escape(&title), escape(&format!("{body:#}")))
-    };
     let routes = entries(&document["paths"]).flat_map(|(path, methods)| {
         entries(methods).map(move |(method, route)| {
             let summary = route["summary"].as_str().unwrap_or_default();
-            details(format!("{} {path}: {summary}", method.to_uppercase()), route)
+            format!("<li>{} {}: {}</li>", method.to_uppercase(), escape(path), escape(summary))
         })
     });
-    let types = entries(&document["components"]["schemas"]).map(|(name, schema)| details(name.clone(), schema));
-    Html(format!(
-        "<!doctype html><html lang=en><meta charset=utf-8><title>shardfleet API</title><h1>shardfleet API</h1>\
-         <p>From <a href=openapi.json>openapi.json</a>.<h2>Routes</h2>{}<h2>Types</h2>{}",
-        routes.collect::<String>(),
-        types.collect::<String>(),
-    ))
+    console::docs_page(&routes.collect::<String>(), &document)
 }
 
 fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {

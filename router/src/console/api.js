@@ -1,22 +1,6 @@
 // Calls the server's public API.
 
-const KEY = "shardfleet-api-key";
-
-/** Web storage that a browser's settings may forbid, in which case a value lasts as long as the page. */
-export function stored(storage, name) {
-  let value = "";
-  try { value = window[storage].getItem(name) ?? ""; } catch { /* forbidden */ }
-  return {
-    get: () => value,
-    set(next) {
-      value = next;
-      try { window[storage].setItem(name, next); } catch { /* forbidden */ }
-    },
-  };
-}
-
-/** Forgotten when the tab closes. */
-export const apiKey = stored("sessionStorage", KEY);
+import { apiKey } from "./keys.js";
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -25,28 +9,36 @@ export class Refusal extends Error {
   }
 }
 
-export async function call(path, { method = "GET", body, key = apiKey.get(), signal } = {}) {
-  if (/[^\x20-\x7e]/.test(key)) throw new Refusal(401, "a key has only ASCII characters");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { method, headers, body: body && JSON.stringify(body), signal, cache: "no-store" });
-  if (response.ok) return response;
-  const reply = await response.json().catch(() => null);
-  throw new Refusal(response.status, reply?.error?.message ?? `the server answered ${response.status}`);
+/** In place of the browser's own words, which name no cause. */
+export class Unreachable extends Error {
+  constructor(message = "The server cannot be reached. Check that it is running, and try again.") {
+    super(message);
+  }
 }
 
-/** The JSON of each server-sent event. It throws if the stream reports an error or ends early. */
-export async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("the connection closed before the reply ended");
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    for (const data of lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim())) {
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
+/** Gives the response, whatever its status. A `body` is JSON, as a value or as text. */
+export async function send(path, { method = "GET", body, headers, key = apiKey.get(), signal } = {}) {
+  if (/[^\x20-\x7e]/.test(key)) throw new Refusal(401, "A key has only ASCII characters.");
+  const all = { ...(body && { "Content-Type": "application/json" }), ...(key && { Authorization: `Bearer ${key}` }), ...headers };
+  const text = typeof body === "object" ? JSON.stringify(body) : body;
+  try {
+    return await fetch(path, { method, headers: all, body: text, signal, cache: "no-store" });
+  } catch {
+    throw new Unreachable();
   }
+}
+
+/** Gives the response if it is a success. */
+export async function call(path, options) {
+  const response = await send(path, options);
+  if (response.ok) return response;
+  const error = (await response.json().catch(() => null))?.error;
+  // OpenAI's errors are objects and TGI's are texts. A proxy's are not JSON.
+  const unexplained = response.status > 501 ? "The server cannot be reached through its proxy" : "The server refused the request";
+  throw new Refusal(response.status, error?.message ?? error ?? `${unexplained} (status ${response.status}).`);
+}
+
+export async function callForJson(path, options) {
+  const response = await call(path, options);
+  return response.json().catch(() => Promise.reject(new Unreachable("The reply broke off, or was not JSON. Try again.")));
 }

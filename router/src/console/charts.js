@@ -11,19 +11,24 @@ const SMOOTHING = 3;
 const GAP_MS = 8000;
 const [WIDTH, HEIGHT] = [240, 64];
 
-const ratio = (part, whole) => (whole > 0 ? part / whole : null);
+const ratio = (part, whole) => (whole > 0 && part != null ? part / whole : null);
 
-/** Each line reads one point from the totals of a poll. `least` is the lowest that the top of the axis goes. */
+/**
+ * Each line reads one point from the totals of a poll. `least` is the lowest that the top of the axis goes. The figure
+ * above a chart is its last point for a `gauge` or a `recent` rate, and otherwise the mean of the whole span.
+ */
 const CHARTS = [
-  { title: "Throughput", format: format.count, least: 10, lines: [["tokens/s", (at) => ratio(at.tokens, at.seconds)]] },
+  { title: "Throughput", recent: true, format: format.count, least: 10, lines: [["tokens/s", (at) => ratio(at.tokens, at.seconds)]] },
   { title: "First token", format: format.seconds, least: 0.01, lines: [["mean", (at) => ratio(at.first_token_seconds, at.first_tokens)]] },
   { title: "Between tokens", format: format.seconds, least: 0.001, lines: [["mean", (at) => ratio(at.later_token_seconds, at.later_tokens)]] },
-  { title: "Queue", format: format.count, least: 2, lines: [["waiting", (at) => at.queued], ["running", (at) => at.running]] },
-  { title: "KV cache", format: format.percent, least: 0.01, lines: [["in use", (at) => ratio(at.blocksUsed, at.blocks)]] },
+  { title: "Queue", gauge: true, format: format.count, least: 2, lines: [["waiting", (at) => at.queued], ["running", (at) => at.running]] },
+  { title: "KV cache", gauge: true, format: format.percent, least: 0.01, lines: [["in use", (at) => ratio(at.blocksUsed, at.blocks)]] },
 ];
 
 /** The polls in the window, oldest first. */
 let polls = [];
+/** When the server last answered, while it does not. */
+let staleSince = null;
 
 const span = () => SPANS_MS.find((most) => (polls.at(-1)?.time ?? 0) - (polls[0]?.time ?? 0) <= most);
 
@@ -34,11 +39,10 @@ export function record(fleet) {
   polls = [...polls.filter((poll) => time - poll.time < SPANS_MS.at(-1)), { time, replicas: new Map(entries) }];
   const names = [...new Set(fleet.models.map((model) => model.name))];
   offer(byId("scope"), [["", "All models"], ...names.map((name) => [name, name])]);
-  draw();
 }
 
 function totals(poll, before, scope) {
-  const sum = { time: poll.time, seconds: (poll.time - before.time) / 1000, tokens: 0, queued: 0, running: 0 };
+  const sum = { time: poll.time, seconds: (poll.time - before.time) / 1000 };
   const add = (name, value) => (sum[name] = (sum[name] ?? 0) + value);
   for (const [key, { model, traffic, ...replica }] of poll.replicas) {
     if (scope && model.name !== scope) continue;
@@ -76,25 +80,44 @@ function lineView(points, values, top, index) {
   return [h("path", { class: `area series-${index}`, d: area }), h("path", { class: `line series-${index}`, d: stroke })];
 }
 
-function chartView(chart, points) {
+/** The growth over every poll, leaving out the gaps. */
+function spanTotals(scope) {
+  const sum = {};
+  const steps = polls.slice(1).map((poll, at) => totals(poll, polls[at], scope)).filter(({ seconds }) => seconds * 1000 <= GAP_MS);
+  for (const step of steps) for (const [name, value] of Object.entries(step)) sum[name] = (sum[name] ?? 0) + value;
+  return sum;
+}
+
+function periodOf(chart, source, hasModel) {
+  if (!polls.length) return "no data yet";
+  if (staleSince) return `stale, from ${format.time(staleSince)}`;
+  if (!hasModel) return "no model";
+  return chart.gauge ? "now" : `over the last ${Math.max(1, Math.round(source.seconds ?? 0))} s`;
+}
+
+function chartView(chart, points, whole, hasModel) {
   const series = chart.lines.map(([, read]) => points.map(read));
-  const peak = Math.max(0, ...series.flat());
+  const peak = Math.max(0, ...series.flat().filter(Boolean));
   const top = roundUp(Math.max(chart.least, peak));
-  const figures = chart.lines.map(([label], index) => {
-    const value = series[index].findLast((each) => each != null);
+  const source = chart.gauge || chart.recent ? points.at(-1) : whole;
+  const figures = chart.lines.map(([label, read], index) => {
+    const value = hasModel ? read(source) : null;
     return h("span", { class: `series-${index}` }, h("b", {}, value == null ? "–" : chart.format(value)), label);
   });
   const picture = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img" };
   return h("figure", { class: `card chart lines-${series.length}`, "data-key": chart.title },
     h("figcaption", {}, chart.title),
     h("p", {}, figures),
+    h("p", { class: "period" }, periodOf(chart, source, hasModel)),
     h("small", {}, chart.format(top)),
     h("svg", { ...picture, "aria-label": `${chart.title}, with a peak of ${chart.format(peak)}` },
       [0, HEIGHT / 2, HEIGHT].map((y) => h("line", { x1: 0, x2: WIDTH, y1: y, y2: y })),
       series.flatMap((values, index) => lineView(points, values, top, index))));
 }
 
-export function draw() {
+/** `lastAnswer` is null while the server answers. */
+export function draw(lastAnswer) {
+  staleSince = lastAnswer;
   const scope = byId("scope").value;
   const points = polls.map((poll, at) => totals(poll, polls[Math.max(0, at - SMOOTHING)], scope));
   const inScope = [...(polls.at(-1)?.replicas.values() ?? [])].filter(({ model }) => !scope || model.name === scope);
@@ -102,6 +125,9 @@ export function draw() {
   const charts = CHARTS.filter(({ title }) => !onlyEncoders || !["KV cache", "Between tokens"].includes(title));
   // An encoder's first result is its only one.
   if (onlyEncoders) charts[1] = { ...charts[1], title: "Latency" };
-  setText(byId("span"), `over the last ${span() / 1000} s`);
-  update(byId("charts"), charts.map((chart) => chartView(chart, points)));
+  setText(byId("span"), `each chart spans ${span() / 1000} s`);
+  const whole = spanTotals(scope);
+  update(byId("charts"), charts.map((chart) => chartView(chart, points, whole, inScope.length > 0)));
 }
+
+byId("scope").addEventListener("change", () => draw(staleSince));

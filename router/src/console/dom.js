@@ -8,7 +8,7 @@ export const byId = (id) => document.getElementById(id);
 export function h(tag, attributes = {}, ...children) {
   const node = SVG.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat().filter((child) => child != null && child !== false));
+  for (const child of children.flat()) if (child != null && child !== false) node.append(child);
   return node;
 }
 
@@ -46,6 +46,10 @@ export const format = {
   count: (value) => compact.format(value),
   percent: (share) => `${share > 0 && share < 0.1 ? Number((share * 100).toFixed(1)) : Math.round(share * 100)}%`,
   seconds: (value) => (value < 1 ? `${compact.format(value * 1000)} ms` : `${compact.format(value)} s`),
-  bytes: (value) => (value < 2 ** 30 ? `${Math.round(value / 2 ** 20)} MiB` : `${(value / 2 ** 30).toFixed(1)} GiB`),
+  bytes(value) {
+    if (value >= 2 ** 30) return `${(value / 2 ** 30).toFixed(1)} GiB`;
+    return value < 2 ** 20 ? `${Math.round(value / 2 ** 10)} KiB` : `${Math.round(value / 2 ** 20)} MiB`;
+  },
+  time: (date) => (date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString()),
   plural: (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`,
 };

@@ -1,20 +1,22 @@
-// Polls /v1/fleet, asks for a key when the server does, and keeps the theme.
+// The console: polls /v1/fleet, and asks for a key when the server does.
 
-import "./admin.js";
-import { apiKey, call, stored } from "./api.js";
+import "./theme.js";
+import { offerAdmin } from "./admin.js";
+import { callForJson } from "./api.js";
 import { draw, record } from "./charts.js";
-import { offerModels } from "./chat.js";
-import { byId, setText } from "./dom.js";
+import { byId, format, setText } from "./dom.js";
 import { showFleet, showHealth } from "./fleet.js";
-import { offerImageModels } from "./images.js";
+import { apiKey } from "./keys.js";
+import { followLaunch } from "./launch.js";
+import { offerModels } from "./playground.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
-const THEMES = ["system", "light", "dark"];
 
 const keyForm = byId("key-form");
 /** While it is, polls would only be refused. */
 let isKeyWanted = false;
+let lastAnswer = null;
 
 function askForKey(hint) {
   setText(byId("key-hint"), hint);
@@ -23,24 +25,34 @@ function askForKey(hint) {
   byId("key").focus();
 }
 
+function showStale(isStale) {
+  const cause = isKeyWanted ? "The server no longer takes this API key." : "The server is not answering. The console keeps trying.";
+  const age = lastAnswer && ` The figures below are stale: they are from ${format.time(lastAnswer)}.`;
+  document.body.classList.toggle("stale", isStale);
+  byId("stale").hidden = !isStale || (isKeyWanted && !lastAnswer);
+  setText(byId("stale"), isStale ? cause + (age ?? "") : "");
+  draw(isStale ? lastAnswer : null);
+}
+
 async function poll() {
-  const key = apiKey.get();
+  const [key, askedAt] = [apiKey.get(), performance.now()];
   let fleet;
   try {
-    fleet = await (await call("v1/fleet", { key, signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+    fleet = await callForJson("v1/fleet", { key, signal: AbortSignal.timeout(PATIENCE_MS) });
   } catch (error) {
     if (key !== apiKey.get()) return;
     isKeyWanted = error.status === 401;
     showHealth(isKeyWanted ? "Needs a key" : "Unreachable", isKeyWanted ? "busy" : "bad");
-    if (isKeyWanted) askForKey(key ? "The server refused that key." : "This server needs a key. It is kept until the tab closes.");
+    if (isKeyWanted) askForKey(key ? "The server refused that API key." : "This server needs an API key. It is kept until the tab closes.");
+    return showStale(true);
   }
-  document.body.classList.toggle("stale", !fleet);
-  if (!fleet) return;
-  byId("open-key").hidden = !key;
+  lastAnswer = new Date();
   showFleet(fleet);
   record(fleet);
+  offerAdmin(fleet);
   offerModels(fleet);
-  offerImageModels(fleet);
+  followLaunch(fleet, askedAt);
+  showStale(false);
 }
 
 keyForm.addEventListener("submit", (event) => {
@@ -48,19 +60,7 @@ keyForm.addEventListener("submit", (event) => {
   apiKey.set(byId("key").value.trim());
   [keyForm.hidden, isKeyWanted] = [true, false];
 });
-byId("open-key").addEventListener("click", () => (keyForm.hidden ? askForKey("") : (keyForm.hidden = !isKeyWanted)));
-byId("scope").addEventListener("change", draw);
-
-const theme = stored("localStorage", "shardfleet-theme");
-function showTheme(step) {
-  const name = THEMES[(Math.max(0, THEMES.indexOf(theme.get())) + step) % THEMES.length];
-  theme.set(name);
-  document.documentElement.dataset.theme = name;
-  byId("theme").textContent = `Theme: ${name}`;
-}
-byId("theme").addEventListener("click", () => showTheme(1));
-showTheme(0);
-draw();
+draw(null);
 
 (async () => {
   for (;;) {

@@ -5,7 +5,7 @@ import { byId, h } from "./dom.js";
 const [tray, chooser] = ["attached", "picture-files"].map(byId);
 
 export const thumbnail = (url) => h("img", { class: "thumbnail", src: url, alt: "An attached picture" });
-export const hasPictures = () => tray.children.length > 0;
+export const attachedPictures = () => [...tray.querySelectorAll("img")].map((image) => image.src);
 
 export function attach(url) {
   const button = h("button", { type: "button", title: "Remove this picture" }, thumbnail(url));
@@ -15,7 +15,7 @@ export function attach(url) {
 
 /** Empties the tray. */
 export function takePictures() {
-  const urls = [...tray.querySelectorAll("img")].map((image) => image.src);
+  const urls = attachedPictures();
   tray.replaceChildren();
   return urls;
 }

@@ -141,12 +141,13 @@ async fn record(State(recording): State<Recording>, mut request: Request, next: 
 }
 
 /// Probes and scrapes come from load balancers and orchestrators, which hold no key. Xinference's client asks whether to
-/// send one, and the console's files must load before it can ask for one.
+/// send one, and the console and `/docs` must load before they can ask for one.
 fn is_open(request: &Request) -> bool {
     match *request.method() {
         Method::GET | Method::HEAD => {
             let path = request.uri().path();
-            matches!(path, "/" | "/health" | "/livez" | "/ping" | "/metrics" | "/v1/cluster/auth" | "/ui")
+            matches!(path, "/" | "/health" | "/livez" | "/ping" | "/metrics" | "/v1/cluster/auth")
+                || matches!(path, "/ui" | "/docs" | "/docs/")
                 || path.starts_with("/ui/")
         }
         _ => matches!(request.uri().path(), "/grpc.health.v1.Health/Check" | "/grpc.health.v1.Health/Watch"),
