@@ -90,8 +90,10 @@ impl ReplicaSet {
     fn choose(&self, candidates: &[Candidate], request: &Request) -> usize {
         // Nothing of a whole sequence or of an image is cached, so only load counts.
         let is_cached = self.routing == Routing::Affinity && !request.whole && request.stages.is_none();
-        let prompt =
-            is_cached.then(|| HashedPrompt::new(&request.cache_salt, &keyed_prompt(request))).unwrap_or_default();
+        let prompt = match is_cached {
+            true => HashedPrompt::new(&request.cache_salt, &keyed_prompt(request)),
+            false => HashedPrompt::default(),
+        };
         let chosen = lock(&self.balancer).choose(candidates, &prompt);
         if !prompt.hashes.is_empty() {
             let Candidate { id, life, .. } = candidates[chosen];
