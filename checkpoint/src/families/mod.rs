@@ -1,6 +1,6 @@
 //! The architectures that can be served. Each has one file, which turns `config.json` into a [`ModelConfig`].
 //!
-//! Nothing outside this folder names a family. docs/models.md shows how to add one.
+//! Nothing outside this folder names a family. docs/new-family.md shows how to add one.
 
 mod bert;
 mod chatglm;
