@@ -54,6 +54,16 @@ pub enum TransportError {
     Connect { address: Address, cause: String },
 }
 
+/// Starts the cause of a failed handshake, which tonic passes on only as text.
+const TLS_REFUSAL: &str = "the TLS handshake failed: ";
+
+impl TransportError {
+    /// Whether one side would not have the other's certificate, or has no TLS.
+    pub fn is_tls_refusal(&self) -> bool {
+        matches!(self, Self::Connect { cause, .. } if cause.starts_with(TLS_REFUSAL))
+    }
+}
+
 /// Where an internal service listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {

@@ -42,15 +42,11 @@ pub(crate) struct Item {
 
 impl Item {
     pub fn new(id: Option<String>, json: String) -> Arc<Self> {
-        let mut digest = sha256(json.as_bytes());
+        let mut digest: [u8; 32] = digest(&SHA256, json.as_bytes()).as_ref().as_chunks().0[0];
         // A client may send back as its own an item that this server made.
         digest[0] ^= u8::from(id.is_some());
         Arc::new(Self { id, json, digest })
     }
-}
-
-fn sha256(bytes: &[u8]) -> [u8; 32] {
-    digest(&SHA256, bytes).as_ref().as_chunks().0[0]
 }
 
 #[derive(Clone)]
@@ -88,8 +84,11 @@ impl Shelf {
 
     fn add(&mut self, id: String, mut stored: Stored, used: Instant) {
         // A resumed stream stores its response again, and a copy may come twice.
-        let known = self.responses.peek(&id).map(|(_, used)| *used);
-        self.remove(&id);
+        if let Some((_, known)) = self.responses.peek_mut(&id) {
+            *known = used.max(*known);
+            return;
+        }
+        let is_old = self.responses.peek_mru().is_some_and(|(_, (_, newest))| used < *newest);
         self.bytes += stored.own_bytes();
         for item in &mut stored.items {
             let (shared, uses) = self.uses.entry(item.digest).or_insert_with(|| (item.clone(), 0));
@@ -99,7 +98,11 @@ impl Shelf {
                 self.by_id.extend(item.id.clone().map(|id| (id, item.clone())));
             }
         }
-        self.responses.put(id, (Arc::new(stored), known.map_or(used, |known| known.max(used))));
+        self.responses.put(id.clone(), (Arc::new(stored), used));
+        // Routers hand theirs over from the newest to the oldest.
+        if is_old {
+            self.responses.demote(&id);
+        }
     }
 
     fn remove(&mut self, id: &str) -> bool {
@@ -130,8 +133,8 @@ pub(crate) struct ResponseStore {
     limits: ResponseStoreLimits,
     /// By owner.
     shelves: Mutex<HashMap<u64, Shelf>>,
-    /// By owner and the id's digest. A copy that was on its way must not bring one back.
-    deleted: Mutex<LruCache<(u64, [u8; 32]), ()>>,
+    /// By owner and id. A copy that was on its way must not bring one back.
+    deleted: Mutex<LruCache<(u64, String), ()>>,
 }
 
 /// A response, as routers pass it to one another.
@@ -179,7 +182,7 @@ impl ResponseStore {
 
     pub fn insert(&self, Entry { owner, id, stored, idle }: Entry) {
         let mut shelves = self.fresh();
-        let is_deleted = lock(&self.deleted).contains(&(owner, sha256(id.as_bytes())));
+        let is_deleted = lock(&self.deleted).contains(&(owner, id.clone()));
         if is_deleted || !self.has_room_for(&stored.items, stored.json.len()) {
             return;
         }
@@ -204,8 +207,13 @@ impl ResponseStore {
 
     /// Returns whether it was there.
     pub fn remove(&self, owner: u64, id: &str) -> bool {
-        lock(&self.deleted).put((owner, sha256(id.as_bytes())), ());
+        lock(&self.deleted).put((owner, id.to_owned()), ());
         self.fresh().get_mut(&owner).is_some_and(|shelf| shelf.remove(id))
+    }
+
+    /// The owners and ids of the latest deletions.
+    pub fn deleted(&self) -> Vec<(u64, String)> {
+        lock(&self.deleted).iter().map(|(key, ())| key.clone()).collect()
     }
 
     /// Everything, the most recently used first.

@@ -148,6 +148,17 @@ def test_routers_forward_over_tls_and_one_without_it_is_left_out(services, tiny,
     assert router.complete("Hello", 20, model="own", **SEEDED).ids == expected.ids
 
 
+def test_a_router_that_the_shards_refuse_says_why_and_gives_way_at_once(services, tiny, ca, mount):
+    fleet = Fleet(services, tiny, services.enter_context(Redis()))
+    tls = mount(ca.issue()).flags
+    fleet.shard(*tls)
+    mistaken = fleet.router(*mount(Authority(ca.folder, "old").issue()).flags)
+    wait_until(lambda: [each["state"] for each in mistaken.listening().replicas()] == ["refused"], "the refusal")
+    assert "is not signed by a CA" in mistaken.listening().replica()["cause"]
+    assert len(fleet.router(*tls).ready().complete("Hi", 2).ids) == 2
+    assert "the TLS handshake failed" in mistaken.event("let go of a replica")["reason"]
+
+
 def test_callers_without_tls_learn_that_it_is_needed(services, tiny, ca, mount):
     tls = mount(ca.issue()).flags
     shard, address = start(services, "shard", tiny, "--num-shard", 2, *tls)

@@ -18,7 +18,7 @@ import pytest
 
 from reference.random_llama import TINY
 from support import PATIENCE, prompts_of, wait_until
-from support.client import completion
+from support.client import completion, read_reply
 from support.fleet import Fleet, state
 from support.process import environment, run
 from support.redis import Redis
@@ -115,6 +115,30 @@ def test_a_stored_response_is_found_from_any_router_and_outlives_its_own(fleet):
         assert router.exit_status() == 0
     fleet.redis.kill()
     assert [sdk(newcomer).retrieve(each.id) for each in (first, *seconds)] == [first, *seconds]
+
+
+def test_responses_outlive_one_crash_after_another_and_a_deletion_reaches_a_router_that_was_away(fleet):
+    fleet.shard()
+    routers = [fleet.router("--log-level", "debug") for _ in range(4)]
+    clients = together(routers)
+    made = [clients[0].post("/v1/responses", {"input": "Hi", "max_output_tokens": 1}).json() for _ in range(12)]
+    paths = [f"/v1/responses/{each['id']}" for each in made]
+    for others in (2, 1):
+        crashed, *routers = routers
+        copied = "copied the stored responses to other routers"
+        before = [len(router.find(copied, routers=others)) for router in routers]
+        crashed.kill()
+        for router, count in zip(routers, before, strict=True):
+            router.event(copied, count, routers=others)
+    # The last two have everything, so either can do without the other.
+    away, stays = clients[2:]
+    os.kill(routers[0].pid, signal.SIGSTOP)
+    assert [stays.get(path).json() for path in paths] == made
+    connection = stays.connect()
+    connection.request("DELETE", paths[0])
+    assert read_reply(connection).json()["deleted"]
+    os.kill(routers[0].pid, signal.SIGCONT)
+    wait_until(lambda: (away.get(paths[0]).status, stays.get(paths[0]).status) == (404, 404), "the deletion")
 
 
 def test_a_stream_resumes_on_its_own_revision_during_an_update(fleet, tmp_path):

@@ -7,7 +7,7 @@ use shardfleet_tls::{HandshakeError, MutualTls};
 use tonic::transport::Uri;
 use tower::{BoxError, ServiceExt, service_fn, util::BoxService};
 
-use super::{refusals, stream::Stream};
+use super::{TLS_REFUSAL, refusals, stream::Stream};
 
 pub(super) fn connector(tls: &MutualTls, timeout: Duration) -> BoxService<Uri, TokioIo<Stream>, BoxError> {
     let tls = tls.clone();
@@ -24,7 +24,7 @@ async fn dial(tls: MutualTls, uri: Uri, timeout: Duration) -> Result<TokioIo<Str
         Ok(stream) => Ok(TokioIo::new(Stream::new(stream))),
         Err(HandshakeError::Refused(cause)) => {
             refusals::log("cannot connect to a peer", peer, &cause);
-            Err(cause.into())
+            Err(format!("{TLS_REFUSAL}{cause}").into())
         }
         Err(HandshakeError::Broken(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
             Err("it closed the connection during the TLS handshake".into())

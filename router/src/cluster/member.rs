@@ -42,6 +42,8 @@ struct DiscoveredReplica {
     unowned_since: Instant,
     /// Whether this router was the last to let go of it, and so lets the others ask first.
     gave_up: bool,
+    /// Whether its shards have refused this router since they last served any.
+    was_refused: bool,
     /// The router that told of it last, unless Redis lists it too.
     witness: Option<Arc<Peer>>,
 }
@@ -231,6 +233,7 @@ impl Member {
                     held: None,
                     unowned_since: Instant::now(),
                     gave_up: false,
+                    was_refused: false,
                     witness: None,
                 });
                 if listing.is_some() {
@@ -305,6 +308,7 @@ impl Member {
 impl DiscoveredReplica {
     /// Lets go of a replica that has left, changed, finished draining or stayed out of reach.
     fn review(&mut self, listing: Option<&Listing>, is_complete: bool, has_rivals: bool, store: &Store) {
+        self.was_refused = self.was_refused && !self.replica.status().state.is_ready();
         let Some(held) = &mut self.held else { return };
         let state = held.engine.state();
         if state.is_ready() {
@@ -324,6 +328,11 @@ impl DiscoveredReplica {
                 "it has registered anew".into()
             }
             (None, state) if is_complete && !state.is_ready() => "its shards have gone".into(),
+            // Only once: if they refuse every router, one should stay and say why.
+            (_, State::Refused(cause)) if has_rivals && !self.was_refused => {
+                self.was_refused = true;
+                cause
+            }
             _ if has_rivals && is_complete && held.last_ready.elapsed() > store.lease * LEASES_TO_ATTACH => {
                 "its shards are not serving this router".into()
             }

@@ -54,6 +54,8 @@ impl LastReport {
 
 struct Contact {
     client: Client,
+    /// Differs for each connection.
+    serial: u64,
     /// Cancelled when it goes silent, which a frozen router's open streams would not show.
     lost: CancellationToken,
     replicas: HashMap<String, Arc<ReplicaReport>>,
@@ -111,7 +113,7 @@ impl Peer {
         };
         let mut reports = timeout(patience, client.watch(hello)).await.map_err(silent)?.map_err(refused)?.into_inner();
         let mut placements = PlacementFollower::start(catalog.clone(), client.clone(), lost.clone());
-        let mut last_states = None;
+        let (mut last_states, serial) = (None, rand::random());
         loop {
             let report = timeout(patience, reports.message()).await.map_err(silent)?.map_err(refused)?;
             let Report { replicas, draining, adapter_changes } = report.ok_or("it has shut down")?;
@@ -121,7 +123,8 @@ impl Peer {
             let states = Some(replicas.iter().map(state).collect::<Vec<_>>());
             let replicas = replicas.into_iter().map(|report| (report.id.clone(), Arc::new(report))).collect();
             *lock(&self.last_report) = LastReport::now(draining);
-            *lock(&self.contact) = Ok(Contact { client: client.clone(), lost: lost.clone(), replicas, draining });
+            *lock(&self.contact) =
+                Ok(Contact { client: client.clone(), serial, lost: lost.clone(), replicas, draining });
             // Load is left out: routers that woke each other for it would never rest.
             if states != last_states {
                 last_states = states;
@@ -150,6 +153,11 @@ impl Peer {
             Ok(contact) => (if contact.draining { "draining" } else { "ready" }, None),
             Err(cause) => ("unreachable", cause.clone()),
         }
+    }
+
+    /// Changes whenever the connection is made anew, and so calls may have been missed.
+    pub(super) fn connection(&self) -> Option<u64> {
+        self.with_contact(|contact| contact.serial)
     }
 
     pub fn is_reachable(&self) -> bool {

@@ -3,14 +3,20 @@
 //! A response stays where it was made, and one other router gets a copy. A router that lacks one asks all the others.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
     time::Duration,
 };
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
-use shardfleet_proto::shard::{ResponseKey, StoredItem, StoredResponse};
-use tokio::{sync::Semaphore, time::timeout};
+use shardfleet_proto::shard::{Nothing, ResponseKey, StoredItem, StoredResponse};
+use tokio::{
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+use tonic::Status;
 
 use super::{Cluster, peer::Peer, wire::Client};
 use crate::{
@@ -21,6 +27,7 @@ use crate::{
 
 /// How long a router that is shutting down takes over passing its responses on.
 const HAND_OVER_TIME: Duration = Duration::from_secs(3);
+const MENDING_INTERVAL: Duration = Duration::from_millis(500);
 /// An answer takes its memory before that can be counted, and a short request may refer to much.
 const MOST_LOOKUPS: usize = 16;
 
@@ -51,28 +58,45 @@ impl FleetResponses {
         let entry = Entry { owner, id, stored, idle: Duration::ZERO };
         if let Some(keeper) = self.keepers(&entry.id).into_iter().next() {
             let copy = encode(&entry);
-            tokio::spawn(
-                async move { keeper.call(|mut client| async move { client.keep_response(copy).await }).await },
-            );
+            tokio::spawn(async move { keep(&keeper, copy).await });
         }
         self.local.insert(entry);
     }
 
     /// Gives each response to two routers that stay, as far as time allows, so that restarting all in turn loses none.
     pub async fn hand_over(&self) {
-        let all = async {
-            for entry in self.local.entries() {
-                let (keepers, entry) = (self.keepers(&entry.id), &entry);
-                let copies = keepers.iter().take(2);
-                join_all(
-                    copies.map(|it| it.call(|mut client| async move { client.keep_response(encode(entry)).await })),
-                )
-                .await;
-            }
-        };
-        if timeout(HAND_OVER_TIME, all).await.is_err() {
+        if timeout(HAND_OVER_TIME, self.copy_all(2)).await.is_err() {
             tracing::warn!("there was no time to hand the oldest stored responses over to other routers");
         }
+    }
+
+    /// Makes up for the copies that went with a router, and tells one that was away what has been deleted.
+    pub async fn keep_mending(&self) -> Infallible {
+        let mut known = BTreeSet::new();
+        loop {
+            sleep(MENDING_INTERVAL).await;
+            let connected = self.peers().into_iter().filter_map(|peer| Some((peer.connection()?, peer)));
+            let connected: BTreeMap<_, _> = connected.collect();
+            let before = std::mem::replace(&mut known, connected.keys().copied().collect());
+            for (_, peer) in connected.iter().filter(|(connection, _)| !before.contains(*connection)) {
+                for (owner, id) in self.local.deleted() {
+                    _ = forget(peer, key(owner, &id, false)).await;
+                }
+            }
+            if !known.is_empty() && (before.is_empty() || !before.is_subset(&known)) {
+                let responses = self.copy_all(1).await;
+                tracing::debug!(responses, routers = known.len(), "copied the stored responses to other routers");
+            }
+        }
+    }
+
+    /// Gives how many there were.
+    async fn copy_all(&self, copies: usize) -> usize {
+        let entries = self.local.entries();
+        for entry in &entries {
+            join_all(self.keepers(&entry.id).iter().take(copies).map(|keeper| keep(keeper, encode(entry)))).await;
+        }
+        entries.len()
     }
 
     pub async fn response(&self, context: &RequestContext, id: &str) -> Result<Option<Arc<Stored>>, Error> {
@@ -91,10 +115,9 @@ impl FleetResponses {
 
     /// Returns whether any router had it.
     pub async fn remove(&self, owner: u64, id: &str) -> bool {
-        let (peers, key) = (self.peers(), &key(owner, id, false));
-        let forget = |mut client: Client| async move { client.forget_response(key.clone()).await };
-        let was_here = self.local.remove(owner, id);
-        join_all(peers.iter().map(|peer| peer.call(forget))).await.iter().any(Result::is_ok) || was_here
+        let (peers, key) = (self.peers(), key(owner, id, false));
+        let was_here = self.local.remove(owner, &key.id);
+        join_all(peers.iter().map(|peer| forget(peer, key.clone()))).await.iter().any(Result::is_ok) || was_here
     }
 
     async fn ask(&self, context: &RequestContext, id: &str, is_item: bool) -> Result<Option<Stored>, Error> {
@@ -112,8 +135,16 @@ impl FleetResponses {
     }
 }
 
+async fn keep(peer: &Peer, response: StoredResponse) -> Result<Nothing, Status> {
+    peer.call(|mut client| async move { client.keep_response(response).await }).await
+}
+
+async fn forget(peer: &Peer, key: ResponseKey) -> Result<Nothing, Status> {
+    peer.call(|mut client| async move { client.forget_response(key).await }).await
+}
+
 fn key(owner: u64, id: &str, is_item: bool) -> ResponseKey {
-    // Longer than any id that is given out, so that a client's megabyte is not sent to every router.
+    // Longer than any id that is given out, so that a client's megabyte is not kept, or sent to every router.
     const MOST_CHARACTERS: usize = 64;
     ResponseKey { owner, id: id.chars().take(MOST_CHARACTERS).collect(), is_item }
 }

@@ -26,8 +26,8 @@ const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
 /// The scheduler's sequences count from 1.
 const PROBE: u64 = 0;
 
-pub(super) async fn attach(spec: &ReplicaSpec) -> Result<Link, Loss> {
-    let mut claims = claim_all(spec).await?;
+pub(super) async fn attach(spec: &ReplicaSpec, leased: bool) -> Result<Link, Loss> {
+    let mut claims = claim_all(spec, leased).await?;
     claims.sort_by_key(|(_, attached)| attached.rank);
     let group = check_group(&claims)?;
     let (first_step, backlog) = catch_up(&claims)?;
@@ -36,7 +36,7 @@ pub(super) async fn attach(spec: &ReplicaSpec) -> Result<Link, Loss> {
     Ok(link)
 }
 
-async fn claim_all(spec: &ReplicaSpec) -> Result<Vec<(Rank, Attached)>, Loss> {
+async fn claim_all(spec: &ReplicaSpec, leased: bool) -> Result<Vec<(Rank, Attached)>, Loss> {
     // A second stream to one shard would replace the first, and look like another router.
     if let Some((_, twice)) = spec.shards.iter().enumerate().find(|(at, address)| spec.shards[..*at].contains(address))
     {
@@ -44,7 +44,11 @@ async fn claim_all(spec: &ReplicaSpec) -> Result<Vec<(Rank, Attached)>, Loss> {
     }
     let connections = spec.shards.iter().map(|address| {
         in_time(address, async {
-            address.connect_with(&spec.credentials).await.map_err(|error| Loss::Broken(error.to_string()))
+            address.connect_with(&spec.credentials).await.map_err(|error| match leased && error.is_tls_refusal() {
+                // Another router may do better. One with shards of its own keeps trying, since files may be renewed.
+                true => Loss::Refused(error.to_string()),
+                false => Loss::Broken(error.to_string()),
+            })
         })
     });
     let connections = try_join_all(connections).await?;

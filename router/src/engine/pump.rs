@@ -144,6 +144,7 @@ impl Pump {
 
     /// Tries to attach, first after `pause`, until it works. After `restart_timeout` the replica counts as down.
     async fn reattach(&mut self, mut pause: Duration) -> Result<Link, Stopped> {
+        let leased = self.leased;
         let spec = &self.spec.clone();
         let is_local = spec.shards.iter().all(|address| matches!(address, Address::Unix(_)));
         let slowest = if is_local { SLOWEST_LOCAL_RETRY } else { SLOWEST_REMOTE_RETRY };
@@ -153,7 +154,7 @@ impl Pump {
         loop {
             let mut attempt = pin!(async move {
                 sleep(pause).await;
-                attach(spec).await
+                attach(spec, leased).await
             });
             let outcome = loop {
                 self.publish_load();

@@ -103,6 +103,7 @@ impl Router {
             biased;
             never = api::keep_health_true(&self.catalog, health) => match never {},
             never = self.app.responses.local.keep_fresh() => match never {},
+            never = self.app.responses.keep_mending() => match never {},
             () = listener::serve(listener, routes, &guards, &self.connections, &self.shutdown) => Ok(()),
         }
     }

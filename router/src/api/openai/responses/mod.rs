@@ -14,7 +14,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use request::{NOT_STORED, ResponsesRequest, Translated};
+use request::{ResponsesRequest, Translated};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 use writer::{Reply, Writer};
@@ -138,6 +138,9 @@ async fn delete(
 }
 
 fn not_found(id: &str) -> Failure {
-    let message = format!("the response {:?} {NOT_STORED}", excerpt(id));
+    let message = format!(
+        "the response {:?} is not stored: it may have expired or been deleted, or belong to another key",
+        excerpt(id)
+    );
     Failure::new(StatusCode::NOT_FOUND, "response_not_found", message, None)
 }

@@ -42,8 +42,7 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("best_of", &["1"]),
     ("return_token_ids", &["false"]),
 ];
-pub(super) const NOT_STORED: &str =
-    "is not stored. It may have expired, or belong to another key: send the whole conversation in `input`";
+const NOT_STORED: &str = "is not stored. It may have expired or been deleted, or belong to another key: send the whole conversation in `input`";
 const LOGPROBS: &str = "message.output_text.logprobs";
 
 /// Chat's fields for sampling, stopping and structured output may be given too.
