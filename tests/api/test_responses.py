@@ -204,7 +204,8 @@ def test_a_stored_response_is_private_to_its_key_and_can_be_deleted(services, ag
 
 def test_the_store_is_bounded_in_bytes_and_age(services, agent_model):
     client = services.serve(agent_model, "--response-store-bytes", 20_000).ready()
-    ids = [client.post(PATH, {"input": "a" * 2000}).json()["id"] for _ in range(10)]
+    # Equal items would be stored once.
+    ids = [client.post(PATH, {"input": letter * 2000}).json()["id"] for letter in "abcdefghij"]
     assert [client.get(f"{PATH}/{id}").status for id in (ids[0], ids[-1])] == [404, 200]
     assert client.post(PATH, {"input": "Hi", "metadata": {"a": "a" * 20_000}}).json()["store"] is False
     assert client.get(f"{PATH}/{ids[-1]}").status == 200
