@@ -120,12 +120,14 @@ def test_a_stored_response_is_found_from_any_router_and_outlives_its_own(fleet):
 def test_responses_outlive_one_crash_after_another_and_a_deletion_reaches_a_router_that_was_away(fleet):
     fleet.shard()
     routers = [fleet.router("--log-level", "debug") for _ in range(4)]
-    clients = together(routers)
-    made = [clients[0].post("/v1/responses", {"input": "Hi", "max_output_tokens": 1}).json() for _ in range(12)]
+    clients, copied = together(routers), "copied the stored responses to other routers"
+    for router in routers:
+        router.event(copied, routers=3)
+    # Not on the first to crash, which could go before its last copy has left it.
+    made = [clients[1].post("/v1/responses", {"input": "Hi", "max_output_tokens": 1}).json() for _ in range(12)]
     paths = [f"/v1/responses/{each['id']}" for each in made]
     for others in (2, 1):
         crashed, *routers = routers
-        copied = "copied the stored responses to other routers"
         before = [len(router.find(copied, routers=others)) for router in routers]
         crashed.kill()
         for router, count in zip(routers, before, strict=True):

@@ -83,7 +83,8 @@ impl FleetResponses {
                     _ = forget(peer, key(owner, &id, false)).await;
                 }
             }
-            if !known.is_empty() && (before.is_empty() || !before.is_subset(&known)) {
+            // An arrival counts too: it may be the first router that can keep a copy.
+            if !known.is_empty() && known != before {
                 let responses = self.copy_all(1).await;
                 tracing::debug!(responses, routers = known.len(), "copied the stored responses to other routers");
             }
