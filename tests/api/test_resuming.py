@@ -33,8 +33,9 @@ AGENT_REQUESTS = {
         | {"thinking": {"type": "adaptive"}},
     ),
 }
-# None has a seed.
-FREE = {"prompt": LONG, "max_tokens": 12, "temperature": 2}
+# None has a seed, so none may be free to end early, or to draw tokens that make no event.
+FREE = {"prompt": LONG, "max_tokens": 12, "temperature": 2, "ignore_eos": True, "return_token_ids": True}
+DIGITS = {"grammar": {"type": "regex", "value": "[0-9]{99}"}}
 TINY_REQUESTS = {
     "completions": ("/v1/completions", FREE | USAGE | {"echo": True}),
     "a stop string": (
@@ -44,7 +45,7 @@ TINY_REQUESTS = {
     "several prompts": ("/v1/completions", FREE | USAGE | {"prompt": [LONG, "A" + LONG], "n": 2, "max_tokens": 3}),
     "tgi": (
         "/generate_stream",
-        {"inputs": LONG, "parameters": {"do_sample": True, "max_new_tokens": 9, "details": True}},
+        {"inputs": LONG, "parameters": {"do_sample": True, "max_new_tokens": 9, "details": True, **DIGITS}},
     ),
 }
 
@@ -145,7 +146,8 @@ def test_a_resumed_response_is_stored_under_its_first_id(agent, other_agent):
 
 
 def test_grpc_resumes_by_its_token(pair):
-    request = {"text": LONG, "n": 2, "sampling": {"temperature": 2}, "stopping": {"max_tokens": 5}}
+    stopping = {"max_tokens": 5, "ignore_eos": True}
+    request = {"text": LONG, "n": 2, "sampling": {"temperature": 2}, "stopping": stopping}
     with ReflectionClient(pair[0].address) as first, ReflectionClient(pair[1].address) as second:
         assert not any(piece["resume_token"] for piece in first.stream("GenerateStream", request))
         whole = list(first.stream("GenerateStream", request | {"resumable": True, "cache_salt": "grpc"}))
